@@ -1,0 +1,218 @@
+"""The one class that a user writes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset, default_collate
+
+from samestep import settings
+from samestep.errors import InputError
+from samestep.randomness import Rng
+
+
+@dataclass(frozen=True)
+class InferenceNetwork:
+    """What `export` writes to ONNX. The first axis of every input and output is the batch."""
+
+    module: nn.Module
+    inputs: Mapping[str, Tensor]
+    """Example inputs by name, in the order that `module` takes them, with a batch of 2 or more."""
+    outputs: Sequence[str]
+    """The names of the tensors that `module` returns."""
+    preprocessing: str = ""
+    """How to turn a file into the inputs and read the outputs. Stored in the file's metadata."""
+
+
+class Task(nn.Module):
+    """A model with its data and its loss. `dataset`, `forward` and `loss` are enough.
+
+    A training step calls `augment`, `forward`, `loss`, the optimiser, then `after_step`.
+    An evaluation, in eval mode and without gradients, calls `predict` on each batch, then `score`.
+
+    The `state_dict` is the whole state of the model, so whatever changes belongs in a buffer.
+    `__init__` must not read the training data, since a trained run is loaded without it: what the
+    model must know about the data goes through `resolve`.
+    """
+
+    Config: ClassVar[type[settings.Config]] = settings.Config
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Named sets of settings, chosen with `preset=NAME`. `samestep demo` uses "demo"."""
+
+    commands: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    """Functions to run as `samestep TARGET NAME`. Typer makes their arguments into options."""
+
+    whole_batch_loss: bool = False
+    """The loss couples samples. `loss` then gets the global batch's outputs, which must be
+    tensors with one row per sample, and a `batch` whose entries are gathered when read."""
+
+    sync_batch_norm: bool = False
+    """BatchNorm takes its statistics over all processes."""
+
+    group_size: int = 1
+    """So many consecutive samples of a training batch always reach one forward pass together."""
+
+    validation_loss: bool = True
+    """Evaluation also runs `forward` and `loss`. Turn it off where that figure means nothing."""
+
+    channels_last: bool = True
+    """Convolution weights may be laid out channels-last, which is usually faster."""
+
+    step: Tensor
+    """The step being taken, from 1. Between steps, the last one taken. int64, on the device."""
+
+    progress: Tensor
+    """`step` as a share of the run's length. float32, on the device."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64), persistent=False)
+        self.register_buffer("progress", torch.zeros(()), persistent=False)
+
+    # Training
+
+    def dataset(self, split: str) -> Any:
+        """A map-style dataset for "train", "val" or "test", or None where there is none.
+
+        The global random generators are seeded for each call of `__getitem__`. A dataset may have:
+
+        - `fingerprint`: text that changes when the data does. A resume compares it.
+        - `source(index)`: the name of a sample's file, for messages.
+        - `gallery`: the indices of training samples that an evaluation holds as references.
+        """
+        raise InputError(f"{type(self).__name__} needs a method dataset(self, split).")
+
+    def forward(self, batch: Any) -> Any:
+        """Anything that `loss` understands."""
+        raise InputError(f"{type(self).__name__} needs a method forward(self, batch).")
+
+    def loss(self, output: Any, batch: Any) -> Tensor | Mapping[str, Any]:
+        """The batch's mean loss: a scalar, or a dict with "loss" and other scalars to log.
+
+        A mean over something other than samples returns its denominator as "weight".
+        """
+        raise InputError(f"{type(self).__name__} needs a method loss(self, output, batch).")
+
+    def augment(self, batch: Any, rng: Rng) -> Any:
+        """Augment a training microbatch on the device, outside autocast and without gradients."""
+        return batch
+
+    def after_step(self, output: Any) -> None:
+        """Update state that gradients do not, given the global batch's detached outputs."""
+
+    def sample_weights(self) -> Any:
+        """One weight per training sample, to draw with replacement. None shuffles each epoch."""
+        return None
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a batch. It runs in the data workers, so it must not use the model."""
+        return default_collate(samples)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Optimiser groups: "params", and optionally "name", "lr_scale" and "weight_decay"."""
+        trained = [p for p in self.parameters() if p.requires_grad]
+        return [
+            {"name": "decay", "params": [p for p in trained if p.ndim >= 2]},
+            {"name": "no_decay", "params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
+        """Any optimiser over `groups`, whose rates follow the schedule. None is optimizer.name."""
+        return None
+
+    # Starting a run
+
+    @classmethod
+    def resolve(cls, config: Any, source: Any) -> Any:
+        """Look at the data once, and return `config.replace(...)` with what the model must know.
+
+        `source` is the config of the `init_from` run, or None. The result is saved with the run.
+        """
+        return config
+
+    def initialize(self) -> None:
+        """Set first values that are costly or need the data: pretrained weights, fitted buffers.
+
+        Called before `load_weights` when a run starts at step 0, and never to resume or predict.
+        """
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        """Take the weights of `init_from`. Override it to take a part of another task."""
+        self.load_state_dict(state)
+
+    # Evaluating and predicting
+
+    def predict(self, batch: Any) -> Mapping[str, Any]:
+        """A dict of tensors or lists, each with one entry per sample."""
+        return {}
+
+    def score(self, rows: Mapping[str, Any]) -> Mapping[str, float | None]:
+        """Scores from `predict`'s entries, joined in dataset order on the CPU.
+
+        A score that is None or NaN is undefined, and left out.
+        """
+        return {}
+
+    def predict_dataset(self, inputs: list[Path]) -> Any:
+        """The dataset for `samestep predict`, from the files and folders that the user names."""
+        raise InputError(
+            f"{type(self).__name__} cannot read new files. Give it a method "
+            "predict_dataset(self, inputs) that returns a dataset, or use samestep evaluate."
+        )
+
+    def prediction_name(self, split: str) -> str:
+        """The `out` of an evaluation's `write_predictions`, inside the run's predictions/."""
+        return f"{split}.npz"
+
+    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
+        """Write `rows` to `out`. Row i belongs to `samples.dataset[samples.indices[i]]`.
+
+        The default is an .npz of the rows and their "indices". An entry whose samples differ in
+        shape is stored sample by sample, as `NAME/ROW`.
+        """
+        arrays: dict[str, Any] = {"indices": np.asarray(samples.indices)}
+        for name, column in rows.items():
+            arrays |= _as_arrays(name, column)
+        with out.open("wb") as file:
+            np.savez(file, **arrays)
+
+    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
+        """Write PNG files for the report, after the run's last evaluation."""
+
+    # Sharing
+
+    def inference_network(self) -> InferenceNetwork:
+        """The network to export to ONNX."""
+        raise InputError(
+            f"{type(self).__name__} does not say what to export to ONNX. Give it a method "
+            "inference_network(self), or export a .safetensors file."
+        )
+
+    @classmethod
+    def write_demo_data(cls, folder: Path) -> None:
+        """Fill an empty folder for `samestep demo`, which renames it and passes it as `data`."""
+        raise InputError(
+            f"{cls.__name__} has no demo. Give it a classmethod write_demo_data(cls, folder)."
+        )
+
+
+def overrides(task: Task, method: str) -> bool:
+    """Whether the task has its own version of an optional method."""
+    return getattr(type(task), method) is not getattr(Task, method)
+
+
+def _as_arrays(name: str, value: Any) -> dict[str, np.ndarray]:
+    """Arrays that load without pickle."""
+    if isinstance(value, Mapping):
+        parts = list(value.items())
+    elif isinstance(value, list | tuple) and not all(np.isscalar(item) for item in value):
+        parts = list(enumerate(value))
+    else:
+        return {} if value is None else {name: np.asarray(value)}
+    return {k: v for key, item in parts for k, v in _as_arrays(f"{name}/{key}", item).items()}
