@@ -1,0 +1,58 @@
+"""Image backbones from timm, by name."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import samestep
+
+
+def create_backbone(name: str, *, extra: str, **options: Any) -> nn.Module:
+    """The timm model `name` with random weights and no classifier. Nothing is downloaded.
+
+    `name` is as timm or the Hugging Face Hub spells it: `resnet18`, `timm/resnet18.a1_in1k`.
+    `extra` is the samestep extra to suggest if timm is missing. `options` go to timm.
+    """
+    timm = samestep.require("timm", extra)
+    name = name.removeprefix("timm/")
+    architecture, _, tag = name.partition(".")
+    known = timm.list_pretrained() if tag else timm.list_models()
+    if not timm.is_model(architecture) or (tag and name not in known):
+        close = difflib.get_close_matches(name, known)
+        hint = f"Did you mean {' or '.join(close)}?" if close else "timm.list_models() lists them."
+        raise samestep.InputError(f"timm has no model named {name!r}. {hint}")
+    return timm.create_model(name, pretrained=False, num_classes=0, **options)
+
+
+def load_pretrained(
+    backbone: nn.Module, name: str, *, otherwise: str, file: Path | None = None, **options: Any
+) -> None:
+    """Give a model from `create_backbone(name, **options)` its published weights.
+
+    They come from `file`, or else from the Hugging Face cache or Hub. If they cannot be had, the
+    `InputError` ends with `otherwise`: a sentence naming the setting that does without them.
+    """
+    import timm
+
+    name = name.removeprefix("timm/")
+    if file is not None:
+        options["pretrained_cfg_overlay"] = {"file": str(file)}
+    try:
+        # A second model, since timm adapts old checkpoints and other sizes only as it builds one.
+        published = timm.create_model(name, pretrained=True, **options)
+    except Exception as error:  # the Hub client, its HTTP library and timm each have their own
+        cause = str(error).strip().partition("\n")[0].rstrip(".:")
+        source, fix = (
+            (f"read from {file}", f"Give a file that holds timm's weights for {name}.")
+            if file is not None
+            else ("downloaded", "Start once where huggingface.co can be reached.")
+        )
+        raise samestep.InputError(
+            f"The pretrained weights of {name} could not be {source} "
+            f"({type(error).__name__}: {cause}). {fix} {otherwise}"
+        ) from error
+    # The classifier was kept until now because timm checks the keys only of a complete model.
+    state = published.state_dict()
+    backbone.load_state_dict({key: state[key] for key in backbone.state_dict()})
