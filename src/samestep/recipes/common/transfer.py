@@ -1,0 +1,47 @@
+"""Starting from another run's encoder."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+import samestep
+
+logger = logging.getLogger(__name__)
+
+
+def inherit(config: Any, source: Any, names: Sequence[str]) -> Any:
+    """`config` with the settings `names` of the `init_from` run, which its weights depend on."""
+    if source is None:
+        return config
+    if missing := [name for name in names if not hasattr(source, name)]:
+        raise samestep.InputError(
+            f"init_from={config.init_from} is a run of another recipe: it has no setting "
+            f"'{missing[0]}'. Name a run of this recipe, or leave init_from out."
+        )
+    taken = {name: getattr(source, name) for name in names}
+    if changed := [f"{k}={v}" for k, v in taken.items() if v != getattr(config, k)]:
+        logger.info("Using the settings of init_from: %s", " ".join(changed))
+    return config.replace(**taken)
+
+
+def load_encoder(encoder: nn.Module, state: Mapping[str, Tensor], prefix: str = "encoder.") -> None:
+    """Load all of `encoder` from the keys under `prefix`, or from an export of it alone."""
+    found = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+    found = found or dict(state)
+    needed = encoder.state_dict()
+    faults = [f"{key} is missing" for key in needed if key not in found]
+    faults += [f"{key} is not part of this encoder" for key in found if key not in needed]
+    faults += [
+        f"{key} is {tuple(found[key].shape)}, not {tuple(value.shape)}"
+        for key, value in needed.items()
+        if key in found and found[key].shape != value.shape
+    ]
+    if faults:
+        rest = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
+        raise samestep.InputError(
+            f"The weights of init_from do not fit this encoder: {faults[0]}{rest}. "
+            "Name the run folder, which also holds the encoder's settings, or give those settings."
+        )
+    encoder.load_state_dict(found)
