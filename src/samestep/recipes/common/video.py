@@ -1,0 +1,259 @@
+"""Read chosen frames of any video that PyAV decodes: upright, in RGB, at any size.
+
+    video = probe(path)
+    frames = video.read([0, 8, 16], size=(171, 128))
+
+Frame i is the i-th frame that a full decode gives. The header's count is never used.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import samestep
+
+MAX_PIXELS = 8192 * 8192
+MAX_FRAMES = 2_000_000
+
+# FFmpeg would draw a text file as a film of a terminal.
+_TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}
+# In these containers and codecs a packet is one frame, stamped with the time at which it shows.
+_STAMPED_FORMATS = {"mov", "matroska"}
+_STAMPED_CODECS = {"h264", "hevc", "vp9", "av1", "prores", "mjpeg"}
+_USUAL_FPS = 25.0
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    """What `probe` found. It holds no open file."""
+
+    path: Path
+    frames: int
+    width: int
+    """As shown: after rotation, and in square pixels."""
+    height: int
+    fps: float
+    """The mean rate."""
+    _stamps: np.ndarray | None
+    """Each frame's time stamp, rising. None where stamps cannot identify frames."""
+    _keyframes: np.ndarray
+    _seconds_per_stamp: float
+    _turn: tuple[bool, bool, bool]
+    """To show a frame: swap its axes, then reverse its rows, then reverse its columns."""
+
+    @property
+    def times(self) -> np.ndarray:
+        """Each frame's time in seconds, from the first frame."""
+        if self._stamps is None:
+            return np.arange(self.frames) / self.fps
+        return (self._stamps - self._stamps[0]) * self._seconds_per_stamp
+
+    def read(
+        self, indices: Sequence[int] | np.ndarray, size: tuple[int, int] | None = None
+    ) -> np.ndarray:
+        """These frames as uint8 RGB, (len(indices), height, width, 3).
+
+        Indices may repeat and come in any order. `size` is (width, height), as shown.
+        """
+        order = np.asarray(indices, dtype=np.int64)
+        wanted = np.unique(order)
+        if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < self.frames:
+            raise IndexError(f"{self.path} has frames 0 to {self.frames - 1}, not all of {order}")
+        width, height = size or (self.width, self.height)
+        pictures = np.empty((len(order), height, width, 3), np.uint8)
+        scaler = samestep.require("av.video.reformatter", "video").VideoReformatter()
+        swap, reverse_rows, reverse_columns = self._turn
+        if swap:
+            width, height = height, width
+        with _refusing(self.path), contextlib.closing(self._decode(wanted)) as frames:
+            for index, frame in zip(wanted, frames, strict=False):
+                picture = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+                picture = picture.swapaxes(0, 1) if swap else picture
+                picture = picture[:: -1 if reverse_rows else 1, :: -1 if reverse_columns else 1]
+                pictures[order == index] = picture
+        return pictures
+
+    def _decode(self, wanted: np.ndarray) -> Any:
+        """Yield the wanted frames in order: by seeking while that works, then by counting."""
+        done = 0
+        if self._stamps is not None:
+            with _opened(self.path) as (container, stream):
+                for frame in self._seek(container, stream, self._stamps, wanted):
+                    done += 1
+                    yield frame
+        with _opened(self.path) as (container, stream):
+            for index, frame in enumerate(container.decode(stream)):
+                if index == wanted[done]:
+                    done += 1
+                    yield frame
+        raise _damaged(self.path, f"frame {wanted[done]} of {self.frames} does not decode")
+
+    def _seek(
+        self, container: Any, stream: Any, stamps: np.ndarray, wanted: np.ndarray
+    ) -> Iterator[Any]:
+        """Yield wanted frames by their stamps, and stop at the first that does not come."""
+        av = samestep.require("av", "video")
+        keyframes = self._keyframes[np.searchsorted(self._keyframes, wanted, side="right") - 1]
+        needed = set(stamps[wanted].tolist())
+        frames, position = _decode_sparingly(container, stream, needed), 0
+        for index, keyframe in zip(wanted, keyframes, strict=True):
+            try:
+                if keyframe > position:
+                    container.seek(int(stamps[keyframe]), stream=stream)
+                    frames = _decode_sparingly(container, stream, needed)
+                frame = next((f for f in frames if f.pts is None or f.pts >= stamps[index]), None)
+            except av.FFmpegError:
+                return  # Counting from the start tells a poor seek from real damage.
+            if frame is None or frame.pts != stamps[index]:
+                return
+            position = index + 1
+            yield frame
+
+
+def probe(path: Path | str) -> Video:
+    """Count and locate a video's frames. Raises `InputError` if it is damaged or has no pictures.
+
+    MP4, MOV, MKV and WebM files are usually not decoded for this, so damage inside a frame may
+    show only in `Video.read`. Each process remembers its latest answers.
+    """
+    path = Path(path)
+    with _refusing(path):
+        status = path.stat()
+        if status.st_size == 0:
+            raise _damaged(path, "the file is empty")
+        return _probe(path, path.absolute(), status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=16384)
+def _probe(path: Path, *identity: Any) -> Video:
+    with _opened(path) as (container, stream):
+        first, marks = _marks_of_packets(path, container, stream)
+        pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        seconds_per_stamp = float(stream.time_base or 0)
+        fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
+    if first is None:
+        raise _damaged(path, "none of its frames decodes")
+    if marks is None:
+        with _opened(path) as (container, stream):
+            frames = _limited(path, container.decode(stream))
+            marks = [(frame.pts, frame.key_frame) for frame in frames]
+
+    stamps = None
+    if all(stamp is not None for stamp, _ in marks) and seconds_per_stamp:
+        stamps = np.array([stamp for stamp, _ in marks], np.int64)
+        if (np.diff(stamps) <= 0).any():
+            stamps = None
+        elif len(stamps) > 1:
+            fps = float((len(stamps) - 1) / ((stamps[-1] - stamps[0]) * seconds_per_stamp))
+    keyframes = np.array([i for i, (_, key) in enumerate(marks) if key or i == 0])
+    turn = _turn(first)
+    width, height = max(1, round(first.width * pixel_aspect)), first.height
+    if width * height > MAX_PIXELS:
+        raise _too_large(path, width, height)
+    if turn[0]:
+        width, height = height, width
+    return Video(path, len(marks), width, height, fps, stamps, keyframes, seconds_per_stamp, turn)
+
+
+def _marks_of_packets(path: Path, container: Any, stream: Any) -> tuple[Any, list | None]:
+    """The first frame, and each frame's (stamp, is a keyframe) if packets alone can tell."""
+    trusted = (
+        container.format.name.split(",")[0] in _STAMPED_FORMATS
+        and stream.codec_context.codec.canonical_name in _STAMPED_CODECS
+    )
+    first, marks = None, []
+    for packet in _limited(path, container.demux(stream)):
+        if first is None:
+            first = next(iter(packet.decode()), None)
+        elif not trusted:
+            break
+        if packet.size and not packet.is_discard:
+            trusted = trusted and packet.pts is not None and not packet.is_corrupt
+            marks.append((packet.pts, packet.is_keyframe))
+    if not trusted or first is None or not marks:
+        return first, None
+    shown = sorted(marks)
+    # A stream that reorders frames, with stamps that do not, was stamped in decoding order.
+    misstamped = stream.codec_context.has_b_frames and shown == marks
+    repeated = len({stamp for stamp, _ in marks}) < len(marks)
+    return first, None if misstamped or repeated or shown[0][0] != first.pts else shown
+
+
+def _decode_sparingly(container: Any, stream: Any, needed: set[int]) -> Iterator[Any]:
+    """Decode from here on, leaving out H.264 frames that are neither needed nor referred to."""
+    decoder = stream.codec_context
+    can_skip = decoder.name == "h264"
+    for packet in container.demux(stream):
+        if can_skip:
+            decoder.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+        yield from packet.decode()
+
+
+def _turn(frame: Any) -> tuple[bool, bool, bool]:
+    """The display matrix as the nearest quarter turn or mirroring."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, False, False
+    # The stored pixel (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, d < 0, a < 0)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    """The container and its main video stream."""
+    av = samestep.require("av", "video")
+    # A name is only ever a local file: no URL, no numbered pattern, no playlist of addresses.
+    options = {"protocol_whitelist": "file", "pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
+    with av.open(f"file:{path.absolute()}", options=options, metadata_errors="ignore") as container:
+        cover = av.stream.Disposition.attached_pic
+        streams = [s for s in container.streams.video if not s.disposition & cover]
+        if not streams or container.format.name in _TEXT_FORMATS:
+            holds = "only sound" if container.streams.audio else "no video stream"
+            raise samestep.InputError(f"{path} has no pictures: it holds {holds}. Leave it out.")
+        best = container.streams.best("video")
+        stream = next((s for s in streams if best and s.index == best.index), streams[0])
+        decoder = stream.codec_context
+        if decoder is None:
+            raise _damaged(path, "PyAV has no decoder for its codec")
+        if decoder.width * decoder.height > MAX_PIXELS:
+            raise _too_large(path, decoder.width, decoder.height)
+        # Videos are read side by side, by workers; threads inside each would only contend.
+        decoder.thread_count = 1
+        decoder.options = {"max_pixels": str(MAX_PIXELS)}
+        yield container, stream
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    av = samestep.require("av", "video")
+    try:
+        yield
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise samestep.InputError(f"{path} cannot be opened: {error.strerror}.") from error
+    except av.FFmpegError as error:
+        raise _damaged(path, str(error.strerror).lower()) from error
+
+
+def _limited(path: Path, items: Iterable[Any]) -> Iterator[Any]:
+    for count, item in enumerate(items):
+        if count > MAX_FRAMES:
+            raise samestep.InputError(f"{path} has over {MAX_FRAMES:,} frames. Cut it into parts.")
+        yield item
+
+
+def _damaged(path: Path, cause: str) -> Exception:
+    return samestep.InputError(
+        f"{path} is damaged or is not a video: {cause}. Fetch or convert it again, or leave it out."
+    )
+
+
+def _too_large(path: Path, width: int, height: int) -> Exception:
+    return samestep.InputError(
+        f"{path} is {width}×{height}, over the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    )
