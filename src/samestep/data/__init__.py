@@ -1,0 +1,39 @@
+"""Helpers that turn a user's files into a dataset. None of them imports torch.
+
+    songs = read_collection("songs/", "audio").hold_out(0.2, seed=0)
+    train = songs.split("train")
+    targets = train.targets(songs.classes)
+    waves = prepare(train.files, decode, name="songs", settings={"rate": 16000})
+
+Bad input raises `samestep.InputError`. What is skipped is named in a logged warning.
+"""
+
+from samestep.data.cache import Prepared, prepare
+from samestep.data.collection import Collection
+from samestep.data.files import Files, find_files
+from samestep.data.layouts import read_collection
+from samestep.data.messages import progress
+from samestep.data.storage import cache_folder
+from samestep.data.strings import Strings, fingerprint
+from samestep.data.tables import Table, read_table, write_csv
+from samestep.data.text import read_json, read_jsonl, read_lines, read_text
+
+__all__ = [
+    "Collection",
+    "Files",
+    "Prepared",
+    "Strings",
+    "Table",
+    "cache_folder",
+    "find_files",
+    "fingerprint",
+    "prepare",
+    "progress",
+    "read_collection",
+    "read_json",
+    "read_jsonl",
+    "read_lines",
+    "read_table",
+    "read_text",
+    "write_csv",
+]

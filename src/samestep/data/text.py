@@ -1,0 +1,161 @@
+"""Text, lists, JSON and JSONL, in the encodings in which people save them."""
+
+import codecs
+import json
+import os
+import re
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from samestep.data.messages import shorten
+from samestep.data.storage import StrPath
+from samestep.data.strings import encode
+from samestep.errors import InputError
+
+MAX_BYTES = 256 * 2**20
+MAX_LINES = 5_000_000
+MAX_NESTING = 100
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def read_text(path: StrPath, limit: int = MAX_BYTES) -> str:
+    """A UTF-8, UTF-16, UTF-32 or Windows-1252 file of at most `limit` bytes, with `\\n` ends."""
+    return decode(read_bytes(path, limit), path)
+
+
+def read_lines(path: StrPath, limit: int = MAX_BYTES) -> list[str]:
+    """The entries of a list such as a split file: stripped, without blank lines, `\\` as `/`."""
+    text = read_text(path, limit).replace("\\", "/")
+    return [line.strip() for _, line in numbered_lines(text, path) if line.strip()]
+
+
+def read_json(path: StrPath, limit: int = MAX_BYTES) -> Any:
+    """The value in a JSON file. A key that stands twice in one object is refused."""
+    return _parse(read_text(path, limit), path, None)
+
+
+def read_jsonl(path: StrPath, limit: int = MAX_BYTES) -> Iterator[tuple[int, Any]]:
+    """Yield `(line number, value)` for each line that is not blank. Lines count from 1."""
+    for number, line in numbered_lines(read_text(path, limit), path):
+        if line := line.strip().removeprefix("\ufeff"):
+            yield number, _parse(line, path, number)
+
+
+def read_bytes(path: StrPath, limit: int) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
+            raise InputError(f"{path} is {what}, but a file is needed.")
+        if status.st_size > limit:
+            raise InputError(
+                f"{path} holds {status.st_size:,} bytes, more than the limit of {limit:,} for "
+                "this kind of file. Check that it is the right file."
+            )
+        with open(path, "rb") as file:
+            return file.read(status.st_size)
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist. Check the path.") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def decode(data: bytes, path: StrPath) -> str:
+    encoding = encoding_of(data)
+    try:
+        text = data.decode(encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        text = _decode_windows(data) if encoding is None else ""
+        if not text:
+            raise InputError(
+                f"{path} is damaged or mixes encodings: byte {error.start:,} is not valid "
+                f"{error.encoding.upper()}. Save it again as UTF-8."
+            ) from error
+    if "\0" in text:
+        raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
+    # Some Windows programs still end a file with Ctrl-Z.
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(data: bytes) -> str | None:
+    """The encoding that a byte-order mark names, or that UTF-16's zero bytes give away."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:512:2], data[1:512:2]
+    if 0 not in even and odd.count(0) > len(odd) / 2:
+        return "utf-16-le"
+    if 0 not in odd and even.count(0) > len(even) / 2:
+        return "utf-16-be"
+    return None
+
+
+def _decode_windows(data: bytes) -> str:
+    """`data` as Windows-1252, or nothing if it is rather UTF-8 with a few bad bytes."""
+    lenient = data.decode(errors="replace")
+    invalid = lenient.count("\ufffd")
+    valid_accents = len(lenient) - len(lenient.encode("ascii", "ignore")) - invalid
+    try:
+        return data.decode("cp1252") if valid_accents * 10 < invalid else ""
+    except UnicodeDecodeError:
+        return ""
+
+
+def numbered_lines(text: str, path: StrPath) -> Iterator[tuple[int, str]]:
+    """The lines of `text` with their ends, one at a time."""
+    if (count := text.count("\n")) > MAX_LINES:
+        raise InputError(
+            f"{path} has {count:,} lines, more than the limit of {MAX_LINES:,}. "
+            "Check that it is the right file, or use a part of it."
+        )
+    return enumerate((match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text)), 1)
+
+
+def _parse(text: str, path: StrPath, line: int | None) -> Any:
+    where = f"{path}, line {line}" if line else str(path)
+    too_deep = f"{where}: the JSON is nested more than {MAX_NESTING} levels deep, the limit."
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        rule = " Each line must hold one whole JSON value." if line else ""
+        raise InputError(
+            f"{path}, line {line or error.lineno}, column {error.colno}: not valid JSON "
+            f"({error.msg.removesuffix(' at')}).{rule}"
+        ) from error
+    except RecursionError:
+        raise InputError(too_deep) from None
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from error
+    if text.count("[") + text.count("{") > MAX_NESTING and _nesting(text) > MAX_NESTING:
+        raise InputError(too_deep)
+    return value
+
+
+def _nesting(valid_json: str) -> int:
+    brackets = _JSON_STRING.sub(b"", encode(valid_json)).translate(None, _NOT_BRACKETS)
+    opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{")).view(np.int8)
+    return int(np.cumsum(2 * opens - 1, dtype=np.int32).max(initial=0))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {shorten(key)!r} stands twice in one object. Keep one.")
+    return result
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
