@@ -1,16 +1,13 @@
 """The files that `predict` writes: embeddings as .npz, and a classifier's answers as CSV."""
 
-import csv
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+from samestep.data import write_csv
 
 
 def write_embeddings(out: Path, paths: Sequence[str], embeddings: Tensor, **more: Any) -> None:
@@ -39,18 +36,3 @@ def write_labels(
     columns = zip(paths, probabilities.float().numpy(), *more.values(), strict=True)
     rows = ([path, classes[p.argmax()], *p, *rest] for path, p, *rest in columns)
     write_csv(out, header, rows)
-
-
-def write_csv(out: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write UTF-8 CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    with out.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_cell, header))
-        writer.writerows(map(_cell, row) for row in rows)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float | np.floating):
-        return f"{value:.6g}"
-    text = "" if value is None else str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,0 +1,158 @@
+"""What pre-training and classification share: the data, the spectrograms and the encoder."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+import samestep
+from samestep.data import find_files
+from samestep.recipes.audio import data, demo
+from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
+from samestep.recipes.audio.model import make_encoder
+from samestep.recipes.common.transfer import load_encoder
+
+logger = logging.getLogger(__name__)
+
+Probability = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+ENCODER_SETTINGS = ("encoder", "channels", "width")
+SMALL_ENCODER = {"channels": 32, "width": 128}
+DEMO_ENCODER = {"channels": 16, "width": 128}
+
+PREPROCESSING = (
+    f"Average the channels and resample to {SAMPLE_RATE} Hz, with full scale at 1. `waveform` is "
+    f"float32 (windows, {WINDOW_SAMPLES}). Pad a shorter recording with zeros on both sides, the "
+    "odd one on the right. Cover a longer one with the fewest evenly spaced windows, and average "
+    "their outputs."
+)
+
+_WINDOWS_AT_ONCE = 32
+_RECORDINGS_FOR_STATISTICS = 256
+
+
+class AudioConfig(samestep.Config):
+    data: Path
+    """A folder (flat, by class, or with train/, val/ and test/) or a label table."""
+    label: str | None = None
+    """The table's column of labels. null finds it by its usual names."""
+    path_column: str | None = None
+    """The table's column of files. null finds it by its usual names."""
+    group_column: str | None = None
+    """The table's column of groups, such as speakers, that a held-out split never divides."""
+    holdout: Probability = 0.2
+    """The share of labelled recordings that is kept for validation, where there is no val split."""
+    encoder: Literal["cnn", "efficientnet"] = "cnn"
+    """cnn is BYOL-A's three convolutions and two linear layers; efficientnet is B0."""
+    channels: PositiveInt = 64
+    """For cnn: the channels of each convolution."""
+    width: PositiveInt = 2048
+    """For cnn: the length of an embedding. That of efficientnet is 1280."""
+    dropout: Probability = 0.3
+    """For cnn: between its linear layers."""
+
+    evaluate = {"batch_size": 16}  # type: ignore[assignment]
+    faults = {"bad_samples": 10}  # type: ignore[assignment]
+
+
+class AudioTask(samestep.Task):
+    validation_loss = False
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.features = LogMel()
+        self.encoder = make_encoder(config)
+        self._splits: dict[str, data.Recordings | None] = {}
+
+    @classmethod
+    def read_split(cls, config: Any, split: str) -> data.Recordings | None:
+        raise NotImplementedError
+
+    def recordings(self, split: str) -> data.Recordings | None:
+        """`read_split`, once for each split."""
+        if split not in self._splits:
+            self._splits[split] = self.read_split(self.config, split)
+        return self._splits[split]
+
+    def collate(self, samples: list[Any]) -> Any:
+        # Recordings differ in their number of windows, so those stay a list.
+        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        return {k: v if k == "windows" else default_collate(v) for k, v in columns.items()}
+
+    def initialize(self) -> None:
+        sounds = required(self.recordings("train"), self.config).sounds
+        count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
+        chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
+        middles = [data.window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
+        self.features.fit(torch.stack(middles))
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        load_encoder(self.encoder, state)
+        if "features.mean" in state:
+            load_encoder(self.features, state, prefix="features.")
+        else:
+            logger.warning("init_from has no spectrogram statistics; using those of this data.")
+
+    def embed(self, recordings: list[Tensor], encoder: nn.Module | None = None) -> Tensor:
+        """The mean embedding of each recording's windows. recordings: (windows, 15,200) each."""
+        encode = self.encoder if encoder is None else encoder
+        windows = torch.cat(recordings).split(_WINDOWS_AT_ONCE)
+        rows = torch.cat([encode(self.features.standardise(self.features(w))) for w in windows])
+        return torch.stack([r.mean(0) for r in rows.float().split([len(r) for r in recordings])])
+
+    def predict_dataset(self, inputs: list[Path]) -> data.NewRecordings:
+        return data.NewRecordings(find_files(inputs, "audio"))
+
+    def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
+        """The path from waveforms through the encoder and `head`."""
+        layers = _FromWaveform(self.features, self.encoder, head)
+        inputs = {"waveform": torch.zeros(2, WINDOW_SAMPLES)}
+        return samestep.InferenceNetwork(layers, inputs, [output], PREPROCESSING + meaning)
+
+    @classmethod
+    def write_demo_data(cls, folder: Path) -> None:
+        demo.write_recordings(folder)
+
+
+class _FromWaveform(nn.Module):
+    def __init__(self, features: LogMel, encoder: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.features, self.encoder, self.head = features, encoder, head
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        return self.head(self.encoder(self.features.standardise(self.features(waveform))))
+
+
+def required(training: Any, config: Any) -> Any:
+    """The training split, which a run cannot do without."""
+    if training is None:
+        raise samestep.InputError(
+            f"{config.data} has no training recordings. Add a train/ folder, or rows whose split "
+            "is train."
+        )
+    return training
+
+
+def fit_batch(config: Any, recordings: int, multiple: int = 1) -> Any:
+    """`config` with a batch that so many training recordings can fill."""
+    least = max(2, multiple)
+    if recordings < least:
+        raise samestep.InputError(
+            f"{config.data} has {recordings} readable training recording(s), and these settings "
+            f"need at least {least}. Add recordings, or cut long ones into parts."
+        )
+    if config.batch_size < least:
+        raise samestep.InputError(
+            f"batch_size={config.batch_size} is too small: give {least} or more."
+        )
+    if config.batch_size <= recordings:
+        return config
+    batch_size = recordings - recordings % multiple
+    logger.info("Lowering batch_size to %d, for %d training recordings.", batch_size, recordings)
+    return config.replace(batch_size=batch_size)

@@ -1,0 +1,121 @@
+"""Reading sound files with libsndfile or FFmpeg, whatever their suffix."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import samestep
+
+LONGEST_HOURS = 4
+RATES_HZ = range(100, 2_000_001)
+
+_BLOCK_VALUES = 2**18
+
+Blocks = Iterator[tuple[np.ndarray, int]]
+"""Consecutive pieces of a recording: float32 (frames, channels), each with its sample rate."""
+
+
+def read_audio(path: Path, rate: int) -> np.ndarray:
+    """A recording as mono int16 at `rate`. One that exceeds full scale is scaled down to fit."""
+    causes = []
+    for decode in _decoders(path):
+        try:
+            pieces = list(_to_mono(decode(path), rate))
+        except _Undecodable as error:
+            causes.append(str(error).rstrip("."))
+        except _Unusable as error:
+            raise samestep.InputError(f"{path} {error}") from None
+        else:
+            if any(len(piece) for piece in pieces):
+                return _to_int16(pieces)
+            causes.append("it holds no samples")
+    raise samestep.InputError(
+        f"{path} cannot be decoded as audio ({'; '.join(dict.fromkeys(causes))}). "
+        "Replace it or remove it."
+    )
+
+
+class _Undecodable(Exception):
+    """One library gives up, and the other may do better."""
+
+
+class _Unusable(Exception):
+    """The file decodes, to something that we refuse."""
+
+
+def _decoders(path: Path) -> tuple:
+    # libsndfile is quicker to open a file, but guesses the length of an MP3 and stops there.
+    try:
+        with path.open("rb") as file:
+            start = file.read(3)
+    except OSError as error:
+        raise samestep.InputError(f"{path} cannot be opened: {error.strerror}.") from None
+    if not start:
+        raise samestep.InputError(f"{path} is empty. Replace it or remove it.")
+    is_mpeg = start == b"ID3" or start[0] == 0xFF
+    return (decode_ffmpeg, decode_libsndfile) if is_mpeg else (decode_libsndfile, decode_ffmpeg)
+
+
+def decode_libsndfile(path: Path) -> Blocks:
+    soundfile = samestep.require("soundfile", "audio")
+    try:
+        with soundfile.SoundFile(os.fspath(path) if os.name == "nt" else os.fsencode(path)) as file:
+            frames = _BLOCK_VALUES // file.channels
+            while len(block := file.read(frames, dtype="float32", always_2d=True)):
+                yield block, file.samplerate
+    # It raises TypeError for the suffix .raw, whatever the file holds.
+    except (soundfile.SoundFileError, TypeError) as error:
+        raise _Undecodable(f"libsndfile: {getattr(error, 'error_string', error)}") from error
+
+
+def decode_ffmpeg(path: Path) -> Blocks:
+    av = samestep.require("av", "audio")
+    try:
+        # A playlist may name web addresses, which reading a folder must never visit.
+        options = {"protocol_whitelist": "file"}
+        with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as file:
+            if not file.streams.audio:
+                raise _Undecodable("FFmpeg: it has no sound track")
+            for frame in file.decode(file.streams.audio[0]):
+                yield _to_floats(frame), frame.sample_rate
+    except (av.FFmpegError, ValueError) as error:
+        raise _Undecodable(f"FFmpeg: {getattr(error, 'strerror', error)}") from error
+
+
+def _to_floats(frame: Any) -> np.ndarray:
+    samples = frame.to_ndarray()
+    samples = samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1)
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32)
+    full_scale = 2.0 ** (8 * samples.itemsize - 1)
+    return samples.astype(np.float32) / full_scale - (samples.dtype.kind == "u")
+
+
+def _to_mono(blocks: Blocks, rate: int) -> Iterator[np.ndarray]:
+    """Average the channels and resample, a block at a time. The source's rate may change."""
+    soxr = samestep.require("soxr", "audio")
+    seconds = 0.0
+    for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
+        if source_rate not in RATES_HZ:
+            raise _Unusable(
+                f"claims a sample rate of {source_rate:,} Hz, outside "
+                f"{RATES_HZ[0]} to {RATES_HZ[-1]:,} Hz. Its header is probably damaged."
+            )
+        resampler = soxr.ResampleStream(source_rate, rate, 1)
+        for block, _ in run:
+            seconds += len(block) / source_rate
+            if seconds > LONGEST_HOURS * 3600:
+                raise _Unusable(f"is longer than {LONGEST_HOURS} hours. Cut it into parts.")
+            if not (np.abs(block) < 1e12).all():
+                raise _Unusable("holds samples that are NaN or infinite. Replace it or remove it.")
+            yield resampler.resample_chunk(block.mean(1))
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _to_int16(pieces: list[np.ndarray]) -> np.ndarray:
+    scale = 32768 / max(np.abs(piece).max(initial=1.0) for piece in pieces)
+    return np.concatenate([(p * scale).round().clip(max=32767).astype(np.int16) for p in pieces])

@@ -1,0 +1,70 @@
+"""Log-mel spectrograms, as in BYOL-A (Niizumi et al., 2021)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+SAMPLE_RATE = 16_000
+WINDOW_SAMPLES = 15_200
+BANDS = 64
+FRAMES = 96
+EPSILON = 2.0**-23
+
+_FFT_SAMPLES = 1024
+_HOP_SAMPLES = 160
+_LOWEST_HZ, _HIGHEST_HZ = 60, 7800
+_MELS_PER_NEPER = 27 / math.log(6.4)
+
+
+class LogMel(nn.Module):
+    """Maps waveforms (batch, 15,200) to unstandardised log-mel spectrograms (batch, 64, 96).
+
+    Waveforms are int16, or floats with full scale at 1. The result is always float32.
+    """
+
+    taper: Tensor
+    filters: Tensor
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("taper", torch.hann_window(_FFT_SAMPLES), persistent=False)
+        self.register_buffer("filters", _mel_filters().T.repeat_interleave(2, 0), persistent=False)
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def forward(self, waveforms: Tensor) -> Tensor:
+        waveforms = waveforms.float() if waveforms.is_floating_point() else waveforms / 32768
+        # Powers span far more than half precision holds.
+        with torch.autocast(waveforms.device.type, enabled=False):
+            spectrum = torch.stft(
+                waveforms, _FFT_SAMPLES, _HOP_SAMPLES, window=self.taper, return_complex=True
+            )
+            # Real and imaginary parts alternate, so the filters also add up their squares.
+            squares = torch.view_as_real(spectrum).transpose(1, 2).flatten(2).square()
+            return (squares @ self.filters + EPSILON).log().mT.contiguous()
+
+    def standardise(self, spectrograms: Tensor) -> Tensor:
+        return (spectrograms - self.mean) / self.deviation
+
+    def fit(self, waveforms: Tensor) -> None:
+        """Take the mean and deviation that `standardise` uses from these waveforms."""
+        values = torch.cat([self(part.to(self.mean.device)) for part in waveforms.split(64)])
+        self.mean.copy_(values.mean())
+        self.deviation.copy_(values.std().clamp_min(1e-3))  # a set of silent files has none
+
+
+def _mel_filters() -> Tensor:
+    """Triangles of equal area on Slaney's scale, (bands, FFT bins)."""
+    mels = torch.linspace(_to_mel(_LOWEST_HZ), _to_mel(_HIGHEST_HZ), BANDS + 2, dtype=torch.float64)
+    edges = torch.where(mels < 15, mels * 200 / 3, 1000 * ((mels - 15) / _MELS_PER_NEPER).exp())
+    lower, centre, upper = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    hertz = torch.fft.rfftfreq(_FFT_SAMPLES, 1 / SAMPLE_RATE, dtype=torch.float64)
+    rising, falling = (hertz - lower) / (centre - lower), (upper - hertz) / (upper - centre)
+    return (torch.minimum(rising, falling).clamp_min(0) * 2 / (upper - lower)).float()
+
+
+def _to_mel(hertz: float) -> float:
+    return 3 * hertz / 200 if hertz < 1000 else 15 + _MELS_PER_NEPER * math.log(hertz / 1000)

@@ -1,0 +1,132 @@
+"""The two encoders, the projector and the loss of Barlow Twins (Zbontar et al., 2021)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import samestep
+from samestep.recipes.audio.features import BANDS
+
+
+class Cnn(nn.Module):
+    """BYOL-A's encoder. Maps (batch, bands, frames) to (batch, width)."""
+
+    def __init__(self, channels: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.width = width
+        self.stages = nn.Sequential(
+            FirstStage(1, channels), Stage(channels, channels), Stage(channels, channels)
+        )
+        self.frames = nn.Sequential(
+            nn.Linear(channels * (BANDS // 8), width),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Linear(width, width),
+            nn.ReLU(),
+        )
+
+    def forward(self, spectrograms: Tensor) -> Tensor:
+        # With one channel either layout is free, and pooling is several times faster in this one.
+        x = self.stages(spectrograms.contiguous().unsqueeze(3).permute(0, 3, 1, 2))
+        x = self.frames(x.permute(0, 3, 2, 1).flatten(2))  # (batch, frames / 8, width)
+        return x.amax(1) + x.mean(1)
+
+
+class Stage(nn.Module):
+    """Convolution, BatchNorm, ReLU and max-pooling."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # ReLU commutes with a maximum, and has a quarter of the work after it.
+        return F.max_pool2d(self.norm(self.conv(x)), 2).relu()
+
+
+class FirstStage(Stage):
+    """The same function, without the BatchNorm passes over the network's largest tensor.
+
+    The convolution of one channel is linear in nine values, so the mean and variance of its
+    outputs follow from those of the input's patches, and BatchNorm folds into its weights.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Statistics over several processes are the engine's business, and a GPU is slow in float64.
+        if not self.training or x.device.type != "cpu" or torch.distributed.is_initialized():
+            return super().forward(x)
+        conv, norm = self.conv, self.norm
+        patches = F.pad(x[:, 0].double(), (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
+        patches = patches.permute(3, 4, 0, 1, 2).reshape(9, -1)
+        count, centre = patches.shape[1], patches.mean(1)
+        covariance = patches @ patches.T / count - centre.outer(centre)
+        kernels = conv.weight.flatten(1).double()
+        mean = (kernels @ centre + conv.bias).to(x.dtype)
+        variance = (kernels @ covariance * kernels).sum(1).clamp_min(0).to(x.dtype)
+        with torch.no_grad():
+            norm.running_mean.lerp_(mean, norm.momentum)
+            norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+            norm.num_batches_tracked += 1
+        scale = norm.weight * (variance + norm.eps).rsqrt()
+        shift = norm.bias + (conv.bias - mean) * scale
+        pooled = F.max_pool2d(F.conv2d(x, conv.weight * scale[:, None, None, None], padding=1), 2)
+        return (pooled + shift[:, None, None]).relu_()
+
+
+class EfficientNet(nn.Module):
+    """EfficientNet-B0 on one channel. Maps (batch, bands, frames) to (batch, 1280)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = samestep.require("timm", "audio").create_model(
+            "tf_efficientnet_b0",
+            in_chans=1,
+            num_classes=0,
+            global_pool="",
+            drop_path_rate=0.2,
+            bn_momentum=0.01,
+        )
+        self.width: int = self.net.num_features
+
+    def forward(self, spectrograms: Tensor) -> Tensor:
+        # Unlike timm's adaptive pooling, amax has a deterministic backward pass on a GPU.
+        return self.net(spectrograms[:, None]).amax((2, 3))
+
+
+def make_encoder(config: Any) -> Cnn | EfficientNet:
+    if config.encoder == "efficientnet":
+        return EfficientNet()
+    return Cnn(config.channels, config.width, config.dropout)
+
+
+def make_projector(inputs: int, width: int, dropout: float) -> nn.Module:
+    return nn.Sequential(
+        nn.Dropout(dropout),
+        nn.Linear(inputs, width, bias=False),
+        nn.BatchNorm1d(width),
+        nn.ReLU(),
+        nn.Linear(width, width, bias=False),
+    )
+
+
+def barlow_twins(first: Tensor, second: Tensor, off_diagonal_weight: float) -> dict[str, Tensor]:
+    """How far the correlation of two views' projections (batch, width) is from the identity.
+
+    Returns the "loss", and its unweighted "diagonal" and "off_diagonal" sums.
+    """
+    # Half precision cannot tell a correlation near 1 from 1.
+    with torch.autocast(first.device.type, enabled=False):
+        correlation = _standardise(first.float()).T @ _standardise(second.float()) / len(first)
+        same = correlation.diagonal()
+        diagonal = (same - 1).square().sum()
+        off_diagonal = correlation.square().sum() - same.square().sum()
+    loss = diagonal + off_diagonal_weight * off_diagonal
+    return {"loss": loss, "diagonal": diagonal, "off_diagonal": off_diagonal}
+
+
+def _standardise(x: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x, dim=0, correction=0)
+    return (x - mean) * (variance + 1e-5).rsqrt()

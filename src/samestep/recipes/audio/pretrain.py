@@ -1,0 +1,240 @@
+"""`audio`: learn an encoder from recordings without their labels."""
+
+import functools
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+import samestep
+from samestep.recipes.audio import base, data, views
+from samestep.recipes.audio.features import BANDS, FRAMES
+from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
+from samestep.recipes.common import outputs, pictures, scores
+from samestep.recipes.common.baseline import RandomEncoder
+from samestep.recipes.common.transfer import inherit
+
+logger = logging.getLogger(__name__)
+
+_WARMUP_EPOCHS = 10
+_LARS_RATE, _LARS_RATE_1D = 0.2, 0.0048
+
+_SMALL = {
+    **base.SMALL_ENCODER,
+    "views": "level",
+    "projector_width": 256,
+    "projector_dropout": 0.0,
+    "off_diagonal_weight": 0.05,
+    "batch_size": 32,
+    "steps": 800,
+    "optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 0.01, "reference_batch": None},
+    "schedule": {"warmup": "5%"},
+    "evaluate": {"every": "25%"},
+}
+
+
+class Pretrain(base.AudioTask):
+    """Barlow Twins: two views of a recording get the same embedding, with uncorrelated values.
+
+    Labels, where there are any, only score the encoder, beside one with random weights.
+    """
+
+    class Config(base.AudioConfig):
+        views: Literal["mixup", "masks", "level"] = "mixup"
+        """mixup: mixing and a strong crop. masks: a clean view against SpecAugment.
+        level: loudness, tone colour, noise and a mild crop, which suits small sets."""
+        projector_width: PositiveInt = 2048
+        """The loss compares projections of this length. Only the encoder is used afterwards."""
+        projector_dropout: base.Probability = 0.5
+        """Before the projector."""
+        off_diagonal_weight: NonNegativeFloat = 0.0051
+        """The weight of decorrelating the values, against that of making the views agree."""
+
+        batch_size = 512
+        epochs = 200
+        optimizer = {  # type: ignore[assignment]
+            "name": "lars",
+            "lr": _LARS_RATE,
+            "weight_decay": 1e-6,
+            "reference_batch": 256,
+        }
+        schedule = {"warmup": f"{_WARMUP_EPOCHS}ep", "floor": 0.001}  # type: ignore[assignment]
+        evaluate = {"best": "last"}  # type: ignore[assignment]
+
+    presets = {
+        "small": _SMALL,
+        "original": {
+            "encoder": "efficientnet",
+            "views": "masks",
+            "projector_width": 8192,
+            "batch_size": 2048,
+            "epochs": 1000,
+        },
+        "demo": _SMALL | base.DEMO_ENCODER | {"steps": 100, "evaluate": {"every": "50%"}},
+    }
+    whole_batch_loss = True
+    sync_batch_norm = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.group_size = _group_size(config)
+        self.projector = make_projector(
+            self.encoder.width, config.projector_width, config.projector_dropout
+        )
+        self._baseline = RandomEncoder(functools.partial(make_encoder, config), config.seed)
+
+    @classmethod
+    def read_split(cls, config: Any, split: str) -> data.Recordings | None:
+        collection = data.list_recordings(config, keep_unlabelled=True)
+        part = data.hold_out_labelled(collection, config.holdout).split(split)
+        return None if part is None else data.Recordings(part)
+
+    @classmethod
+    def resolve(cls, config: Any, source: Any) -> Any:
+        config = inherit(config, source, base.ENCODER_SETTINGS)
+        count = len(base.required(cls.read_split(config, "train"), config))
+        config = base.fit_batch(config, count, _group_size(config))
+        steps_per_epoch = count // config.batch_size
+        steps = config.steps or config.epochs * steps_per_epoch
+        is_short = _WARMUP_EPOCHS * steps_per_epoch > steps / 10
+        if is_short and config.schedule.warmup == f"{_WARMUP_EPOCHS}ep":
+            config = config.replace(schedule={"warmup": "10%"})
+        _warn_if_sized_for_a_missing_gpu(config, steps)
+        return config
+
+    def dataset(self, split: str) -> Any:
+        recordings = self.recordings(split)
+        if recordings is None:
+            return None
+        if split == "train":
+            return data.RandomWindows(recordings)
+        training = self.recordings("train")
+        if not len(recordings.labelled()):
+            return recordings
+        if training is None or not len(training.labelled()):
+            logger.warning(
+                "The %s split cannot be scored: no training recording has a label.", split
+            )
+            return recordings
+        return data.QueriesAndGallery(recordings, training)
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        super().load_weights(state)
+        found = {k.removeprefix("projector."): v for k, v in state.items()}
+        needed = self.projector.state_dict()
+        if all(key in found and found[key].shape == needed[key].shape for key in needed):
+            self.projector.load_state_dict({key: found[key] for key in needed})
+        else:
+            logger.info("init_from has no projector of this size; starting a new one.")
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        weights, one_dimensional = super().parameter_groups()
+        if self.config.optimizer.name == "lars":
+            one_dimensional["lr_scale"] = _LARS_RATE_1D / _LARS_RATE
+        return [weights, one_dimensional]
+
+    def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
+        raw, standardise = self.features(batch["waveform"]), self.features.standardise
+        if self.config.views == "level":
+            pair = (standardise(views.mild_crop(views.vary_level(raw, rng), rng)) for _ in range(2))
+        elif self.config.views == "mixup":
+            mixed = (views.random_mixup(standardise(raw), rng, distance) for distance in (1, 2))
+            pair = (views.random_resized_crop(view, rng) for view in mixed)
+        else:
+            pair = (standardise(raw), views.spec_augment(standardise(raw), rng))
+        return dict(zip(("first", "second"), pair, strict=True))
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        return {view: self.projector(self.encoder(batch[view])) for view in ("first", "second")}
+
+    def loss(self, output: Any, batch: Any) -> dict[str, Tensor]:
+        return barlow_twins(output["first"], output["second"], self.config.off_diagonal_weight)
+
+    def predict(self, batch: Any) -> dict[str, Any]:
+        windows = batch["windows"]
+        rows = {key: batch[key] for key in ("path", "label", "is_query") if key in batch}
+        rows["embedding"] = self.embed(windows)
+        if "is_query" in batch:
+            run = functools.partial(self.embed, windows)
+            rows["random_embedding"] = self._baseline.embed(batch["path"], run, windows[0].device)
+        return rows
+
+    def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
+        if "is_query" not in rows:
+            return {}
+        _, labels = _number(rows["label"])
+        queries, gallery = rows["is_query"] & (labels >= 0), ~rows["is_query"]
+        if not (queries.any() and gallery.any()):
+            return {}
+        result = {}
+        for method, classify in (("knn", scores.knn_predict), ("probe", scores.probe_predict)):
+            for prefix in ("", "random_"):
+                embeddings = rows[f"{prefix}embedding"]
+                predicted = classify(embeddings[queries], embeddings[gallery], labels[gallery])
+                result[f"{prefix}{method}_accuracy"] = scores.accuracy(predicted, labels[queries])
+                result[f"{prefix}{method}_macro_f1"] = scores.macro_f1(predicted, labels[queries])
+        return result
+
+    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
+        kept = _queries(rows).tolist()
+        labels = {"labels": [rows["label"][i] for i in kept]} if "label" in rows else {}
+        paths = [rows["path"][i] for i in kept]
+        outputs.write_embeddings(out, paths, rows["embedding"][kept], **labels)
+
+    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
+        if "random_embedding" not in rows:
+            return
+        kept, (classes, labels) = _queries(rows), _number(rows["label"])
+        maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
+        maps = {title: embeddings[kept] for title, embeddings in maps.items()}
+        pictures.draw_embedding_maps(folder / "embeddings.png", maps, labels[kept], classes)
+
+    def inference_network(self) -> samestep.InferenceNetwork:
+        return self.network(nn.Identity(), "embedding")
+
+
+def _group_size(config: Any) -> int:
+    return views.MIXUP_GROUP if config.views == "mixup" else 1
+
+
+def _queries(rows: Mapping[str, Any]) -> Tensor:
+    """The indices of the rows that are not the gallery's."""
+    return (
+        rows["is_query"].nonzero()[:, 0] if "is_query" in rows else torch.arange(len(rows["path"]))
+    )
+
+
+def _number(labels: list[str]) -> tuple[list[str], Tensor]:
+    """The classes in order, and each label's place among them, or -1 for none."""
+    classes = sorted(set(labels) - {""})
+    places = {name: place for place, name in enumerate(classes)}
+    return classes, torch.tensor([places.get(label, -1) for label in labels])
+
+
+def _warn_if_sized_for_a_missing_gpu(config: Any, steps: float) -> None:
+    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
+    if not on_cpu or (config.encoder == "cnn" and config.width < 1024):
+        return
+    encoder, spectrograms = make_encoder(config), torch.randn(8, BANDS, FRAMES)
+    for _ in range(2):  # the first pass also sets up its kernels
+        start = time.perf_counter()
+        encoder(spectrograms).sum().backward()
+    seconds = (time.perf_counter() - start) / len(spectrograms) * 2 * config.batch_size * steps
+    logger.warning(
+        "These settings are sized for a GPU. On this CPU they will take about %s. "
+        "preset=small trains in a few minutes.",
+        _roughly(seconds),
+    )
+
+
+def _roughly(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return "a minute"

@@ -1,0 +1,97 @@
+"""Random views of spectrograms (batch, bands, frames), batched and with fixed shapes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import samestep
+from samestep.recipes.audio.features import EPSILON
+
+MIXUP_GROUP = 4
+"""Mixup takes its partners from so many consecutive samples."""
+
+
+def vary_level(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
+    """Another loudness, tone colour and noise floor, for unstandardised log-mels."""
+    ramp = torch.linspace(-1, 1, spectrograms.shape[1], device=spectrograms.device)[:, None]
+    gain, tilt = rng.uniform(-3, 3, (1, 1)), rng.uniform(-2, 2, (1, 1))
+    noise = rng.normal(rng.uniform(-16, -7, (1, 1)), 0.5, spectrograms.shape[1:])
+    return torch.logaddexp(spectrograms + gain + tilt * ramp, noise)
+
+
+def mild_crop(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
+    """Another tempo and onset, and a slightly different pitch. Edges are repeated."""
+    _, bands, frames = spectrograms.shape
+
+    def positions(size: int, least: float, most: float, shift: float) -> Tensor:
+        axis = torch.linspace(-1, 1, size, device=spectrograms.device)  # of length 2
+        return axis * rng.uniform(least, most, 1) + 2 * rng.uniform(-shift, shift, 1)
+
+    x, y = positions(frames, 0.7, 1.4, 0.15), positions(bands, 0.93, 1.07, 0.02)
+    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    cropped = F.grid_sample(spectrograms[:, None], grid, padding_mode="border", align_corners=True)
+    return cropped[:, 0]
+
+
+def mixup(spectrograms: Tensor, others: Tensor, share: Tensor) -> Tensor:
+    """Mix `share` of `others` in, as powers rather than as logarithms."""
+    return ((1 - share) * spectrograms.exp() + share * others.exp() + EPSILON).log()
+
+
+def random_mixup(spectrograms: Tensor, rng: samestep.Rng, distance: int) -> Tensor:
+    """Mix each sample with the one `distance` places before it in its group.
+
+    Batches are shuffled, so that partner is a random recording, and no queue has to be saved.
+    """
+    others = spectrograms.unflatten(0, (-1, MIXUP_GROUP)).roll(distance, 1).flatten(0, 1)
+    return mixup(spectrograms, others, rng.uniform(0, 0.4, (1, 1)))
+
+
+def resized_crop(
+    spectrograms: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor
+) -> Tensor:
+    """Each sample's own box, resized bicubically to the input's size. Boxes are (batch,) int64.
+
+    They lie on a canvas of zeros, half as wide again as the input, which is in its middle.
+    """
+    _, bands, frames = spectrograms.shape
+    canvas = F.pad(spectrograms, (frames // 4, frames // 4))
+    return _resize_rows(_resize_rows(canvas, left, width, frames).mT, top, height, bands).mT
+
+
+def random_resized_crop(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
+    _, bands, frames = spectrograms.shape
+    canvas_frames = frames + 2 * (frames // 4)
+    height = (bands * rng.uniform(0.6, 1.5)).long().clamp_max(bands)
+    width = (frames * rng.uniform(0.6, 1.5)).long().clamp_max(canvas_frames)
+    top, left = rng.integers(0, bands - height + 1), rng.integers(0, canvas_frames - width + 1)
+    return resized_crop(spectrograms, top, left, height, width)
+
+
+def _resize_rows(images: Tensor, start: Tensor, length: Tensor, size: int) -> Tensor:
+    """`F.interpolate(mode="bicubic", align_corners=True)` along the last axis of each span."""
+    last = (length - 1)[:, None, None]
+    position = torch.arange(size, device=images.device)[:, None] * last / (size - 1)
+    taps = position.floor() + torch.arange(-1, 3, device=images.device)  # (batch, size, 4)
+    d = (taps - position).abs()
+    # Keys' cubic kernel with PyTorch's a = -0.75.
+    weights = torch.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    index = (taps.long().clamp_min(0).minimum(last) + start[:, None, None]).flatten(1)
+    values = images.gather(2, index[:, None].expand(-1, images.shape[1], -1))
+    return (values.unflatten(2, (size, 4)) * weights[:, None]).sum(3)
+
+
+def spec_augment(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
+    """Fill two spans of bands, then two of frames, with the mean (Park et al., 2019)."""
+    for axis, limit in ((1, 30), (2, 40)):
+        size = spectrograms.shape[axis]
+        places = torch.arange(size, device=spectrograms.device)
+        masking = torch.ones_like(spectrograms[:, :1, 0], dtype=torch.bool)
+        for _ in range(2):
+            reach = rng.integers(0, limit, 1)
+            masking = masking & (reach > 0)  # a reach of zero ends the masks of this axis
+            start, width = rng.integers(0, size - reach, 1), rng.integers(0, reach.clamp_min(1), 1)
+            hidden = masking & (places >= start) & (places < start + width)
+            mean = spectrograms.mean((1, 2), keepdim=True)
+            spectrograms = torch.where(hidden.unsqueeze(3 - axis), mean, spectrograms)
+    return spectrograms
