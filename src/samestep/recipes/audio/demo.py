@@ -16,7 +16,7 @@ _CALLS: dict[str, Callable[[np.ndarray], tuple]] = {
     "fall": lambda t: (0.6 - 1.2 * t, 1),
     "hum": lambda t: (0 * t, 1),
     "warble": lambda t: (0.25 * np.sin(8 * np.pi * t), 1),
-    "beeps": lambda t: (0 * t, np.sin(4 * np.pi * t) ** 8),
+    "beeps": lambda t: (0 * t, np.sin(3 * np.pi * t) ** 16),
     "chirps": lambda t: (3 * t % 1 - 0.5, np.sin(3 * np.pi * t) ** 2),
     "siren": lambda t: (0.3 * np.tanh(10 * np.sin(4 * np.pi * t)), 1),
     "whoop": lambda t: (1.2 * np.sin(np.pi * t) - 0.7, 1),
@@ -49,7 +49,7 @@ def _record(call: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The call at a random moment and distance, through a dull or bright microphone, with hiss."""
     length = int(0.95 * SAMPLE_RATE)
     before = int(rng.uniform(0.2, 0.8) * (length - len(call)))
-    sound = np.pad(call, (before, length - len(call) - before)) * 10 ** rng.uniform(-2.3, -1.0)
-    sound += rng.normal(size=length) * 10 ** rng.uniform(-4.2, -2.2)
+    sound = np.pad(call, (before, length - len(call) - before)) * 10 ** rng.uniform(-2.6, -0.8)
+    sound += rng.normal(size=length) * 10 ** rng.uniform(-4.4, -2.8)
     sound[1:] += rng.uniform(-0.7, 0.7) * sound[:-1]
     return sound

@@ -1,0 +1,144 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pytest import approx
+from sklearn import linear_model, metrics, neighbors, pipeline, preprocessing
+from torch import nn
+
+import samestep
+from samestep.recipes.common import outputs, pictures, scores
+from samestep.recipes.common.baseline import RandomEncoder
+from samestep.recipes.common.transfer import inherit, load_encoder
+
+
+@pytest.fixture
+def blobs():
+    """Overlapping classes 0, 1, 3 and 4, as (queries, their labels, gallery, its labels)."""
+    torch.manual_seed(0)
+    labels = torch.tensor([0, 1, 3, 4]).repeat(100)
+    points = (torch.randn(5, 6)[labels] + 1.5 * torch.randn(400, 6)) * torch.arange(1, 7)
+    points = torch.cat([points, torch.full((400, 1), 0.3)], 1)  # a dead unit
+    return points[:200], labels[:200], points[200:], labels[200:]
+
+
+def test_classification_scores_equal_scikit_learns():
+    torch.manual_seed(0)
+    logits, labels = torch.randn(50, 7), torch.randint(5, (50,))
+    logits[:, 5] = -9  # class 5 never occurs, and class 6 is only predicted
+    predicted = logits.argmax(1)
+    assert scores.accuracy(predicted, labels) == metrics.accuracy_score(labels, predicted)
+    f1 = metrics.f1_score(labels, predicted, average="macro")
+    assert scores.macro_f1(predicted, labels) == approx(f1)
+    top = metrics.top_k_accuracy_score(labels, logits, k=3, labels=range(7))
+    assert (scores.top_k_accuracy(logits, labels, 3), scores.top_k_accuracy(logits, labels, 9)) == (
+        top,
+        1,
+    )
+    matrix = metrics.confusion_matrix(labels, predicted, labels=range(7))
+    assert scores.confusion_matrix(predicted, labels, 7).tolist() == matrix.tolist()
+
+
+@pytest.mark.parametrize("size", [200, 7])
+def test_knn_equals_scikit_learns_also_in_parts(blobs, size, monkeypatch):
+    monkeypatch.setattr(scores, "_SIMILARITIES_AT_ONCE", 1000)
+    queries, _, gallery, labels = blobs
+    oracle = neighbors.KNeighborsClassifier(
+        min(20, size), metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
+    )
+    expected = oracle.fit(gallery[:size].numpy(), labels[:size].numpy()).predict(queries.numpy())
+    assert scores.knn_predict(queries, gallery[:size], labels[:size]).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_probe_equals_scikit_learns_logistic_regression(blobs, mode):
+    queries, _, gallery, labels = blobs
+    oracle = pipeline.make_pipeline(
+        preprocessing.StandardScaler(), linear_model.LogisticRegression(tol=1e-6)
+    )
+    expected = oracle.fit(gallery.double().numpy(), labels.numpy()).predict(queries.numpy())
+    with mode():
+        found = scores.probe_predict(queries.clone(), gallery.clone(), labels.clone())
+    assert found.tolist() == expected.tolist()
+
+
+def test_embeddings_load_without_pickle_from_the_very_name_given():
+    outputs.write_embeddings(Path("out"), ["a.wav", "é.wav"], torch.eye(2).bfloat16())
+    saved = np.load("out", allow_pickle=False)
+    assert saved["paths"].tolist() == ["a.wav", "é.wav"]
+    assert saved["embeddings"].dtype == np.float32 and (saved["embeddings"] == np.eye(2)).all()
+
+
+def test_a_label_file_has_distinct_columns_and_no_formula():
+    probabilities = torch.tensor([[0.1, 0.7, 0.2], [0.5, 0.25, 0.25]])
+    outputs.write_labels(Path("out.csv"), ["a,b.wav", "@c"], probabilities, ["label", "=1+1", "x"])
+    with open("out.csv", newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["path", "label", "p_label", "'=1+1", "x"],
+            ["a,b.wav", "'=1+1", "0.1", "0.7", "0.2"],
+            ["'@c", "label", "0.5", "0.25", "0.25"],
+        ]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_pictures_take_any_class_name_and_collapsed_embeddings(blobs):
+    classes = ["$\\broken{$", "_private", "unused", "猫", "long " * 40]
+    points, labels = blobs[0][:20], blobs[1][:20]
+    counts = scores.confusion_matrix(labels.roll(1), labels, 5)
+    pictures.draw_confusion_matrix(Path("confusion.png"), counts, classes)
+    maps = {"Spread": points, "Collapsed": torch.zeros(20, 3)}
+    pictures.draw_embedding_maps(Path("maps.png"), maps, labels.where(labels != 0, -1), classes)
+    for name in ("confusion.png", "maps.png"):
+        assert len(Image.open(name).getcolors(2**20)) > 100
+
+
+def test_the_random_encoder_follows_its_seed_alone_and_embeds_a_sample_once():
+    calls = []
+
+    def embed(baseline, values):
+        def run(encoder):
+            calls.append(values)
+            return encoder(torch.tensor(values)[:, None])
+
+        return baseline.embed(values, run, torch.device("cpu"))
+
+    first, same, other = (RandomEncoder(lambda: nn.Linear(1, 3), seed) for seed in (1, 1, 2))
+    state = torch.get_rng_state()
+    rows = embed(first, [1.0, 2.0])
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(embed(first, [2.0]), rows[1:]) and len(calls) == 1
+    torch.rand(1)
+    assert torch.equal(embed(same, [1.0, 2.0]), rows)
+    assert not torch.equal(embed(other, [1.0, 2.0]), rows)
+
+
+@pytest.mark.parametrize("prefix", ["encoder.", ""])
+def test_an_encoder_loads_from_a_whole_task_or_from_its_own_export(prefix):
+    source, target = nn.Linear(2, 3), nn.Linear(2, 3)
+    rest = {"head.weight": torch.zeros(1)} if prefix else {}
+    load_encoder(target, source.state_dict(prefix=prefix) | rest)
+    assert torch.equal(target.weight, source.weight)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (nn.Linear(2, 4), r"weight is \(4, 2\), not \(3, 2\)"),
+        (nn.Linear(2, 3, bias=False), "bias is missing"),
+    ],
+)
+def test_weights_of_another_shape_are_refused_by_name(source, message):
+    with pytest.raises(samestep.InputError, match=message):
+        load_encoder(nn.Linear(2, 3), source.state_dict(prefix="encoder."))
+
+
+def test_settings_are_inherited_only_from_a_run_that_has_them():
+    class Config(samestep.Config):
+        width: int = 1
+
+    assert inherit(Config(seed=3), Config(width=2), ["width"]) == Config(seed=3, width=2)
+    with pytest.raises(samestep.InputError, match="another recipe"):
+        inherit(Config(), samestep.Config(), ["width"])
