@@ -13,7 +13,7 @@ from samestep.data.collection import Collection
 from samestep.data.files import Files, find_files
 from samestep.data.layouts import read_collection
 from samestep.data.messages import progress
-from samestep.data.storage import cache_folder
+from samestep.data.storage import cache_folder, replacing
 from samestep.data.strings import Strings, fingerprint
 from samestep.data.tables import Table, read_table, write_csv
 from samestep.data.text import read_json, read_jsonl, read_lines, read_text
@@ -35,5 +35,6 @@ __all__ = [
     "read_lines",
     "read_table",
     "read_text",
+    "replacing",
     "write_csv",
 ]

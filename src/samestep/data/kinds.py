@@ -12,16 +12,15 @@ USUAL_SUFFIXES = {
 }
 
 # How files begin that certainly hold no other kind. MP4, Ogg and Matroska may hold sound or
-# pictures, and any video may have a sound track, so those are left to the decoder.
+# pictures, and a GIF may be an image or a video, so those are left to the decoder.
 _SIGNATURES = {
     "audio": rb"RIFF....WAVE|RF64|fLaC|ID3|FORM....AIF|\.snd|caff|....ftypM4A ",
-    "image": rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0",
+    "image": rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0",
     "volume": rb"\x93NUMPY|.{128}DICM|.{344}n[+i]1\0",
     "document": (
         rb"%PDF|PK\x03\x04|\xd0\xcf\x11\xe0|Rar!|7z\xbc\xaf|BZh|\xfd7zXZ|.{257}ustar|\x7fELF"
-        rb"|SQLite|PAR1|\x89HDF|MATLAB|\x80[\x02-\x05][\x95}\](c]|.{4}\0{4}\{\""
+        rb"|\x1f\x8b|SQLite|PAR1|\x89HDF|MATLAB|\x80[\x02-\x05][\x95}\](c]|.{4}\0{4}\{\""
     ),
-    "gzip": rb"\x1f\x8b",
 }
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 

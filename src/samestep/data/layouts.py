@@ -225,6 +225,12 @@ def _read_columns(table: Table, named: dict[str, str | None]) -> Columns:
             chosen[role] = found
     if "path" not in chosen:
         chosen["path"] = _column_of_files(table)
+    if "label" not in chosen and len(table.columns) > len(chosen):
+        log.warning(
+            "%s has no column 'label', so its files have no labels. Its columns are: %s.",
+            table.path,
+            some(table.columns, 30),
+        )
     columns = {role: table[name] for role, name in chosen.items()}
     log.info("%s: %s.", table.path, ", ".join(f"{role} from {n!r}" for role, n in chosen.items()))
     return {

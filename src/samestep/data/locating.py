@@ -31,7 +31,7 @@ def locate(cells: list[str], folder: Path, kind: Kind, source: Callable[[int], s
     for row, size in enumerate(sizes):
         if size < 0 and names[row] and (name := respell(names[row])):
             names[row], sizes[row] = name, size_of(os.path.join(root, name))
-    if max(sizes) < 0:
+    if max(sizes, default=-1) < 0:
         return _search(names, list_folder(folder, kind), source)
     if all(name.startswith("/") for name in names):
         # Relative names keep the fingerprint the same when the data moves.

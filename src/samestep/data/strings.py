@@ -80,12 +80,13 @@ def composed(text: str) -> str:
 
 
 def tidy(text: str) -> str:
-    return " ".join(composed(text).split())
+    """`text` with single spaces, and without the invisible marks that pasting leaves."""
+    return " ".join(composed(text).replace("\u200b", "").replace("\ufeff", "").split())
 
 
 def folded(text: str) -> str:
     """The form in which labels are compared: without regard to letter case and spacing."""
-    return tidy(text).casefold()
+    return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
 def natural(text: str) -> list[Any]:

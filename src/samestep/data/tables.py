@@ -5,8 +5,7 @@ import logging
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.data.cells import to_numbers
+from samestep.data.files import Files, Kind
+from samestep.data.locating import locate
 from samestep.data.messages import shorten, some
 from samestep.data.storage import StrPath, replacing
 from samestep.data.strings import folded, tidy
@@ -29,7 +30,7 @@ MAX_LINE_CHARACTERS = 2**20
 HEADER_WITHIN_ROWS = 30
 
 _SAMPLE_ROWS = 200
-_CHUNK_CELLS = 100_000
+_CHUNK_ROWS = 256
 _FORMULA = r"\s*[=+\-@＝＋－＠]|[\t\r\n]"
 # What keeps a cell as text in a spreadsheet: the apostrophe of `write_csv`, and ="007".
 _GUARD = re.compile(rf"""^'(?='*(?:{_FORMULA}))|^="([^"]*)"$""")
@@ -42,10 +43,17 @@ class Table:
         self.path = path
         self.columns = [tidy(name) for name in header]
         self._lines = array("i")
-        # A column is a few long strings of cells joined by NUL, which no cell can hold.
+        # A column is long strings of cells joined by NUL, which no cell can hold.
         self._chunks: list[list[str]] = [[] for _ in header]
-        while chunk := list(islice(rows, _CHUNK_CELLS // len(header))):
-            self._append(chunk, list(header))
+        even = self._even(rows, list(header))
+        while chunk := list(islice(even, _CHUNK_ROWS)):
+            if len(self) * len(header) > MAX_CELLS:
+                raise InputError(
+                    f"{path} has more than {MAX_CELLS:,} cells, the limit. "
+                    "Remove the columns that are not needed."
+                )
+            for chunks, column in zip(self._chunks, zip(*chunk, strict=True), strict=True):
+                chunks.append("\0".join(column))
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -75,14 +83,18 @@ class Table:
         """A column as numbers, with decimal points or commas. A missing value is NaN."""
         return to_numbers(self[name], lambda row: f"{self.source(row)}, column {name!r}")
 
+    def files(self, name: str, kind: Kind = None) -> Files:
+        """A column as paths, found as those of a label table are. A missing one has the size -1."""
+        return locate(self[name], self.path.parent, kind, self.source)
+
     def source(self, row: int) -> str:
         """Where a row stands, for messages: `labels.csv, line 7`."""
         return f"{self.path}, line {self._lines[row]}"
 
-    def _append(self, chunk: list[tuple[int, list[str]]], header: list[str]) -> None:
+    def _even(self, rows: Rows, header: list[str]) -> Iterator[list[str]]:
+        """Each row with one cell for each column. Its line is recorded on the way."""
         width = len(header)
-        kept = []
-        for line, cells in chunk:
+        for line, cells in rows:
             if len(cells) != width:
                 if extra := "".join(cells[width:]).strip():
                     raise InputError(
@@ -93,15 +105,8 @@ class Table:
                 cells = cells[:width] + [""] * (width - len(cells))
             # Tables that were joined end to end repeat their header.
             if cells != header:
-                kept.append(cells)
                 self._lines.append(line)
-        if len(self) * width > MAX_CELLS:
-            raise InputError(
-                f"{self.path} has more than {MAX_CELLS:,} cells, the limit. "
-                "Remove the columns that are not needed."
-            )
-        for chunks, column in zip(self._chunks, zip(*kept, strict=True), strict=False):
-            chunks.append("\0".join(column))
+                yield cells
 
 
 def read_table(path: StrPath, expect: Iterable[str] = ()) -> Table:
@@ -121,8 +126,6 @@ def read_table(path: StrPath, expect: Iterable[str] = ()) -> Table:
         raise InputError(f"{path} is empty. A table needs a header and rows.")
     at = _find_header(sample, expected).row
     line, header = sample[at][0], _trimmed(sample[at][1])
-    if len(header) > MAX_COLUMNS:
-        raise InputError(f"{path} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
     if at:
         log.info("%s: the header is on line %d; what stands above it is not read.", path, line)
     return Table(path, header, chain(sample[at + 1 :], rows))
@@ -134,7 +137,7 @@ def write_csv(path: StrPath, columns: Sequence[str], rows: Iterable[Iterable[Any
     Text that a spreadsheet would run as a formula gets a leading `'`, which `read_table` removes.
     """
     with (
-        replacing(Path(path)) as temporary,
+        replacing(path) as temporary,
         open(temporary, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         csv.writer(file).writerows(map(_harmless, row) for row in chain([columns], rows))
@@ -148,7 +151,7 @@ def _harmless(value: Any) -> str:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[ _\-#\ufeff]", "", folded(name))
+    return re.sub(r"[ _\-#]", "", folded(name))
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -174,23 +177,26 @@ class _Header(NamedTuple):
 
 
 def _find_header(sample: list[tuple[int, list[str]]], expected: set[str]) -> _Header:
-    """The row with the most expected names, or else the first that is as full as most rows."""
+    """The row with the most expected names, or else the first that is as wide as most rows."""
     rows = [cells for _, cells in sample]
-    filled = [sum(1 for cell in cells if cell.strip()) for cells in rows]
-    usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
+    widths = [len(_trimmed(cells)) for cells in rows]
+    usual = max(Counter(widths).items(), key=lambda item: (item[1], item[0]))[0]
 
-    def evidence(at: int) -> tuple[int, bool]:
-        return len(expected.intersection(map(_key, rows[at]))), filled[at] >= usual
+    def matches(at: int) -> int:
+        # A label such as "patient" may be an expected name, but it stands beside a file's name.
+        is_data = any(re.search(r"\w\.\w{2,4}$", cell) for cell in rows[at])
+        return 0 if is_data else len(expected.intersection(map(_key, rows[at])))
 
     def is_title(at: int) -> bool:
-        # A title such as "Labels" may be an expected name, but it is narrower than the table.
-        return filled[at] == 1 < usual
+        # So may a title such as "Labels", but it stands alone. pandas writes the header ",path".
+        alone = sum(1 for cell in rows[at] if cell.strip()) == 1 < usual
+        return alone and not widths[at] == usual == 2
 
     candidates = range(min(len(rows), HEADER_WITHIN_ROWS))
-    at = max(candidates, key=lambda at: (not is_title(at), evidence(at)))
-    width, body = len(_trimmed(rows[at])), rows[at + 1 :] or [rows[at]]
-    agreement = sum(len(_trimmed(cells)) <= width <= len(cells) for cells in body) / len(body)
-    return _Header(evidence(at)[0], width > 1 and agreement >= 0.5, agreement, -at, width)
+    at = max(candidates, key=lambda at: (not is_title(at), matches(at), widths[at] >= usual))
+    body = range(at + 1, len(rows)) or [at]
+    agreement = sum(widths[row] <= widths[at] <= len(rows[row]) for row in body) / len(body)
+    return _Header(matches(at), widths[at] > 1 and agreement >= 0.5, agreement, -at, widths[at])
 
 
 def _text_rows(data: bytes, path: Path, expected: set[str]) -> Rows:
@@ -200,15 +206,13 @@ def _text_rows(data: bytes, path: Path, expected: set[str]) -> Rows:
             f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters, the limit. "
             "Check that it is a table."
         )
+    if not re.search(r"[^\s,;|]", text):
+        return iter(())
     if declared := re.match(r'(?i)"?sep=([^\w\n"])"?[,;\t]*(?=\n)', text):
         return _split(text[declared.end() :], declared[1], path, strict=True)
     headers = {}
     for separator in ",\t;|":
-        sample: list[tuple[int, list[str]]] = []
-        # A wrong separator may well fail. The right one fails again below, with its message.
-        with suppress(InputError):
-            sample += islice(_split(text, separator, path, strict=False), _SAMPLE_ROWS)
-        if sample:
+        if sample := list(islice(_split(text, separator, path, strict=False), _SAMPLE_ROWS)):
             headers[separator] = _find_header(sample, expected)
     return _split(text, max(headers, key=headers.__getitem__, default=","), path, strict=True)
 
@@ -219,10 +223,17 @@ def _split(text: str, separator: str, path: Path, strict: bool) -> Rows:
     line = 1
     try:
         for cells in reader:
+            if len(cells) > MAX_COLUMNS:
+                raise InputError(
+                    f"{path}, line {line} has {len(cells):,} columns, more than the limit of "
+                    f"{MAX_COLUMNS:,}."
+                )
             if "".join(cells).strip():
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if not strict:
+            return  # A wrong separator may well fail. The right one is read again, strictly.
         raise InputError(
             f"{path}, line {line}: a quote is not closed, or a cell is too long ({error}). "
             'Put the whole cell in quotes, and write a quote inside it as "".'
