@@ -1,0 +1,246 @@
+"""ImgGrnd, VidGrnd and VOGNet.
+
+Sadhu, Chen and Nevatia, "Video Object Grounding using Semantic Roles in Language Description",
+CVPR 2020. Shapes use B queries, R role slots, T words, V clips, F frames and P proposals.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from samestep.recipes.grounding.boxes import CANVAS
+from samestep.recipes.grounding.settings import Config, Network, Setting
+
+HEADS = 3
+HIDDEN = -1e4
+"""The attention logit of a masked key. It is finite, so a frame of padding alone gives no NaN."""
+
+
+def linear_relu(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.ReLU())
+
+
+def logit_head(inputs: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+
+
+def pick(sequence: Tensor, positions: Tensor) -> Tensor:
+    """The (B, N, width) vectors at (B, N) positions of a (B, T, width) sequence."""
+    return sequence.gather(1, positions[..., None].expand(-1, -1, sequence.shape[-1]))
+
+
+class BiLstm(nn.Module):
+    """A bidirectional LSTM layer on right-padded sequences.
+
+    It equals a packed `nn.LSTM`, but never reads the lengths on the host, so it can be captured.
+    """
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.onward = nn.LSTM(inputs, width, batch_first=True)
+        self.reverse = nn.LSTM(inputs, width, batch_first=True)
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """(B, T, inputs) to (B, T, 2 × width). Positions past a length hold nothing of use."""
+        t = torch.arange(x.shape[1], device=x.device)
+        mirrored = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
+        reverse = pick(self.reverse(pick(x, mirrored))[0], mirrored)
+        return torch.cat([self.onward(x)[0], reverse], -1)
+
+
+class Language(nn.Module):
+    """Row 0 of the embedding is an unknown word, and the last row is padding."""
+
+    def __init__(self, words: int, sizes: Network) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words + 2, sizes.embedding, padding_idx=words + 1)
+        self.layers = nn.ModuleList(
+            [BiLstm(sizes.embedding, sizes.lstm), BiLstm(2 * sizes.lstm, sizes.lstm)]
+        )
+        self.dropout = nn.Dropout(sizes.language_dropout)
+        self.word = linear_relu(2 * sizes.lstm, sizes.encoder)
+        self.role = linear_relu(2 * sizes.encoder, sizes.encoder)
+
+    def forward(self, words: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
+        """The roles' vectors (B, R, encoder), and the top layer's final states (B, 2 × lstm)."""
+        lengths = (words != self.embedding.padding_idx).sum(1)
+        x = self.embedding(words)
+        for layer in self.layers:
+            x = layer(self.dropout(x), lengths)
+        onward, reverse = x.chunk(2, -1)
+        final = torch.cat([pick(onward, lengths[:, None] - 1)[:, 0], reverse[:, 0]], -1)
+
+        ends = pick(self.word(self.dropout(x)), spans.clamp_min(0).flatten(1))  # (B, 2R, encoder)
+        roles = self.role(ends.unflatten(1, (-1, 2)).flatten(2))
+        return roles * (spans[..., :1] >= 0), final
+
+
+class Layer(nn.Module):
+    """A post-norm transformer layer, optionally with a learnt bias from relative positions."""
+
+    def __init__(self, width: int, dropout: float, relative: bool, masked: bool) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+        self.feed_forward = nn.Sequential(
+            nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, width)
+        )
+        self.attention_norm, self.feed_forward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        self.position = nn.Linear(5, HEADS) if relative else None
+        self.masked = masked
+        self.width, self.head_width = width, math.ceil(width / HEADS)
+
+    def forward(self, x: Tensor, positions: Tensor, real: Tensor) -> Tensor:
+        """x: (N, L, width). positions: (N, L, 5). real: (N, L), false for padding."""
+        attended = functional.scaled_dot_product_attention(
+            self._split(self.query(x)),
+            self._split(self.key(x)),
+            self._split(self.value(x)),
+            attn_mask=self._bias(positions, real),
+            dropout_p=self.dropout.p if self.training else 0.0,
+            scale=self.width**-0.5,
+        )
+        joined = attended[..., : self.head_width].transpose(1, 2).flatten(2)[..., : self.width]
+        x = self.attention_norm(x + self.dropout(self.out(joined)))
+        return self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
+
+    def _split(self, x: Tensor) -> Tensor:
+        """(N, heads, L, ·). Zeros fill the narrower last head, and align all for fused kernels."""
+        if missing := HEADS * self.head_width - self.width:
+            x = functional.pad(x, (0, missing))
+        x = x.unflatten(-1, (HEADS, self.head_width)).transpose(1, 2)
+        return functional.pad(x, (0, -self.head_width % 8)) if self.head_width % 8 else x
+
+    def _bias(self, positions: Tensor, real: Tensor) -> Tensor | None:
+        bias = None
+        if self.position is not None:
+            # W(p − q) = Wp − Wq, which spares an (N, L, L, 5) tensor. Not a matrix product,
+            # because autocast would round the positions before they are subtracted.
+            each = (positions[:, None] * self.position.weight[:, None]).sum(-1)  # (N, heads, L)
+            bias = ((each + self.position.bias[:, None])[..., None] - each[..., None, :]).relu()
+        if not self.masked:
+            return None if bias is None else bias * self.width**-0.5
+        mask = (~real[:, None, None]).to(positions.dtype) * HIDDEN
+        return mask if bias is None else bias + mask
+
+
+class Grounder(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        assert config.clip_shape is not None and config.vocabulary is not None, "see `resolve`"
+        sizes, width = config.network, config.network.encoder
+        relative, masked = config.model == "vognet", "padding" not in config.keep_faults
+        self.setting = config.setting
+        self.language = Language(len(config.vocabulary), sizes)
+        self.proposal = linear_relu(config.clip_shape[2], width)
+        self.scene = linear_relu(config.clip_shape[3], width)
+        self.objects = self.multimodal = self.verb = None
+        if config.model != "imggrnd":
+            self.objects = Layer(2 * width, sizes.dropout, relative, masked)
+        if config.model == "vognet":
+            self.multimodal = Layer(3 * width, sizes.dropout, relative, masked)
+        self.head = logit_head(3 * width, sizes.head)
+        if config.setting == "sep":
+            self.verb = logit_head(2 * width, sizes.head)
+            self.verb.requires_grad_("no_verb_loss" not in config.keep_faults)
+
+    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Gives "logits" (B, R, V, F, P), and in sep "verb_logits" (B, V).
+
+        words: (B, T). spans: (B, R, 2), a role's first and last word, or −1 in an empty slot.
+        features: (B, V, F, P, ·). scene: (B, V, F, ·). valid: (B, V, F, P).
+        boxes: (B, V, F, P, 4), on the canvas and not shifted.
+        """
+        roles, sentence = self.language(batch["words"], batch["spans"])
+        proposals, scene = self.proposal(batch["features"]), self.scene(batch["scene"])
+        vision = torch.cat([proposals, scene[..., None, :].expand_as(proposals)], -1)
+        clips = vision.shape[1]
+
+        # From here on: (N, frames, proposals, ·), for the N videos that the setting shows.
+        vision = arrange(vision, self.setting)
+        positions = arrange(relative_to_canvas(batch["boxes"], self.setting), self.setting)
+        real = arrange(batch["valid"], self.setting)
+        if self.objects is not None:
+            seen = self.objects(vision.flatten(1, 2), positions.flatten(1, 2), real.flatten(1))
+            vision = seen.unflatten(1, vision.shape[1:3])
+
+        filled = batch["spans"][..., 0] >= 0
+        if self.setting in ("svsq", "sep"):
+            roles, filled = (
+                x[:, None].expand(-1, clips, *x.shape[1:]).flatten(0, 1) for x in (roles, filled)
+            )
+        logits = self.head(self._pair(vision, roles, positions, real, filled))[..., 0]
+        output = {"logits": restore(logits, self.setting, clips).permute(0, 4, 1, 2, 3)}
+
+        if self.verb is not None:
+            said = self.language.word(sentence)[:, None].expand(-1, clips, -1)
+            output["verb_logits"] = self.verb(torch.cat([said, scene.mean(2)], -1))[..., 0]
+        return output
+
+    def _pair(
+        self, vision: Tensor, roles: Tensor, positions: Tensor, real: Tensor, filled: Tensor
+    ) -> Tensor:
+        """One token for each proposal and role: (N, frames, proposals, R, 3 × encoder)."""
+        grid = (*vision.shape[:3], roles.shape[1], -1)
+        pairs = torch.cat(
+            [vision[:, :, :, None].expand(grid), roles[:, None, None].expand(grid)], -1
+        )
+        if self.multimodal is None:
+            return pairs
+        positions = positions[:, :, :, None].expand(grid)
+        real = real[..., None] & filled[:, None, None]
+        each_frame = (x.flatten(2, 3).flatten(0, 1) for x in (pairs, positions, real))
+        return self.multimodal(*each_frame).reshape(pairs.shape)
+
+
+def relative_to_canvas(boxes: Tensor, setting: Setting) -> Tensor:
+    """(B, V, F, P, 5): corners as shares of the canvas, then the frame, with each clip's shift."""
+    clips, frames = boxes.shape[1:3]
+    slot = torch.arange(clips, device=boxes.device, dtype=boxes.dtype)[:, None, None]
+    frame = torch.arange(frames, device=boxes.device, dtype=boxes.dtype)[:, None]
+    right = slot if setting == "spat" else 0
+    later = slot * frames if setting == "temp" else 0
+    x1, y1, x2, y2 = boxes.unbind(-1)
+    width, height = CANVAS
+    corners = [x1 / width + right, y1 / height, x2 / width + right, y2 / height]
+    return torch.stack([*corners, (frame + later).expand_as(x1)], -1)
+
+
+def arrange(x: Tensor, setting: Setting) -> Tensor:
+    """(B, V, F, P, …) to (B, V·F, P, …) in temp, (B, F, V·P, …) in spat, else (B·V, F, P, …)."""
+    if setting == "spat":
+        return x.transpose(1, 2).flatten(2, 3)
+    return x.flatten(1, 2) if setting == "temp" else x.flatten(0, 1)
+
+
+def restore(x: Tensor, setting: Setting, clips: int) -> Tensor:
+    """The inverse of `arrange`."""
+    if setting == "spat":
+        return x.unflatten(2, (clips, -1)).transpose(1, 2)
+    return x.unflatten(1, (clips, -1)) if setting == "temp" else x.unflatten(0, (-1, clips))
+
+
+class OneClip(nn.Module):
+    """The network for use: a sentence and one clip give a score for each role and proposal."""
+
+    def __init__(self, grounder: Grounder) -> None:
+        super().__init__()
+        self.grounder = grounder
+
+    def forward(
+        self,
+        words: Tensor,
+        spans: Tensor,
+        features: Tensor,
+        scene: Tensor,
+        boxes: Tensor,
+        valid: Tensor,
+    ) -> Tensor:
+        clip = {"features": features, "scene": scene, "boxes": boxes, "valid": valid}
+        batch = {"words": words, "spans": spans} | {k: v[:, None] for k, v in clip.items()}
+        return self.grounder(batch)["logits"][:, :, 0].sigmoid() * valid[:, None]

@@ -1,0 +1,262 @@
+"""`samestep grounding prepare`: raw videos and a table of sentences and boxes to a data folder."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+import torch
+import typer
+
+import samestep
+from samestep.data import Collection, Table, fingerprint, progress, read_table
+from samestep.recipes.common.video import Video, probe
+from samestep.recipes.grounding.boxes import MATCH, fits, iou
+from samestep.recipes.grounding.clips import (
+    Clip,
+    clip_names,
+    clip_path,
+    read_arrays,
+    read_clip,
+    write_clip,
+)
+from samestep.recipes.grounding.extraction import Extractor, choose_frames
+from samestep.recipes.grounding.queries import About, Query, as_query, make_folder, write_queries
+from samestep.recipes.grounding.sentences import parse_sentence
+from samestep.recipes.grounding.settings import Extraction
+
+CORNERS = ("x1", "y1", "x2", "y2")
+NUMBERS = (*CORNERS, "frame", "time", "start", "end")
+_DEFAULT = Extraction()
+
+
+@dataclass
+class Plan:
+    """What the table says about one clip."""
+
+    name: str
+    video: Video
+    split: str
+    span: range
+    """Its frames in the video."""
+    sentences: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """As `parse_sentence` gives them, with boxes whose frames count through the whole video."""
+
+    @property
+    def annotations(self) -> list[dict[str, Any]]:
+        roles = [role for sentence in self.sentences.values() for role in sentence["roles"]]
+        return [annotation for role in roles for annotation in role["boxes"]]
+
+
+def prepare_videos(
+    table: Annotated[
+        Path, typer.Argument(help="Columns: video, sentence, role, frame or time, x1, y1, x2, y2.")
+    ],
+    out: Annotated[Path, typer.Option(help="The data folder to write, or to continue.")],
+    frames: Annotated[int, typer.Option(help="Frames taken from each clip.")] = _DEFAULT.frames,
+    proposals: Annotated[int, typer.Option(help="Boxes kept on each frame.")] = _DEFAULT.proposals,
+    image_size: Annotated[
+        int, typer.Option(help="The shorter side at which the models see a frame.")
+    ] = _DEFAULT.image_size,
+    detector: Annotated[str, typer.Option(help="A DETR model or its folder.")] = _DEFAULT.detector,
+    backbone: Annotated[str, typer.Option(help="A convolutional timm model.")] = _DEFAULT.backbone,
+) -> None:
+    """Turn annotated videos into training data. Uses a GPU if there is one."""
+    table, out = Path(table), Path(out)
+    settings = _settings(
+        detector=detector,
+        backbone=backbone,
+        frames=frames,
+        proposals=proposals,
+        image_size=image_size,
+    )
+    plans = read_plans(table)
+    chosen = [_frames_of(plan, settings.frames) for plan in plans]
+    make_folder(out)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    extractor = cache(lambda: Extractor(settings, device))
+
+    queries: list[Query] = []
+    found: dict[str, list[bool]] = defaultdict(list)
+    for plan, shown in progress(zip(plans, chosen, strict=True), "Preparing clips", len(plans)):
+        clip = _ensure_clip(clip_path(out, plan.name), plan.video, shown, settings, extractor)
+        for query in _queries_of(plan, shown):
+            queries.append(query)
+            for role in query.roles:
+                overlaps = [iou(clip.boxes[a.frame], np.array(a.box)).max() for a in role.boxes]
+                found[role.role] += [overlap > MATCH for overlap in overlaps]
+    write_queries(out, queries, About(extraction=settings))
+
+    splits = [query.split for query in queries]
+    counts = ", ".join(f"{splits.count(s):,} {s}" for s in ("train", "val", "test") if s in splits)
+    print(f"Wrote {len(plans):,} clips and {len(queries):,} queries ({counts}) to {out}.")
+    if every := [hit for hits in found.values() for hit in hits]:
+        by_role = ", ".join(f"{k} {np.mean(hits):.3f}" for k, hits in sorted(found.items()) if hits)
+        print(
+            f"Proposal recall at IoU {MATCH}: {np.mean(every):.3f} of {len(every):,} boxes "
+            f"({by_role}). The model can only find a box that was proposed."
+        )
+
+
+def read_plans(path: Path) -> list[Plan]:
+    """Check the whole table against its videos, before any slow work."""
+    table = read_table(path, expect=("video", "sentence", "role", "split", *NUMBERS))
+    if not len(table):
+        raise samestep.InputError(f"{path} has no rows. Write one for each box.")
+    sentences = table["sentence"]
+    roles = table["role"] if table.find("role") else [""] * len(table)
+    blank = np.full(len(table), np.nan)
+    numbers = {name: table.numbers(name) if table.find(name) else blank for name in NUMBERS}
+    rows = _videos_with_splits(table)
+    assert rows.splits is not None
+    names = clip_names(rows.files.names)
+
+    plans: dict[tuple[str, range], Plan] = {}
+    for row in progress(range(len(table)), "Checking rows"):
+        where, cells = table.source(row), {name: float(numbers[name][row]) for name in NUMBERS}
+        try:
+            video = probe(rows.files[row])
+        except samestep.InputError as error:
+            raise samestep.InputError(f"{where}, column video: {error}") from error
+        span = _span(video, cells, where)
+        name = names[row] if len(span) == video.frames else f"{names[row]}@{span[0]}-{span[-1]}"
+        plan = plans.setdefault((names[row], span), Plan(name, video, rows.splits[row], span))
+        if plan.split != rows.splits[row]:
+            raise samestep.InputError(
+                f"{where}, column split: an earlier row has this clip in {plan.split}. "
+                "Keep each clip in one split."
+            )
+        parsed = parse_sentence(sentences[row], f"{where}, column sentence")
+        sentence = plan.sentences.setdefault(repr(parsed), parsed)
+        if roles[row] or not all(math.isnan(cells[corner]) for corner in CORNERS):
+            annotation = {"frame": _frame(plan, cells, where), "box": _box(video, cells, where)}
+            _role(sentence, roles[row], where)["boxes"].append(annotation)
+    return list(plans.values())
+
+
+def _videos_with_splits(table: Table) -> Collection:
+    """Each row's video. Without a val split, a fifth of the training videos become one."""
+    files = table.files("video", kind="video")
+    for row in np.flatnonzero(files.sizes <= 0)[:1]:
+        raise samestep.InputError(
+            f"{table.source(row)}, column video: there is no video {table['video'][row]!r}. "
+            "Write its path from the table's folder."
+        )
+    splits = table["split"] if table.find("split") else ["train"] * len(table)
+    return Collection(files, splits=splits).hold_out(0.2, stratify=False)
+
+
+def _span(video: Video, cells: dict[str, float], where: str) -> range:
+    start, end = np.nan_to_num(cells["start"], nan=0), np.nan_to_num(cells["end"], nan=np.inf)
+    span = range(*video.times.searchsorted([start - 1e-6, end - 1e-6]))
+    if not span:
+        raise samestep.InputError(
+            f"{where}, columns start and end: {video.path} has no frame between them. Write "
+            f"seconds from 0 to {video.times[-1]:.2f}, or leave them empty."
+        )
+    return span
+
+
+def _frame(plan: Plan, cells: dict[str, float], where: str) -> int:
+    frame, time, times = cells["frame"], cells["time"], plan.video.times
+    if math.isnan(frame) == math.isnan(time):
+        raise samestep.InputError(
+            f"{where}: a box needs either a frame (from 0) or a time (in seconds). Give just one."
+        )
+    first, last, slack = plan.span[0], plan.span[-1], 1.01 / plan.video.fps
+    if times[first] - slack <= time <= times[last] + slack:
+        return first + int(np.abs(times[first : last + 1] - time).argmin())
+    if frame.is_integer() and int(frame) in plan.span:
+        return int(frame)
+    column = "time" if math.isnan(frame) else "frame"
+    raise samestep.InputError(
+        f"{where}, column {column}: {cells[column]:g} is not in the clip, which has frames {first} "
+        f"to {last} ({times[first]:.2f} to {times[last]:.2f} s). Count from the video's start."
+    )
+
+
+def _box(video: Video, cells: dict[str, float], where: str) -> list[float]:
+    x1, y1, x2, y2 = box = [cells[corner] for corner in CORNERS]
+    if not (x2 - x1 > 1 and y2 - y1 > 1 and fits(np.array(box), (video.width, video.height))):
+        raise samestep.InputError(
+            f"{where}, columns x1, y1, x2, y2: {box} is not a box in a frame of {video.width}×"
+            f"{video.height}. Write the top left and the bottom right corner, in pixels."
+        )
+    return box
+
+
+def _role(sentence: dict[str, Any], label: str, where: str) -> dict[str, Any]:
+    labels = [role["role"] for role in sentence["roles"]]
+    if labels.count(label.upper()) != 1:
+        raise samestep.InputError(
+            f"{where}, column role: {label!r} is not exactly one of the sentence's roles "
+            f"({', '.join(labels)}). Name one, and give each role with boxes its own label."
+        )
+    return sentence["roles"][labels.index(label.upper())]
+
+
+def _settings(**options: Any) -> Extraction:
+    try:
+        return Extraction(**options)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        option = str(first["loc"][0]).replace("_", "-")
+        raise samestep.InputError(f"--{option} {first['input']}: {first['msg']}.") from None
+
+
+def _frames_of(plan: Plan, count: int) -> list[int]:
+    annotated = {annotation["frame"] for annotation in plan.annotations}
+    if len(annotated) > count:
+        raise samestep.InputError(
+            f"{plan.name} has boxes on {len(annotated)} frames, but {count} are taken from a clip. "
+            "Raise --frames, or divide the video into clips with the columns start and end."
+        )
+    return choose_frames(plan.span.start, plan.span.stop, count, sorted(annotated))
+
+
+def _ensure_clip(
+    path: Path,
+    video: Video,
+    frames: list[int],
+    settings: Extraction,
+    extractor: Callable[[], Extractor],
+) -> Clip:
+    """The clip at `path`, made anew unless it was made from these very inputs."""
+    status = video.path.stat()
+    stamp = fingerprint(settings.model_dump(), frames, status.st_size, status.st_mtime_ns)
+    try:
+        if str(read_arrays(path).get("made_from")) == stamp:
+            return read_clip(path)
+    except samestep.InputError:
+        pass  # not there yet, or damaged
+    clip = extractor()(video, frames)
+    write_clip(path, vars(clip) | {"made_from": stamp})
+    return clip
+
+
+def _queries_of(plan: Plan, frames: list[int]) -> list[Query]:
+    def sampled(role: dict[str, Any]) -> list[dict[str, Any]]:
+        # A clip of few frames shows some of them twice.
+        return [
+            {"frame": slot, "box": annotation["box"]}
+            for slot, frame in enumerate(frames)
+            for annotation in role["boxes"]
+            if annotation["frame"] == frame
+        ]
+
+    records = [
+        {
+            "id": f"{plan.name}#{number}",
+            "clip": plan.name,
+            "split": plan.split,
+            "tokens": sentence["tokens"],
+            "roles": [role | {"boxes": sampled(role)} for role in sentence["roles"]],
+        }
+        for number, sentence in enumerate(plan.sentences.values(), 1)
+    ]
+    return [as_query(record, plan.name) for record in records]

@@ -1,0 +1,188 @@
+"""A data folder's queries.jsonl, and its optional dataset.json."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
+from pydantic.dataclasses import dataclass
+
+import samestep
+from samestep.data import read_json, read_jsonl, replacing
+from samestep.recipes.grounding.settings import Extraction
+
+QUERIES, ABOUT = "queries.jsonl", "dataset.json"
+VERB = "V"
+MAX_DISTRACTORS = 3
+SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+
+_CHECKED = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def split_name(text: Any) -> Any:
+    name = text.strip().lower() if isinstance(text, str) else None
+    return text if name is None else SPLIT_NAMES.get(name, name)
+
+
+def _corners(box: tuple[float, ...]) -> tuple[float, ...]:
+    if len(box) != 4 or box[2] < box[0] or box[3] < box[1]:
+        raise ValueError("write x1, y1, x2, y2: the top left corner, then the bottom right one")
+    return box
+
+
+def _inside_clips(name: str) -> str:
+    name = name.replace("\\", "/")
+    if name.startswith("/") or ".." in name.split("/") or "\0" in name:
+        raise ValueError("write the name of a file in clips/, without .npz")
+    return name
+
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Index = Annotated[int, Field(ge=0, le=10**6)]
+
+
+@dataclass(frozen=True, slots=True, config=_CHECKED)
+class Annotation:
+    frame: Index
+    """Which of the clip's F frames."""
+    box: Annotated[tuple[float, ...], AfterValidator(_corners)]
+    """x1, y1, x2, y2 in source pixels."""
+
+
+@dataclass(frozen=True, slots=True, config=_CHECKED)
+class Role:
+    role: Annotated[Name, AfterValidator(str.upper)]
+    tokens: Annotated[tuple[Index, ...], Field(min_length=1)]
+    lemma: Name
+    boxes: tuple[Annotation, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, config=_CHECKED)
+class Query:
+    id: Name
+    clip: Annotated[Name, AfterValidator(_inside_clips)]
+    split: Annotated[Literal["train", "val", "test"], BeforeValidator(split_name)]
+    tokens: tuple[str, ...]
+    roles: Annotated[tuple[Role, ...], Field(min_length=1)]
+    distractors: Annotated[tuple[Name, ...], Field(max_length=MAX_DISTRACTORS)] | None = None
+
+    def words(self, role: Role) -> list[str]:
+        return [self.tokens[i] for i in role.tokens]
+
+    @property
+    def verb(self) -> str | None:
+        return next((role.lemma for role in self.roles if role.role == VERB), None)
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class About:
+    """dataset.json."""
+
+    extraction: Extraction | None = None
+    vocabulary: tuple[str, ...] | None = None
+    features_root: Path | None = None
+    """The folder of the feature files to which imported clips refer."""
+    oracle: bool = False
+    """The proposals were chosen by looking at the annotations."""
+
+
+_QUERY, _ABOUT = TypeAdapter(Query), TypeAdapter(About)
+
+
+def read_queries(path: Path) -> tuple[list[Query], list[int]]:
+    """The checked queries, and the line of each."""
+    queries, lines = [], []
+    by_id: dict[str, int] = {}
+    for line, record in read_jsonl(path):
+        query = as_query(record, f"{path}, line {line}")
+        if query.id in by_id:
+            raise samestep.InputError(
+                f"{path}, line {line}, field id: {query.id!r} is also the id on line "
+                f"{lines[by_id[query.id]]}. Give each query its own."
+            )
+        by_id[query.id] = len(queries)
+        queries.append(query)
+        lines.append(line)
+    if not queries:
+        raise samestep.InputError(f"{path} holds no queries. Write one JSON object a line.")
+    for query, line in zip(queries, lines, strict=True):
+        for other in query.distractors or ():
+            if other not in by_id or queries[by_id[other]].clip == query.clip:
+                raise samestep.InputError(
+                    f"{path}, line {line}, field distractors: {other!r} is not the id of a query "
+                    "on another clip. Name one that is, or leave the field out."
+                )
+    return queries, lines
+
+
+def as_query(record: Any, where: str) -> Query:
+    """Check a JSON value. Errors start with `where`."""
+    query = _checked(_QUERY, record, where)
+    for i, role in enumerate(query.roles):
+        if max(role.tokens) >= len(query.tokens):
+            raise samestep.InputError(
+                f"{where}, field roles[{i}].tokens: there is no token {max(role.tokens)} in a "
+                f"sentence of {len(query.tokens)}. Count from 0."
+            )
+    return query
+
+
+def read_about(folder: Path) -> About:
+    path = folder / ABOUT
+    return _checked(_ABOUT, read_json(path), str(path)) if path.exists() else About()
+
+
+def _checked(adapter: TypeAdapter, value: Any, where: str) -> Any:
+    if not isinstance(value, dict):
+        raise samestep.InputError(f'{where} is not a JSON object. Write {{"name": value, …}}.')
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])
+        cause = {
+            "missing": "it is missing. Add it",
+            "unexpected_keyword_argument": "the format has no such field. Check its spelling",
+            "dataclass_type": "write a JSON object",
+        }.get(first["type"])
+        if cause is None:
+            wanted = first["msg"].removeprefix("Value error, ")
+            wanted = wanted.replace("Tuple", "The list").replace("tuple", "list")
+            cause = f"found {str(first['input'])[:80]!r}. {wanted[0].upper()}{wanted[1:]}"
+        raise samestep.InputError(f"{where}, field {field.lstrip('.')}: {cause}.") from None
+
+
+def as_json(query: Query) -> str:
+    return _QUERY.dump_json(query, exclude_none=True).decode()
+
+
+def from_json(text: str) -> Query:
+    return _QUERY.validate_json(text)
+
+
+def write_queries(folder: Path, queries: Iterable[Query], about: About | None = None) -> None:
+    """queries.jsonl appears last and whole, so a folder that has it is complete."""
+    with replacing(folder / QUERIES) as partial, partial.open("wb") as file:
+        file.writelines(f"{as_json(query)}\n".encode() for query in queries)
+        if about is not None:
+            facts = {k: v for k, v in _ABOUT.dump_python(about, mode="json").items() if v}
+            with replacing(folder / ABOUT) as second:
+                second.write_text(json.dumps(facts, indent=1) + "\n")
+
+
+def make_folder(out: Path) -> None:
+    try:
+        (out / "clips").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise samestep.InputError(
+            f"The folder {out} cannot be written: {error.strerror}. Choose another --out."
+        ) from error

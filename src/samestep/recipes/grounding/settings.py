@@ -1,0 +1,76 @@
+"""The recipe's settings. The defaults are the paper's."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+import samestep
+
+Setting = Literal["svsq", "sep", "temp", "spat"]
+Fault = Literal["any_frame", "no_verb_loss", "frame_as_clip", "empty_roles", "padding"]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Network(samestep.Group):
+    embedding: PositiveInt = 512
+    """The width of a word's vector."""
+    lstm: PositiveInt = 1024
+    """The width of each direction of the two LSTM layers."""
+    encoder: PositiveInt = 256
+    """The width to which a proposal, a scene and a role are each encoded."""
+    head: PositiveInt = 256
+    """The hidden width of the layers that give the logits."""
+    roles: PositiveInt = 5
+    """Role slots. Later roles of a sentence get no box, and count as wrong."""
+    words: PositiveInt = 20
+    """The most words that are read, over all roles of a sentence."""
+    dropout: Dropout = 0.2
+    """In the transformer layers."""
+    language_dropout: Dropout = 0.1
+    """Before, between and after the LSTM layers."""
+
+
+class Extraction(samestep.Group):
+    detector: str = "facebook/detr-resnet-50"
+    """The DETR model that proposes boxes: a Hugging Face name or a folder."""
+    backbone: str = "timm/resnet50.a1_in1k"
+    """The convolutional timm model that describes them."""
+    frames: Annotated[int, Field(ge=1, le=1000)] = 10
+    """Frames taken from each clip."""
+    proposals: Annotated[int, Field(ge=1, le=1000)] = 10
+    """Boxes kept on each frame."""
+    image_size: Annotated[int, Field(ge=64, le=2048)] = 480
+    """The shorter side, in pixels, at which both models see a frame."""
+
+
+class Config(samestep.Config):
+    data: Path
+    """A folder with queries.jsonl and clips/, as `samestep grounding prepare` writes it."""
+    model: Literal["imggrnd", "vidgrnd", "vognet"] = "vognet"
+    """imggrnd scores each box alone, vidgrnd lets boxes see each other, and vognet adds their
+    relative positions and lets the roles see each other."""
+    setting: Setting = "spat"
+    """svsq shows the target clip alone. The others add three distractor clips: sep one by one,
+    temp joined in time, spat side by side."""
+    network: Network = Network()
+    keep_faults: tuple[Fault, ...] = ()
+    """Faults of the original program to reproduce. preset=original keeps all five."""
+    threshold: Annotated[Annotated[float, Field(ge=0, le=1)] | None, samestep.Free] = None
+    """The score above which a box is claimed. null is 0 in svsq and sep; in temp and spat it is
+    0.2 for a model trained on up to five proposals a frame, and 0.1 for more."""
+    sentence: Annotated[str | None, samestep.Free] = None
+    """For predict on videos: what to find, as "[ARG0: a man] [V: rides] [ARG1: a bike]"."""
+    clip_shape: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] | None = None
+    """Frames, proposals, feature width and scene width. Read from the data."""
+    extraction: Extraction | None = None
+    """How `prepare` made the clips, so that predict can do the same. Read from the data."""
+    vocabulary: tuple[str, ...] | None = None
+    """The known words. null takes them from the data."""
+
+    batch_size = 4
+    epochs = 10
+    optimizer = {"name": "adam", "lr": 1e-4, "betas": (0.9, 0.99)}  # type: ignore[assignment]
+    schedule = {"name": "constant"}  # type: ignore[assignment]
+    evaluate = {"every": "1ep", "best": "max:accuracy"}  # type: ignore[assignment]
+    faults = {"bad_samples": 10}  # type: ignore[assignment]
