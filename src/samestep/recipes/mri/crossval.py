@@ -1,0 +1,103 @@
+"""Grouped k-fold cross-validation: one ordinary run for each fold, in one folder."""
+
+import csv
+import statistics
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import samestep
+from samestep.data import fingerprint, write_csv
+from samestep.recipes.mri import splits
+from samestep.recipes.mri.cohort import read_cohort
+
+_STOPPED = 75
+
+
+def command(
+    settings: Annotated[list[str] | None, typer.Argument(help="key=value, as for train.")] = None,
+) -> None:
+    """Train one model for each fold of the subjects, and print the test scores over the folds.
+
+    The same command continues after a stop.
+    """
+    folds = cross_validate(*settings or ())
+    if folds is None:
+        raise typer.Exit(_STOPPED)
+    header, *rows = _summary(folds)
+    print(f"{header[0]:<18}", *(f"{name:>9}" for name in header[1:]))
+    for name, *values in rows:
+        print(f"{name:<18}", *("missing".rjust(9) if v is None else f"{v:9.3f}" for v in values))
+
+
+def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | None:
+    """Each fold's test scores, or None if a fold was stopped. Settings are as for `train`."""
+    config = samestep.config("mri", *settings, **keywords)
+    if config.fold is not None:
+        raise samestep.InputError(
+            "cross-validate runs every fold. Leave fold= out, or give it to samestep train."
+        )
+    folder = config.run or _default_folder(config)
+    if (folder / "config.yaml").exists():
+        raise samestep.InputError(f"{folder} holds a single run. Name another folder with run=.")
+    count = splits.fold_count(read_cohort(config), config)
+    runs, folds = [folder / f"fold-{fold}" for fold in range(count)], []
+    for fold, run in enumerate(runs):
+        print(f"Fold {fold} ({fold + 1} of {count}): {run}", file=sys.stderr)
+        result = samestep.train("mri", *settings, **keywords | {"fold": fold, "run": run})
+        if result.status != "finished":
+            return None
+        folds.append(samestep.evaluate(run, split="test"))
+    header, *rows = _summary(folds)
+    write_csv(folder / "scores.csv", header, rows)
+    _pool_predictions(runs, folder)
+    print(f"Scores and out-of-fold predictions are in {folder}", file=sys.stderr)
+    return folds
+
+
+def _default_folder(config: samestep.Config) -> Path:
+    free = {
+        key for key, item in type(config).model_fields.items() if samestep.Free in item.metadata
+    }
+    return Path("runs", f"mri-folds-{fingerprint(config.model_dump_json(exclude=free))[:8]}")
+
+
+def _summary(folds: list[dict[str, float]]) -> list[list[Any]]:
+    """A header, then a row for each score. Folds in which it is undefined do not enter its mean."""
+    rows: list[list[Any]] = [
+        ["score", *(f"fold {i}" for i in range(len(folds))), "mean", "deviation"]
+    ]
+    for name in dict.fromkeys(name for fold in folds for name in fold):
+        if not name.endswith(("_low", "_high")):
+            values = [fold[name] for fold in folds if name in fold]
+            deviation = statistics.stdev(values) if len(values) > 1 else None
+            rows.append([name, *(f.get(name) for f in folds), statistics.mean(values), deviation])
+    return rows
+
+
+def _pool_predictions(runs: list[Path], folder: Path) -> None:
+    """Join the folds' test predictions, and add up their confusion matrices."""
+    tables = [_rows(run / "predictions" / "test.csv") for run in runs]
+    joined = [[*row, fold] for fold, table in enumerate(tables) for row in table[1:]]
+    _write_rows(folder / "predictions.csv", [[*tables[0][0], "fold"], *joined])
+    matrices = [run / "predictions" / "test-confusion.csv" for run in runs]
+    if matrices[0].exists():
+        cells = np.array([_rows(path) for path in matrices], dtype=object)
+        cells[0, 1:, 1:] = cells[:, 1:, 1:].astype(int).sum(0)
+        _write_rows(folder / "confusion.csv", cells[0].tolist())
+
+
+# Cells are copied as they stand: `write_csv` has already made them safe for a spreadsheet.
+
+
+def _rows(path: Path) -> list[list[str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def _write_rows(path: Path, rows: list[list[Any]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)

@@ -1,0 +1,108 @@
+"""Datasets of prepared scans."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import samestep
+from samestep.data import Collection, Files, Prepared, find_files, fingerprint, prepare
+from samestep.recipes.mri import grid, labels, splits
+from samestep.recipes.mri.cohort import bids_scans, read_cohort
+from samestep.recipes.mri.scans import files_of, one_per_scan, read_scan
+from samestep.recipes.mri.settings import Config
+
+SPLIT_FILE = "split.csv"
+_AVERAGED_SCANS = 256
+
+
+class Scans:
+    """Samples of a float16 "volume", and with labels also a "target" and a "subject" number."""
+
+    def __init__(self, scans: Collection, volumes: Prepared, config: Config) -> None:
+        self.scans, self.volumes = scans, volumes
+        self.fingerprint = scans.fingerprint
+        self.targets = labels.encode(scans, config) if scans.labels else None
+        self._subjects = np.unique(list(scans.groups or ()), return_inverse=True)[1]
+
+    def __len__(self) -> int:
+        return len(self.scans)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample: dict[str, Any] = {"volume": torch.tensor(self.volumes[index])}
+        if self.targets is not None:
+            sample["target"] = torch.tensor(self.targets[index])
+            sample["subject"] = int(self._subjects[index])
+        return sample
+
+    def source(self, index: int) -> str:
+        return self.scans.source(index)
+
+    def average(self) -> torch.Tensor:
+        """The mean of evenly spaced volumes."""
+        readable = self.volumes.readable
+        chosen = readable[:: 1 + (len(readable) - 1) // _AVERAGED_SCANS]
+        return torch.tensor(sum(self.volumes[i].astype(np.float32) for i in chosen) / len(chosen))
+
+
+class Study:
+    """All labelled scans of `config.data`, prepared and divided."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.cohort = read_cohort(config)
+        self.fingerprint = splits.cohort_fingerprint(self.cohort)
+        self.volumes = _prepare(self.cohort.files, config)
+        failures = self.volumes.failures
+        if len(failures) > config.faults.bad_samples:
+            raise samestep.InputError(
+                f"{len(failures)} of {len(self.cohort)} scans cannot be read. The first: "
+                f"{failures[min(failures)]} To go on without them, "
+                f"set faults.bad_samples={len(failures)}."
+            )
+        self.digests = [
+            "" if index in failures else self.volumes.meta(index)["digest"]
+            for index in range(len(self.cohort))
+        ]
+        self.splits: list[Any]
+        if self.fingerprint != config.cohort and config.run and (config.run / SPLIT_FILE).exists():
+            self.splits = splits.recall(config.run / SPLIT_FILE, self.cohort, self.digests)
+        else:
+            self.splits = splits.divide(self.cohort, config)
+        splits.warn_of_copies(self.cohort, self.splits, self.digests)
+
+    def dataset(self, split: str) -> Scans | None:
+        chosen = [index for index, name in enumerate(self.splits) if name in (split, None)]
+        if not chosen:
+            return None
+        scans = Scans(self.cohort.take(chosen), self.volumes.take(chosen), self.config)
+        # A change in any split could move subjects between the splits, so a resume must see it.
+        scans.fingerprint = fingerprint(self.fingerprint, split)
+        return scans
+
+    def save_split(self, run: Path) -> None:
+        splits.save(run / SPLIT_FILE, self.cohort, self.splits, self.digests)
+
+
+def new_scans(inputs: list[Path], config: Config) -> Scans:
+    """Unlabelled files and folders. Of a BIDS tree, only the scans of `config.modality`."""
+    paths = []
+    for path in inputs:
+        is_bids = (path / "participants.tsv").exists() or (
+            path / "dataset_description.json"
+        ).exists()
+        names = bids_scans(path, config.modality) if is_bids else []
+        paths += [path / name for name in names] or [path]
+    files = one_per_scan(find_files(paths, "volume"))
+    return Scans(Collection(files), _prepare(files, config), config)
+
+
+def _prepare(files: Files, config: Config) -> Prepared:
+    def convert(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
+        volume, affine = grid.prepare(read_scan(path), config.size, config.span_mm)
+        volume = volume.astype(np.float16)
+        return volume, {"affine": affine.tolist(), "digest": fingerprint(volume)[:16]}
+
+    settings = {"version": 1, "size": config.size, "span_mm": config.span_mm}
+    return prepare(files, convert, name="scans", settings=settings, companions=files_of)

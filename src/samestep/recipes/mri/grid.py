@@ -1,0 +1,86 @@
+"""From a scan to the network's cubic grid, and back."""
+
+import numpy as np
+
+import samestep
+from samestep.recipes.mri.scans import MM_PER_UNIT, Scan
+
+_MAX_SIGMA = 16
+"""In voxels. Enough for a grid 33 times coarser than the scan; it bounds the work for any file."""
+
+
+def prepare(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarray]:
+    """The standardised volume (size, size, size) in RAS order, and its affine.
+
+    The grid spans `span_mm` around the foreground's centre. A scan without an affine is padded to
+    a cube and resized, and the affine returned leads to its voxel indices.
+    """
+    voxels = np.nan_to_num(scan.voxels, nan=0, posinf=0, neginf=0)
+    voxels /= np.abs(voxels).max() or 1
+    voxels -= voxels.min()  # so that what lies outside the scan is as dark as its background
+    if scan.affine is None:
+        source, step, centre = np.eye(4), max(voxels.shape) / size, _middle(voxels)
+    else:
+        source, step = scan.affine, span_mm / MM_PER_UNIT[scan.unit] / size
+        centre = source[:3] @ [*_foreground_centre(voxels), 1]
+    affine = np.diag([step, step, step, 1.0])
+    affine[:3, 3] = centre - step * (size - 1) / 2
+    if not voxels.any():
+        return np.zeros((size,) * 3, np.float32), affine
+    return _standardise(_resample(voxels, source, affine, size)), affine
+
+
+def restore(cells: np.ndarray, affine: np.ndarray, size: int, scan: Scan) -> np.ndarray:
+    """Values for equal cubic cells of `prepare`'s grid, at each voxel of the scan. Zero outside."""
+    ndimage = samestep.require("scipy.ndimage", "mri")
+    ratio = len(cells) / size
+    grid_to_cells = np.diag([ratio, ratio, ratio, 1.0])
+    grid_to_cells[:3, 3] = (ratio - 1) / 2
+    source = np.eye(4) if scan.affine is None else scan.affine
+    matrix, shape = grid_to_cells @ np.linalg.inv(affine) @ source, scan.voxels.shape
+    values = ndimage.affine_transform(cells, matrix, output_shape=shape, order=1, mode="nearest")
+    inside = ndimage.affine_transform(
+        np.ones(cells.shape, np.uint8), matrix, output_shape=shape, order=0, mode="grid-constant"
+    )
+    return values * inside
+
+
+def _middle(voxels: np.ndarray) -> np.ndarray:
+    return (np.array(voxels.shape) - 1) / 2
+
+
+def _foreground(voxels: np.ndarray) -> np.ndarray:
+    return voxels > voxels.mean(dtype=np.float64)
+
+
+def _foreground_centre(voxels: np.ndarray) -> np.ndarray:
+    mask = _foreground(voxels)
+    if not mask.any():
+        return _middle(voxels)
+    profiles = [mask.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+    return np.array([np.average(np.arange(len(counts)), weights=counts) for counts in profiles])
+
+
+def _resample(voxels: np.ndarray, source: np.ndarray, target: np.ndarray, size: int) -> np.ndarray:
+    ndimage = samestep.require("scipy.ndimage", "mri")
+    shrinkage = target[0, 0] / np.linalg.norm(source[:3, :3], axis=0)
+    sigmas = np.clip((shrinkage - 1) / 2, 0, _MAX_SIGMA)
+    # The blur needs room beyond the edges, or a thin slab could fall between the grid's planes.
+    margins = np.ceil(2 * sigmas).astype(int)
+    smooth = np.pad(voxels, margins[:, None])
+    ndimage.gaussian_filter(smooth, sigmas, output=smooth, mode="constant", truncate=3)
+    matrix = np.linalg.inv(source) @ target
+    matrix[:3, 3] += margins
+    return ndimage.affine_transform(
+        smooth, matrix, output_shape=(size,) * 3, order=1, mode="grid-constant"
+    )
+
+
+def _standardise(volume: np.ndarray) -> np.ndarray:
+    foreground = volume[_foreground(volume)]
+    if foreground.size == 0:
+        return np.zeros_like(volume)
+    low, high = np.percentile(foreground, [0.5, 99.5])
+    # A binary mask has a foreground of one value, and clipping to that would erase it.
+    clipped = volume.astype(np.float64).clip(low if low < high else None, high)
+    return ((clipped - clipped.mean()) / clipped.std()).astype(np.float32)

@@ -1,0 +1,94 @@
+"""NiT and MINiT (Singla et al., Multiple Instance Neuroimage Transformer, arXiv:2208.09567).
+
+Both map volumes (batch, size, size, size) to (batch, outputs).
+"""
+
+import torch
+from torch import Tensor, nn
+
+from samestep.recipes.mri.layers import Layer
+from samestep.recipes.mri.settings import Model
+
+
+def build(model: Model, size: int, outputs: int) -> "NiT":
+    return (MINiT if model.name == "minit" else NiT)(model, size, outputs)
+
+
+def cut(volumes: Tensor, side: int) -> Tensor:
+    """(batch, size, size, size) into cubes, (batch, cubes, side, side, side), row-major."""
+    n = volumes.shape[-1] // side
+    cubes = volumes.reshape(-1, n, side, n, side, n, side).permute(0, 1, 3, 5, 2, 4, 6)
+    return cubes.reshape(-1, n**3, side, side, side)
+
+
+def join(cubes: Tensor) -> Tensor:
+    """The inverse of `cut`."""
+    n, side = round(cubes.shape[1] ** (1 / 3)), cubes.shape[-1]
+    volumes = cubes.reshape(-1, n, n, n, side, side, side).permute(0, 1, 4, 2, 5, 3, 6)
+    return volumes.reshape(-1, n * side, n * side, n * side)
+
+
+class NiT(nn.Module):
+    """A vision transformer over the cubic patches of a volume."""
+
+    rewritten: bool = True
+    """Align the MLP's width, and let the last layer compute only what the pooling reads.
+    False runs the plain layers on the same parameters."""
+
+    def __init__(self, model: Model, size: int, outputs: int) -> None:
+        super().__init__()
+        self.patch, self.pooling, self.blocks = model.patch, model.pooling, 1
+        self.embedding = nn.Linear(model.patch**3, model.width)
+        # A deviation of 1, as published: the usual 0.02 learns more slowly here.
+        self.class_token = nn.Parameter(torch.randn(model.width))
+        self.positions = nn.Parameter(torch.randn((size // model.patch) ** 3 + 1, model.width))
+        self.dropout = nn.Dropout(model.embedding_dropout)
+        self.layers = nn.ModuleList(
+            Layer(model.width, model.heads, model.mlp, model.dropout) for _ in range(model.depth)
+        )
+        self.norm = nn.LayerNorm(model.width)
+        self.head = nn.Linear(model.width, outputs)
+
+    def forward(self, volumes: Tensor, kept: Tensor | None = None) -> Tensor:
+        """`kept` is (batch, depth): zero where a volume skips a layer, else one."""
+        masks = [None] * len(self.layers) if kept is None else list(kept.T[..., None, None])
+        *layers, last = self.layers
+        x = self.dropout(self.tokens(volumes))
+        for layer, mask in zip(layers, masks, strict=False):
+            x = layer(x, mask, aligned=self.rewritten)
+        if not self.rewritten:
+            x = self.pooled_tokens(last(x, masks[-1])).mean(1)
+        elif self.pooling == "class":
+            x = last.class_token(x, masks[-1])
+        else:
+            x = last.mean_token(x, masks[-1])
+        return self.head(self.norm(x))
+
+    def tokens(self, volumes: Tensor) -> Tensor:
+        """The first layer's input: (batch × blocks, patches + 1, width)."""
+        patches = self.embedding(cut(volumes, self.patch).flatten(2))
+        class_token = self.class_token.expand(patches.shape[0], 1, -1)
+        return torch.cat([class_token, patches], dim=1) + self.positions
+
+    def pooled_tokens(self, x: Tensor) -> Tensor:
+        """The tokens whose mean the head reads."""
+        return x[:, :1] if self.pooling == "class" else x
+
+
+class MINiT(NiT):
+    """One NiT judges each block of the volume, and a linear layer combines its verdicts."""
+
+    def __init__(self, model: Model, size: int, outputs: int) -> None:
+        super().__init__(model, model.block, outputs)
+        self.block, self.blocks = model.block, (size // model.block) ** 3
+        self.block_positions = nn.Parameter(torch.randn(self.blocks, *self.positions.shape))
+        self.combine = nn.Linear(self.blocks * outputs, outputs)
+
+    def forward(self, volumes: Tensor, kept: Tensor | None = None) -> Tensor:
+        if kept is not None:
+            kept = kept[:, None].expand(-1, self.blocks, -1).flatten(0, 1)
+        return self.combine(super().forward(volumes, kept).reshape(-1, self.combine.in_features))
+
+    def tokens(self, volumes: Tensor) -> Tensor:
+        tokens = super().tokens(cut(volumes, self.block).flatten(0, 1))
+        return (tokens.unflatten(0, (-1, self.blocks)) + self.block_positions).flatten(0, 1)

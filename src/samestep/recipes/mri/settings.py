@@ -1,0 +1,158 @@
+"""The recipe's settings and presets."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+import samestep
+
+Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
+DropRate = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+
+class Model(samestep.Group):
+    name: Literal["minit", "nit"] = "minit"
+    """nit attends over the whole volume; minit over each block, then combines the blocks."""
+    block: PositiveInt = 16
+    """For minit: the side of a block, in voxels of the grid."""
+    patch: PositiveInt = 4
+    """The side of the cube that becomes one token, in voxels of the grid."""
+    width: PositiveInt = 256
+    """The length of a token."""
+    depth: PositiveInt = 6
+    """How many transformer layers."""
+    heads: PositiveInt = 8
+    """Attention heads in each layer."""
+    mlp: PositiveInt = 309
+    """Hidden units in each layer's MLP."""
+    pooling: Literal["class", "mean"] = "class"
+    """Whether the head reads the class token or the mean of all tokens."""
+    dropout: DropRate = 0.07
+    """Inside the layers."""
+    embedding_dropout: DropRate = 0.016
+    """Before the first layer."""
+    layer_drop: DropRate = 0.0
+    """The chance that a training scan skips a layer. Evaluation runs every layer."""
+
+
+class Mixing(samestep.Group):
+    mixup: Probability = 0.149
+    """The chance that a pair of training scans is blended."""
+    cutmix: Probability = 0.36
+    """The chance that a pair swaps a box instead."""
+    alpha: PositiveFloat = 0.98
+    """The share that each scan keeps is drawn from Beta(alpha, alpha)."""
+
+    @property
+    def enabled(self) -> bool:
+        return self.mixup + self.cutmix > 0
+
+
+class Config(samestep.Config):
+    data: Path
+    """Class folders, a label table or a BIDS tree."""
+    label: str | None = None
+    """The column to learn, in the table or participants.tsv. null finds it by its usual names."""
+    path_column: str | None = None
+    """The table's column of files. null finds it by its usual names."""
+    subject_column: str | None = None
+    """The table's column of subjects. null finds it by its usual names."""
+    modality: str = "T1w"
+    """In a BIDS tree: how the names of the scans end."""
+    regression: bool | None = None
+    """true learns a quantity such as age. null learns classes, unless they look like a quantity."""
+    positive: Annotated[str | None, pydantic.Field(coerce_numbers_to_str=True)] = None
+    """Of two classes, the one that sensitivity and F1 are about. null is the second in order."""
+    split_seed: NonNegativeInt = 0
+    """Decides which subjects are held out. seed does not, so seeds can be compared."""
+    folds: Annotated[int, pydantic.Field(ge=2)] = 5
+    """How many folds cross-validation has, unless the table has a fold column."""
+    fold: Annotated[int, pydantic.Field(ge=0)] | None = None
+    """Test on this fold, from 0. samestep mri cross-validate sets it."""
+    size: Annotated[int, pydantic.Field(ge=2, le=512)] = 64
+    """Scans are resampled to a cubic grid of this many voxels a side."""
+    span_mm: PositiveFloat = 224.0
+    """The side of that grid. It is the same for every scan, which preserves head size."""
+    balance: bool = True
+    """Draw each class equally often."""
+    model: Model = Model()
+    mixing: Mixing = Mixing()
+    attention: Annotated[bool, samestep.Free] = False
+    """With predictions, write each scan's attention map as NIfTI and as a picture."""
+
+    classes: tuple[str, ...] = ()
+    """Set from the data."""
+    label_mean: float = 0.0
+    """Set from the data, for regression."""
+    label_deviation: PositiveFloat = 1.0
+    """Set from the data, for regression."""
+    cohort: str | None = None
+    """Set from the data: a fingerprint of the scans that the run was started with."""
+
+    epochs = 101
+    optimizer = {"lr": 1.16e-4, "weight_decay": 0.125, "sam_rho": 0.05}  # type: ignore[assignment]
+    schedule = {"warmup": "5%"}  # type: ignore[assignment]
+    faults = {"bad_samples": 10}  # type: ignore[assignment]
+
+    @pydantic.model_validator(mode="after")
+    def _parts_fit(self) -> "Config":
+        model = self.model
+        cuts = [("model.width", model.width, "model.heads", model.heads)]
+        if model.name == "minit":
+            cuts.append(("size", self.size, "model.block", model.block))
+            cuts.append(("model.block", model.block, "model.patch", model.patch))
+        else:
+            cuts.append(("size", self.size, "model.patch", model.patch))
+        for whole_name, whole, part_name, part in cuts:
+            if whole % part:
+                raise ValueError(f"{whole_name}={whole} must be a multiple of {part_name}={part}")
+        if self.mixing.mixup + self.mixing.cutmix > 1:
+            raise ValueError("mixing.mixup and mixing.cutmix must add up to at most 1")
+        return self
+
+
+_SMALL: dict[str, Any] = {
+    "size": 32,
+    "model": {
+        "width": 64,
+        "depth": 2,
+        "heads": 4,
+        "mlp": 128,
+        "pooling": "mean",
+        "dropout": 0.0,
+        "embedding_dropout": 0.0,
+    },
+    "mixing": {"mixup": 0.0, "cutmix": 0.0},
+    "batch_size": 8,
+    "steps": 300,
+    "optimizer": {"lr": 1e-3, "weight_decay": 0.05},
+    "schedule": {"warmup": "5%"},
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": _SMALL,
+    "demo": _SMALL | {"positive": "lesion"},
+    "nit": {
+        "model": {
+            "name": "nit",
+            "patch": 8,
+            "depth": 4,
+            "mlp": 234,
+            "dropout": 0.315,
+            "embedding_dropout": 0.0862,
+        },
+        "mixing": {"mixup": 0.345, "cutmix": 0.51, "alpha": 0.62},
+        "batch_size": 320,
+        "optimizer": {"name": "adam", "lr": 1.313e-4, "weight_decay": 0.165},
+        # Shares of the 101 epochs, so that a shorter run keeps the schedule's shape.
+        "schedule": {"warmup": f"{900 / 101:.3f}%", "start": 1 / 1.313},
+    },
+    "minit": {
+        "model": {"layer_drop": 0.25},
+        "batch_size": 192,
+        "optimizer": {"name": "adam"},
+        "schedule": {"warmup": f"{1600 / 3 / 101:.3f}%", "start": 1 / 1.16},
+    },
+}

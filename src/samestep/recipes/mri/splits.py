@@ -1,0 +1,126 @@
+"""Dividing subjects between training, validation and test."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import samestep
+from samestep.data import Collection, fingerprint, read_table, write_csv
+from samestep.recipes.mri.cohort import few
+from samestep.recipes.mri.settings import Config
+
+log = logging.getLogger(__name__)
+
+
+def cohort_fingerprint(cohort: Collection) -> str:
+    """Changes with anything in the data that `divide` depends on."""
+    return fingerprint(cohort.fingerprint, cohort.groups, cohort.splits, cohort.folds)
+
+
+def fold_count(cohort: Collection, config: Config) -> int:
+    given = zip(cohort.folds or (), _given_splits(cohort), strict=False)
+    return len({fold for fold, split in given if fold and split != "test"}) or config.folds
+
+
+def divide(cohort: Collection, config: Config) -> list[str]:
+    """Each scan's split. In a cross-validation, the data's own test scans get none: "".
+
+    Splits and folds that come with the data are kept. Otherwise subjects go 80/10/10.
+    """
+    splits = _given_splits(cohort)
+    _refuse_shared(cohort, splits, "split")
+    if config.fold is not None:
+        _refuse_shared(cohort, cohort.folds or [""] * len(cohort), "fold")
+        count, stratify = fold_count(cohort, config), not config.regression
+        folded = cohort.fold(config.fold, count, config.split_seed, stratify)
+        names = {"train": "train", "val": "test", "test": ""}
+        splits = [names[split] for split in _given_splits(folded)]
+    if "val" not in splits:
+        splits = _hold_out(cohort, splits, "val", 1 / 8 if "test" in splits else 1 / 10, config)
+    if cohort.splits is None and config.fold is None:
+        splits = _hold_out(cohort, splits, "test", 1 / 9, config)
+    return splits
+
+
+def save(path: Path, cohort: Collection, splits: Sequence[str], digests: Sequence[str]) -> None:
+    columns = cohort.files, cohort.groups or (), cohort.labels or (), splits, digests
+    rows = [row for row in zip(*columns, strict=True) if row[3]]
+    write_csv(path, ["path", "subject", "label", "split", "digest"], rows)
+
+
+def recall(path: Path, cohort: Collection, digests: Sequence[str]) -> list[str | None]:
+    """The splits of other data than the run's. None is a scan that belongs to any split asked for.
+
+    Subjects that the run knows stay where its saved split put them, so that a study which has grown
+    or been renamed cannot move a training subject into the test.
+    """
+    saved = read_table(path, ["path", "subject", "split"])
+    by_name = dict(zip(saved["subject"], saved["split"], strict=True))
+    by_content = dict(zip(saved["digest"], saved["split"], strict=True))
+    subjects = list(cohort.groups or ())
+    scans = zip(subjects, digests, strict=True)
+    known = {subject: by_content[d] for subject, d in scans if d and d in by_content}
+    trained = sorted({subject for subject in subjects if by_name.get(subject) == "train"})
+    if known:
+        known = {subject: by_name[subject] for subject in subjects if subject in by_name} | known
+        log.warning(
+            "%d subjects are known from %s and keep their split; the run trained on %d of them.",
+            len(known),
+            path,
+            list(known.values()).count("train"),
+        )
+    elif trained:
+        # With no scan in common this is another study, and every BIDS tree has a sub-01.
+        log.warning(
+            "The run trained on other scans of subjects named %s. If those are the same people, "
+            "these scores are too high.",
+            few(trained),
+        )
+    _refuse_shared(cohort, _given_splits(cohort), "split")
+    given = cohort.splits or [None] * len(cohort)
+    return [known.get(subject, split) for subject, split in zip(subjects, given, strict=True)]
+
+
+def warn_of_copies(
+    cohort: Collection, splits: Sequence[str | None], digests: Sequence[str]
+) -> None:
+    first: dict[str, int] = {}
+    copies = [
+        f"{cohort.files.names[index]} = {cohort.files.names[original]}"
+        for index, digest in enumerate(digests)
+        if digest and splits[original := first.setdefault(digest, index)] != splits[index]
+    ]
+    if copies:
+        log.warning(
+            "The same scan is in two splits, which inflates the scores: %s. "
+            "Remove the copies, or give them one subject.",
+            few(copies),
+        )
+
+
+def _given_splits(cohort: Collection) -> list[str]:
+    return list(cohort.splits or ["train"] * len(cohort))
+
+
+def _refuse_shared(cohort: Collection, sides: Sequence[str], what: str) -> None:
+    seen = defaultdict(set)
+    for subject, side in zip(cohort.groups or (), sides, strict=True):
+        seen[subject].add(side)
+    if shared := [f"{s} ({' and '.join(sorted(at))})" for s, at in seen.items() if len(at) > 1]:
+        raise samestep.InputError(
+            f"Subjects are in more than one {what}: {few(shared)}. A model would be scored on "
+            f"people that it trained on. Put all scans of a subject in one {what}."
+        )
+
+
+def _hold_out(
+    cohort: Collection, splits: list[str], name: str, share: float, config: Config
+) -> list[str]:
+    """Move a share of the training subjects to the split `name`."""
+    pool = [index for index, split in enumerate(splits) if split == "train"]
+    part = cohort.take(pool)
+    part = Collection(part.files, part.labels, part.groups)
+    part = part.hold_out(share, config.split_seed, stratify=not config.regression)
+    held = {index for index, split in zip(pool, _given_splits(part), strict=True) if split == "val"}
+    return [name if index in held else split for index, split in enumerate(splits)]

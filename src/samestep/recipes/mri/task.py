@@ -1,0 +1,197 @@
+"""The task: scans in, a class or a quantity out."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+import samestep
+from samestep.recipes.common.transfer import inherit, load_encoder
+from samestep.recipes.mri import (
+    crossval,
+    demo,
+    labels,
+    maps,
+    model,
+    outputs,
+    scores,
+    settings,
+    splits,
+)
+from samestep.recipes.mri.cohort import read_cohort
+from samestep.recipes.mri.data import Scans, Study, new_scans
+from samestep.recipes.mri.mixing import mix
+from samestep.recipes.mri.rollout import attention_maps
+
+log = logging.getLogger(__name__)
+
+Batch = dict[str, Tensor]
+
+
+class Mri(samestep.Task):
+    """Classify 3D scans, or regress a quantity from them, with NiT or MINiT."""
+
+    Config = settings.Config
+    presets = settings.PRESETS
+    commands = {"cross-validate": crossval.command}
+    config: settings.Config
+    reference: Tensor
+
+    def __init__(self, config: settings.Config) -> None:
+        super().__init__(config)
+        # Before `resolve` has seen the data there are no classes; two is the published size.
+        count = 1 if config.regression else len(config.classes) or 2
+        self.net = model.build(config.model, config.size, count)
+        # The average training scan, which attention maps measure evidence against.
+        self.register_buffer("reference", torch.zeros((config.size,) * 3))
+        self.group_size = 2 if config.mixing.enabled else 1
+        self._positive = (
+            config.classes.index(config.positive) if config.positive in config.classes else 1
+        )
+
+    # Starting a run
+
+    @classmethod
+    def resolve(cls, config: settings.Config, source: Any) -> settings.Config:
+        rates = config.model.model_dump(include={"dropout", "embedding_dropout", "layer_drop"})
+        config = inherit(config, source, ["size", "span_mm", "model"]).replace(model=rates)
+        cohort = read_cohort(config)
+        train = cohort.take(np.flatnonzero(np.equal(splits.divide(cohort, config), "train")))
+        if not train:
+            raise samestep.InputError(f"{config.data} has no scan in the split train. Add some.")
+        config = config.replace(
+            cohort=splits.cohort_fingerprint(cohort), **labels.describe(cohort, train, config)
+        )
+        if config.batch_size > len(train):
+            config = config.replace(batch_size=len(train) // 2 * 2)
+            log.info("%d training scans: using batch_size=%d.", len(train), config.batch_size)
+        return config
+
+    def initialize(self) -> None:
+        self.reference.copy_(self._training_scans().average())
+        if self.config.run is not None:
+            self._study.save_split(self.config.run)
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        """Take another run's network, but not a head for another number of outputs."""
+        state = {key.removeprefix("net."): t for key, t in state.items() if key != "reference"}
+        own = self.net.state_dict()
+        if "head.bias" in state and state["head.bias"].shape != own["head.bias"].shape:
+            log.info("init_from has another number of outputs, so the head starts anew.")
+            state |= {key: t for key, t in own.items() if key.startswith(("head.", "combine."))}
+        load_encoder(self.net, state)
+
+    @classmethod
+    def write_demo_data(cls, folder: Path) -> None:
+        demo.write_scans(folder)
+
+    # Training
+
+    @cached_property
+    def _study(self) -> Study:
+        return Study(self.config)
+
+    def _training_scans(self) -> Any:
+        return self._study.dataset("train")
+
+    def dataset(self, split: str) -> Scans | None:
+        return self._study.dataset(split)
+
+    def sample_weights(self) -> np.ndarray | None:
+        if self.config.regression or not self.config.balance:
+            return None
+        classes = self._training_scans().targets.argmax(1)
+        return 1 / np.bincount(classes)[classes]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.parameters())}]  # all of them decay, as published
+
+    def augment(self, batch: Batch, rng: samestep.Rng) -> Batch:
+        volumes, targets = batch["volume"].float(), batch["target"]
+        if self.config.mixing.enabled:
+            volumes, targets = mix(volumes, targets, rng, self.config.mixing)
+        batch = batch | {"volume": volumes, "target": targets}
+        if chance := self.config.model.layer_drop:
+            # Drawn here, so that both passes of SAM skip the same layers.
+            batch["kept"] = (rng.uniform(shape=self.config.model.depth) >= chance).float()
+        return batch
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.net(batch["volume"].float(), batch.get("kept")).float()
+
+    def loss(self, output: Tensor, batch: Batch) -> Tensor:
+        return (F.mse_loss if self.config.regression else F.cross_entropy)(output, batch["target"])
+
+    # Evaluating and predicting
+
+    def predict(self, batch: Batch) -> Batch:
+        rows = {"answer": labels.decode(self(batch), self.config)}
+        if "target" in batch:
+            rows |= {"target": batch["target"], "subject": batch["subject"]}
+        if self.config.attention:
+            rows["attention"] = self._attention(batch["volume"])
+        return rows
+
+    def _attention(self, volumes: Tensor) -> Tensor:
+        device = self.reference.device
+        # The maps rest on small differences, which half precision would lose.
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return attention_maps(self.net, volumes.to(device, torch.float32), self.reference)
+
+    def score(self, rows: Mapping[str, Tensor]) -> dict[str, float]:
+        answers, truth, subjects = outputs.by_subject(rows, self.config)
+        if self.config.regression:
+            return scores.regression(answers, truth, subjects)
+        return scores.classification(answers, truth, self._positive)
+
+    def predict_dataset(self, inputs: list[Path]) -> Scans:
+        return new_scans(inputs, self.config)
+
+    def prediction_name(self, split: str) -> str:
+        return f"{split}.csv"
+
+    def write_predictions(self, rows: Mapping[str, Tensor], samples: Subset, out: Path) -> None:
+        outputs.write_predictions(rows, samples, out, self.config)
+
+    def write_pictures(self, rows: Mapping[str, Tensor], samples: Any, folder: Path) -> None:
+        config, scans = self.config, samples.dataset
+        outputs.draw_agreement(rows, folder, config)
+        # The scan with the highest answer, where there is most to point at.
+        row = int(
+            (rows["answer"] if config.regression else rows["answer"][:, self._positive]).argmax()
+        )
+        index = samples.indices[row]
+        patches = self._attention(scans[index]["volume"][None])[0].cpu()
+        title = outputs.title(Path(scans.source(index)).name, rows["answer"][row], config)
+        maps.draw(folder / "attention.png", *maps.on_scan(scans, index, patches), title)
+
+    def inference_network(self) -> samestep.InferenceNetwork:
+        config = self.config
+        answer = "value" if config.regression else "probabilities"
+        meaning = "in the label's unit" if config.regression else f"of {list(config.classes)}"
+        return samestep.InferenceNetwork(
+            _Inference(self.net, config),
+            {"volume": torch.zeros(2, *self.reference.shape)},
+            [answer],
+            f"volume is float32 (batch, {config.size}, {config.size}, {config.size}), its axes "
+            "running to the right, anterior and superior. Set non-finite voxels to zero. Resample "
+            f"the scan, with anti-aliasing, to a cube of {config.span_mm:g} mm around the centroid "
+            "of the voxels above its mean. Clip to the 0.5 and 99.5 percentiles of the voxels "
+            f"above the cube's mean, then standardise. The output is the {answer} {meaning}.",
+        )
+
+
+class _Inference(nn.Module):
+    def __init__(self, net: nn.Module, config: settings.Config) -> None:
+        super().__init__()
+        self.net, self.config = net, config
+
+    def forward(self, volume: Tensor) -> Tensor:
+        return labels.decode(self.net(volume), self.config)
