@@ -1,0 +1,339 @@
+"""The hand recipe's settings, and its steps from data to scores."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+import samestep
+from samestep.data import find_files
+from samestep.recipes.common.transfer import inherit
+from samestep.recipes.hand import demo, outputs
+from samestep.recipes.hand.camera import pinhole
+from samestep.recipes.hand.data import Crops, NewPhotos, check_joints_are_in_view, hold_out, spread
+from samestep.recipes.hand.layouts import Photos, find_splits
+from samestep.recipes.hand.meshes import FACES_FILE, read_faces
+from samestep.recipes.hand.metrics import score_points
+from samestep.recipes.hand.model import MANO_VERTICES, Backbone, SimpleHand
+from samestep.recipes.hand.regressor import fit_regressor
+from samestep.recipes.hand.samples import MARGIN, Augment, change_colours
+from samestep.recipes.hand.skeleton import ROOT
+
+logger = logging.getLogger(__name__)
+
+WEIGHT_3D = 10
+DEFAULT_VAL_SHARE = 0.05
+REGRESSOR_SAMPLES = 2000
+
+_Rate = Annotated[float, Field(ge=0, lt=1)]
+_Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+_Box = Annotated[tuple[float, float, float, float], _Commas]
+_Intrinsics = Annotated[tuple[PositiveFloat, PositiveFloat, float, float], _Commas]
+
+# For runs of a few hundred steps, which cannot learn every angle and both hands.
+_SHORT = {
+    "batch_size": 16,
+    "drop_path": 0.0,
+    "dropout": 0.0,
+    "head_gain": 0.25,
+    "augment": {"rotation": 30, "mirror": False, "colour": 0.5},
+    "schedule": {"name": "cosine", "warmup": "5%"},
+    "evaluate": {"every": "20%"},
+}
+
+
+class Hand(samestep.Task):
+    """3D joints and a mesh from one photo of a hand (simpleHand)."""
+
+    class Config(samestep.Config):
+        data: Path
+        """FreiHAND as downloaded, or photos that each have a JSON file of labels beside them."""
+        val_share: _Rate | None = None
+        """Training samples held out. null is 0 if there is a labelled evaluation set, else 0.05."""
+        backbone: str = "fastvit_ma36.apple_in1k"
+        """The name of any timm model."""
+        pretrained: bool | Path = True
+        """true downloads the backbone's weights, a file supplies them, false starts at random."""
+        image_size: Annotated[int, Field(ge=32, le=1024)] = 224
+        """The side of the crop, in pixels."""
+        drop_path: _Rate = 0.2
+        """Stochastic depth in the backbone."""
+        dropout: _Rate = 0.1
+        """Attention dropout and stochastic depth in the mesh decoder."""
+        head_gain: PositiveFloat = 1.0
+        """Scales the 2D and 3D outputs. Below 1 they start small and settle sooner."""
+        augment: Augment = Augment()
+        with_replacement: bool = False
+        """Draw each batch at random, instead of shuffling each epoch."""
+        vertices: NonNegativeInt | None = None
+        """Vertices in the mesh. null is as many as the data has; 0 predicts joints alone."""
+        trained_on: str | None = None
+        """The fingerprint of the training data. It is set when the run is created."""
+
+        faces: Annotated[Path | None, samestep.Free] = None
+        """An OBJ or MANO file to take the faces from. null is the data's faces.obj, if any."""
+        box: Annotated[_Box | None, samestep.Free] = None
+        """For predict: [left, top, right, bottom] of the hand in pixels. null is the photo."""
+        intrinsics: Annotated[_Intrinsics | None, samestep.Free] = None
+        """For predict: [fx, fy, cx, cy] in pixels. null is a centred camera."""
+
+        epochs = 100
+        optimizer = {"lr": 2e-4, "weight_decay": 0.01, "clip_norm": 1.0}  # type: ignore[assignment]
+        schedule = {"name": "step", "warmup": "2.5%", "milestones": ["50%"]}  # type: ignore[assignment]
+        evaluate = {"best": "last"}  # type: ignore[assignment]
+        faults = {"bad_samples": 20}  # type: ignore[assignment]
+
+    presets = {
+        "small": _SHORT
+        | {"backbone": "resnet18.a1_in1k", "image_size": 96}
+        | {"steps": 700, "optimizer": {"lr": 1e-3}},
+        "demo": _SHORT
+        | {"backbone": "test_resnet", "pretrained": False, "image_size": 64}
+        | {"steps": 500, "optimizer": {"lr": 2e-3}},
+        "original": {
+            "batch_size": 256,
+            "microbatch": 32,
+            "steps": 51_200,
+            "with_replacement": True,
+            "precision": "fp16",
+            "optimizer": {"lr": 5e-4},
+            "schedule": {"warmup": "2.498%"},  # 1,279 steps
+        },
+    }
+
+    # Evaluation data may have no labels, so `predict` computes the loss where there is one.
+    validation_loss = False
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        backbone = Backbone(config.backbone, config.image_size, config.drop_path)
+        vertices = MANO_VERTICES if config.vertices is None else config.vertices
+        self.net = SimpleHand(backbone, vertices, config.dropout, config.head_gain)
+
+    # Starting a run
+
+    @classmethod
+    def resolve(cls, config: Any, source: Any) -> Any:
+        config = inherit(config, source, ["backbone", "image_size", "head_gain"])
+        photos, splits = _training_photos(config.data), find_splits(config.data)
+        check_joints_are_in_view(photos)
+        if config.vertices not in (None, 0, photos.vertex_count):
+            raise samestep.InputError(
+                f"vertices={config.vertices}, but the meshes in {config.data} have "
+                f"{photos.vertex_count}. Leave the setting out."
+            )
+        vertices = photos.vertex_count if config.vertices is None else config.vertices
+        if not vertices:
+            logger.info("There are no meshes to learn from, so the model predicts joints alone.")
+        share = config.val_share
+        if share is None:
+            labelled = "val" in splits and splits["val"]().joints is not None
+            share = 0.0 if labelled else DEFAULT_VAL_SHARE
+        training, held = hold_out(photos, share)
+        if len(held):
+            logger.info("%d of %d photos are held out for validation.", len(held), len(photos))
+        config = config.replace(vertices=vertices, val_share=share, trained_on=photos.fingerprint)
+        _faces(config)
+        if len(training) < config.batch_size and not config.with_replacement:
+            logger.info("batch_size is lowered to the %d training photos.", len(training))
+            config = config.replace(batch_size=len(training))
+        return config
+
+    def initialize(self) -> None:
+        pretrained = self.config.pretrained
+        if pretrained and self.config.init_from is None:
+            self.net.backbone.load_pretrained(None if pretrained is True else pretrained)
+        if self.net.vertices:
+            photos = self.dataset("train").photos
+            distinct = np.unique(photos.samples(), return_index=True)[1]
+            chosen = distinct[spread(len(distinct), REGRESSOR_SAMPLES)]
+            _, joints, vertices = map(np.stack, zip(*map(photos.labels, chosen), strict=True))
+            weights, error_mm = fit_regressor(vertices, joints)
+            self.net.regressor.copy_(torch.from_numpy(weights))
+            logger.log(
+                logging.INFO if error_mm < 1 else logging.WARNING,
+                "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones.",
+                len(chosen),
+                error_mm,
+            )
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        """Take a hand model's weights. If its mesh is another one, the decoder starts anew."""
+        regressor = state.get("net.regressor")
+        if "net.head.weight" in state and self.net.vertices != (
+            0 if regressor is None else regressor.shape[1]
+        ):
+            logger.info("init_from predicts another mesh, so only its 2D part is taken.")
+            own = ("net.decoder.stages.", "net.decoder.position.", "net.regressor")
+            state = {k: v for k, v in state.items() if not k.startswith(own)}
+            state |= {k: v for k, v in self.state_dict().items() if k.startswith(own)}
+        self.load_state_dict(state)
+
+    # Data
+
+    def dataset(self, split: str) -> Any:
+        photos = self._photos(split)
+        if not photos:
+            return None
+        mesh = photos.vertex_count == self.net.vertices
+        if photos.joints is None:
+            logger.warning("The %s photos have no labels: no scores, and no hand boxes.", split)
+        elif self.net.vertices and not mesh:
+            logger.warning("The %s photos lack the model's mesh, so only joints count.", split)
+        augment = self.config.augment if split == "train" else None
+        return Crops(photos, self.config.image_size, mesh, augment)
+
+    def _photos(self, split: str) -> Photos | None:
+        config = self.config
+        if split == "train":
+            return hold_out(_training_photos(config.data), config.val_share or 0)[0]
+        splits = find_splits(config.data)
+        if split == "test":
+            read = splits.get("test") or splits.get("val")
+            return read() if read else None
+        if "val" in splits and not config.val_share:
+            return splits["val"]()
+        photos = splits["train"]() if "train" in splits else None
+        if photos and config.trained_on in (None, photos.fingerprint):
+            return hold_out(photos, config.val_share or 0)[1]
+        # The run never saw this data, so none of it need be held back.
+        read = splits.get("val") or splits.get("test")
+        return read() if read else photos
+
+    def sample_weights(self) -> np.ndarray | None:
+        return np.ones(len(self.dataset("train"))) if self.config.with_replacement else None
+
+    @classmethod
+    def write_demo_data(cls, folder: Path) -> None:
+        demo.write_hands(folder)
+
+    # Training
+
+    def augment(self, batch: dict[str, Tensor], rng: samestep.Rng) -> dict[str, Tensor]:
+        return batch | {"image": change_colours(batch["image"], rng, self.config.augment.colour)}
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.net(batch["image"].permute(0, 3, 1, 2).float())
+
+    def loss(self, output: dict[str, Tensor], batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: term.mean() for name, term in losses(output, batch).items()}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Only weights that multiply decay: no biases, norms, layer scales or embeddings."""
+        layers = nn.Linear | nn.Conv2d | nn.ConvTranspose2d
+        decayed = {id(m.weight) for m in self.modules() if isinstance(m, layers)}
+        trained = [p for p in self.parameters() if p.requires_grad]
+        others = [p for p in trained if id(p) not in decayed]
+        return [
+            {"name": "decay", "params": [p for p in trained if id(p) in decayed]},
+            {"name": "no_decay", "params": others, "weight_decay": 0.0},
+        ]
+
+    # Evaluating and predicting
+
+    def predict(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Joints and vertices relative to the root joint, in the axes of the photo's camera."""
+        output = self(batch)
+        rows = {k: batch[k] for k in ("homography", "has_box", "has_intrinsics") if k in batch}
+        rows["crop_pixels"] = output["uv"] * self.config.image_size
+        with torch.autocast(batch["image"].device.type, enabled=False):
+            for name in ("joints", "vertices"):
+                if name in output:
+                    rows[name] = (output[name] - output["joints"][:, ROOT, None]) @ batch[
+                        "rotation"
+                    ]
+                    if name in batch:
+                        rows[f"true_{name}"] = batch[name] @ batch["rotation"]
+        if "joints" in batch:
+            rows["loss"] = losses(output, batch)["loss"]
+        return rows
+
+    def score(self, rows: Mapping[str, Tensor]) -> dict[str, float]:
+        scores = {"loss": rows["loss"].mean().item()} if "loss" in rows else {}
+        for name in ("joints", "vertices"):
+            if f"true_{name}" in rows:
+                predicted, true = rows[name].numpy(), rows[f"true_{name}"].numpy()
+                scores |= score_points(predicted, true, mesh=name == "vertices")
+        return scores
+
+    def predict_dataset(self, inputs: list[Path]) -> NewPhotos:
+        config = self.config
+        _faces(config)
+        camera = pinhole(*config.intrinsics) if config.intrinsics else None
+        return NewPhotos(find_files(inputs, "image"), config.image_size, config.box, camera)
+
+    def prediction_name(self, split: str) -> str:
+        return f"{split}/pred.json"
+
+    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
+        if isinstance(samples.dataset, NewPhotos):
+            outputs.write_for_each_photo(rows, samples, _faces(self.config), out)
+        else:
+            outputs.write_pred_json(rows, samples, out)
+
+    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
+        outputs.draw_examples(rows, samples, _faces(self.config), folder / "hands.png")
+
+    def inference_network(self) -> samestep.InferenceNetwork:
+        side = self.config.image_size
+        return samestep.InferenceNetwork(
+            _Rooted(self.net),
+            {"image": torch.zeros(2, 3, side, side)},
+            ["pixels", "joints", "vertices"][: 3 if self.net.vertices else 2],
+            f"image: float32 (batch, 3, {side}, {side}), RGB from 0 to 255, a square crop "
+            f"{MARGIN} times the hand's longer side. pixels: the 21 joints as (x, y) in the crop. "
+            f"joints and vertices: metres from joint {ROOT}, with x right and y down in the crop, "
+            "and z along the ray through its centre.",
+        )
+
+
+def losses(output: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each sample's three terms, unweighted, and their weighted sum as "loss".
+
+    A term is the L1 distance averaged over all points, of which masked ones count as zero.
+    """
+
+    def term(name: str, mask: Tensor) -> Tensor:
+        return ((output[name] - batch[name]).abs().sum(-1) * mask).mean(-1)
+
+    flat = term("uv", batch["uv_mask"])
+    names = [name for name in ("joints", "vertices") if name in output and name in batch]
+    solid = {f"loss_{name}": term(name, batch["xyz_mask"][:, None]) for name in names}
+    return {"loss": flat + WEIGHT_3D * sum(solid.values()), "loss_uv": flat, **solid}
+
+
+class _Rooted(nn.Module):
+    def __init__(self, net: SimpleHand) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        uv, *points = self.net(image).values()
+        return uv * image.shape[-1], *(p - points[0][:, ROOT, None] for p in points)
+
+
+def _training_photos(data: Path) -> Photos:
+    read = find_splits(data).get("train")
+    photos = read() if read else None
+    if photos is None or photos.joints is None:
+        raise samestep.InputError(
+            f"{data} has no training photos with joints. FreiHAND keeps them in training/rgb/, "
+            "training_K.json and training_xyz.json; a JSON file beside a photo, as K and xyz."
+        )
+    return photos
+
+
+def _faces(config: Any) -> np.ndarray | None:
+    """Read whenever they are needed, so that no checkpoint holds a licensed model's faces."""
+    if not config.vertices:
+        return None
+    if config.faces is not None:
+        return read_faces(config.faces, config.vertices)
+    path = config.data / FACES_FILE
+    return read_faces(path, config.vertices) if path.is_file() else None
