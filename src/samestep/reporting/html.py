@@ -1,0 +1,285 @@
+"""The report: one HTML file without scripts, which loads nothing from anywhere."""
+
+import base64
+import math
+import shlex
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samestep.data.messages import shorten, some
+from samestep.errors import InputError
+from samestep.reporting import overview, timing
+from samestep.reporting.charts import Curve, chart
+from samestep.reporting.markup import Child, Markup, table, tag
+from samestep.reporting.overview import Row, number, setting_text
+from samestep.run.files import write_text
+from samestep.run.folder import BadSample, RunFolder, Summary
+from samestep.run.metrics import read_metrics
+
+MAX_LISTED = 100
+MAX_PICTURE_BYTES = 20 * 2**20
+COLOURS, DASHES = 8, 4
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_SPEED = ("samples_per_second", "data_wait", "memory_mb")
+
+
+class _Run:
+    """All that the report shows of one run."""
+
+    def __init__(self, folder: RunFolder, row: Row, place: int, repeat: int) -> None:
+        self.folder, self.row, self.name = folder, row, row["name"]
+        # Seeds of one setting share a colour.
+        self.style = f"r{place} c{row['group'] % COLOURS} d{repeat % DASHES}"
+        self.summary = Summary()
+        self.settings: dict[str, Any] = {}
+        self.choices: dict[str, Any] = {}
+        with suppress(InputError):  # The row holds the error.
+            self.choices = folder.read_record().choices
+            self.summary, self.settings = folder.read_summary(), overview.read_settings(folder)
+        self.skipped: list[int] = []
+        self.series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        for record in read_metrics(folder.metrics):
+            step, split = record.pop("step"), str(record.pop("split"))
+            if not 0 <= step < 2**53:
+                continue
+            if record.pop("skipped", False):
+                self.skipped.append(step)
+            for key, value in record.items():
+                if type(value) in (int, float) and abs(value) < 1e308:
+                    self.series[split, key].extend((step, value))
+
+    def curve(self, split: str, key: str) -> Curve:
+        steps, values = np.array(self.series[split, key]).reshape(-1, 2).T
+        return Curve(self.name, self.style, steps, values)
+
+    def marks(self) -> list[tuple[int, str]]:
+        restarts = [(start.step, "restart") for start in self.summary.starts[1:]]
+        return restarts + [(step, "skipped") for step in self.skipped]
+
+
+def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+    rows = overview.describe(folders)
+    groups = [row["group"] for row in rows]
+    runs = [
+        _Run(folder, row, place, repeat=groups[:place].count(row["group"]))
+        for place, (folder, row) in enumerate(zip(folders, rows, strict=True))
+    ]
+    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title} · samestep"),
+        tag("style", _style(len(runs))),
+    )
+    body = tag("body", tag("h1", title), _one(runs[0]) if len(runs) == 1 else _several(runs))
+    page = f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+    write_text(out, page.encode(errors="replace").decode())
+
+
+def _style(count: int) -> Markup:
+    sheet = files("samestep.reporting").joinpath("report.css").read_text("utf-8")
+    dimmed = ",".join(f"body:has(.r{n}:hover) .curve:not(.r{n})" for n in range(count))
+    return Markup(f"{sheet}{dimmed} {{ opacity: 0.12; }}")
+
+
+def _one(run: _Run) -> Child:
+    return _status(run), _scores(run), _curves([run]), _story(run, "h2"), _settings([run])
+
+
+def _several(runs: list[_Run]) -> Child:
+    details = [
+        tag("details", tag("summary", run.name), _status(run), _scores(run), _story(run, "h3"))
+        for run in runs
+    ]
+    return _comparison(runs), _curves(runs), tag("h2", "Each run"), details, _settings(runs)
+
+
+def _status(run: _Run) -> Child:
+    row = run.row
+    facts = []
+    if row["task"]:
+        planned = f" of {row['steps']:,}" if row["steps"] else ""
+        facts += [row["task"], f"step {row['step']:,}{planned}"]
+    if row["best_step"] is not None:
+        facts.append(f"best at step {row['best_step']:,}")
+    if seconds := sum(run.summary.seconds.values()):
+        facts.append(timing.duration(seconds))
+    return (
+        tag("p", _badge(row["status"]), " ", " · ".join(facts), class_="status"),
+        tag("pre", row["error"], class_="error") if row["error"] else None,
+    )
+
+
+def _badge(status: str) -> Markup:
+    return tag("span", status, class_=f"badge {status}")
+
+
+def _scores(run: _Run) -> Child:
+    scores = run.row["val"]
+
+    def card(name: str) -> Markup:
+        low, high = scores.get(f"{name}_low"), scores.get(f"{name}_high")
+        interval = None if None in (low, high) else f"{number(low)} to {number(high)}"
+        return tag("div", tag("dt", name), tag("dd", number(scores[name]), tag("small", interval)))
+
+    if not scores:
+        return tag("p", "There are no validation scores.", class_="note")
+    return tag("dl", map(card, overview.score_names([run.row])), class_="scores")
+
+
+def _comparison(runs: list[_Run]) -> Iterator[Markup]:
+    by_name = {run.name: run for run in runs}
+
+    def line(row: Row | None, cells: list[str]) -> list[Child]:
+        if row is None:
+            return [tag("b", cell) for cell in cells]
+        return [_key(by_name[row["name"]]), _badge(row["status"]), *cells[2:]]
+
+    for one in overview.compare([run.row for run in runs]):
+        yield tag("h2", one.task)
+        yield tag("div", table(one.header, (line(*pair) for pair in one.lines)), class_="wide")
+
+
+def _key(run: _Run) -> Markup:
+    """A run's name with a piece of its line. Pointing at it picks out its curves."""
+    sample = tag("svg", tag("polyline", points="0,5 26,5"), width=26, height=10)
+    return tag("span", sample, run.name, class_=f"key {run.style}")
+
+
+def _curves(runs: list[_Run]) -> Iterator[Markup]:
+    found = list(dict.fromkeys(pair for run in runs for pair in run.series))
+    train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
+    val = overview.without_bounds([key for split, key in found if split == "val"])
+    first = overview.score_names([run.row for run in runs])[:1]
+    sections = [
+        ("Validation", "val", sorted(val, key=lambda key: key not in first)),
+        ("Training", "train", sorted(train, key=lambda key: key != "loss")),
+        ("Speed", "train", [key for key in _SPEED if ("train", key) in found]),
+    ]
+    marks = runs[0].marks() if len(runs) == 1 else []
+    for heading, split, keys in sections:
+        if keys:
+            yield tag("h2", heading)
+            if len(runs) > 1:
+                yield tag("p", map(_key, runs), class_="legend")
+            charts = (
+                chart(key, [r.curve(split, key) for r in runs if (split, key) in r.series], marks)
+                for key in keys
+            )
+            yield tag("div", charts, class_="charts")
+    if found:
+        note = " Grey dashes mark restarts, and red lines skipped steps." if marks else ""
+        yield tag("p", f"The horizontal axis is the step.{note}", class_="note")
+
+
+def _story(run: _Run, level: str) -> Iterator[Child]:
+    sections = {
+        "Pictures": list(_pictures(run)),
+        "Where the time went": list(_time(run)),
+        "Starts": list(_starts(run)),
+        "Skipped steps and samples": list(_faults(run)),
+    }
+    return ((tag(level, heading), parts) for heading, parts in sections.items() if parts)
+
+
+def _pictures(run: _Run) -> Iterator[Markup]:
+    room = MAX_PICTURE_BYTES
+    for path in sorted(run.folder.pictures.glob("[!.]*.png")):
+        with suppress(OSError):
+            if (size := path.stat().st_size) > room:
+                yield tag("p", f"pictures/{path.name} is too large to include.", class_="note")
+                continue
+            room -= size
+            source = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
+            picture = tag("img", src=source, alt=path.stem)
+            yield tag("figure", picture, tag("figcaption", path.stem), class_="picture")
+
+
+def _time(run: _Run) -> Iterator[Markup]:
+    seconds = {phase: run.summary.seconds.get(phase, 0.0) for phase in timing.PHASES}
+    if not 0 < (total := sum(seconds.values())) < math.inf:
+        return
+    slowest, advice = timing.bottleneck(run.summary, run.settings | run.choices)
+    yield tag(
+        "p",
+        tag("b", f"The bottleneck: {timing.PHASES[slowest]}. "),
+        (tag("code", part) if at % 2 else part for at, part in enumerate(advice.split("`"))),
+    )
+
+    def line(phase: str) -> list[Child]:
+        share = seconds[phase] / total
+        style = "bar slowest" if phase == slowest else "bar"
+        bar = tag("div", class_=style, style=f"width: {share * 320:.0f}px")
+        return [timing.PHASES[phase], timing.duration(seconds[phase]), f"{share:.0%}", bar]
+
+    yield tag("div", table(["phase", "time", "share", ""], map(line, seconds)), class_="wide")
+
+
+def _starts(run: _Run) -> Iterator[Markup]:
+    if starts := run.summary.starts:
+        restarts = "once" if len(starts) == 2 else f"{len(starts) - 1} times"
+        yield tag("p", f"Restarted {restarts}." if len(starts) > 1 else "One start, no restart.")
+        lines = (
+            [
+                start.time,
+                f"{start.step:,}",
+                start.hardware,
+                str(start.processes),
+                str(start.workers),
+            ]
+            for start in starts[-MAX_LISTED:]
+        )
+        header = ["time", "from step", "hardware", "processes", "workers"]
+        yield tag("div", table(header, lines), class_="wide")
+
+
+def _faults(run: _Run) -> Iterator[Markup]:
+    summary = run.summary
+    if count := max(summary.skipped_steps, len(run.skipped)):
+        yield tag("p", f"Steps skipped for a non-finite loss or gradient: {count:,}.")
+    if run.skipped:
+        command = f"samestep replay {shlex.quote(run.row['run'])} --step {run.skipped[0]}"
+        steps = some(run.skipped, MAX_LISTED)
+        yield tag("p", f"At step {steps}. To find the cause: ", tag("code", command))
+    yield from _samples("Unreadable training samples that were replaced", summary.bad_samples)
+    yield from _samples("Unreadable validation samples that were left out", summary.left_out)
+    if not (count or summary.bad_samples or summary.left_out) and run.row["task"]:
+        yield tag("p", "None.")
+
+
+def _samples(heading: str, samples: list[BadSample]) -> Iterator[Markup]:
+    if samples:
+        rest = " summary.json lists them all." if len(samples) > MAX_LISTED else ""
+        yield tag("p", f"{heading}: {len(samples):,}.{rest}")
+        lines = ([str(s.index), s.source, shorten(s.cause, 500)] for s in samples[:MAX_LISTED])
+        yield table(["index", "source", "cause"], lines)
+
+
+def _settings(runs: list[_Run]) -> Iterator[Markup]:
+    def text(run: _Run, key: str) -> str:
+        return shorten(setting_text(run.settings.get(key, "")), 1000)
+
+    if not (runs := [run for run in runs if run.settings]):
+        return
+    yield tag("h2", "Settings")
+    varied = overview.differing([run.settings for run in runs])
+    if columns := [key for key in varied if key != "run"]:
+        lines = ([run.name, *(text(run, key) for key in columns)] for run in runs)
+        yield tag("div", table(["run", *columns], lines), class_="wide")
+        yield tag("p", "The same in every run:")
+    shared = (
+        tag("div", tag("dt", key), tag("dd", text(runs[0], key)))
+        for key in runs[0].settings
+        if key not in varied
+    )
+    yield tag("dl", shared, class_="settings")

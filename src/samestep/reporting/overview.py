@@ -1,0 +1,211 @@
+"""Runs side by side: where they stand, how they differ, and their scores over seeds."""
+
+import json
+import math
+import os
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep.data import read_text
+from samestep.data.strings import natural
+from samestep.errors import InputError
+from samestep.run.folder import RunFolder
+from samestep.run.lock import is_held
+
+Row = dict[str, Any]
+
+SEARCH_DEPTH = 4
+
+
+def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[RunFolder]:
+    """The run at `folder`, or those below it, by name. A link counts only if it is to a run."""
+    if _is_run(folder):
+        yield RunFolder(folder)
+    elif depth and os.access(folder, os.R_OK | os.X_OK):
+        with os.scandir(folder) as entries:
+            inside = [entry for entry in entries if not entry.name.startswith(".")]
+        for entry in sorted(inside, key=lambda entry: natural(entry.name)):
+            if entry.is_symlink() or entry.is_dir():
+                yield from find_runs(Path(entry), 0 if entry.is_symlink() else depth - 1)
+
+
+def _is_run(folder: Path) -> bool:
+    return os.access(folder, os.X_OK) and RunFolder(folder).exists()
+
+
+def describe(folders: Sequence[RunFolder]) -> list[Row]:
+    """One row of JSON values for each run, in the same order. `samestep.runs` lists the keys."""
+    paths = [os.path.abspath(folder.path) for folder in folders]
+    parent = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    rows = [
+        {"run": str(folder.path), "name": Path(path).relative_to(parent).as_posix()} | _read(folder)
+        for folder, path in zip(folders, paths, strict=True)
+    ]
+    for number, group in enumerate(_seed_groups(rows)):
+        over_seeds = _over_seeds(group)
+        for row in group:
+            row |= {"group": number, "over_seeds": over_seeds}
+    return rows
+
+
+def read_settings(folder: RunFolder) -> dict[str, Any]:
+    """config.yaml by dotted key. The task is not imported, so its code may be gone."""
+
+    def flat(group: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in group.items():
+            if isinstance(value, Mapping) and value:
+                yield from flat(value, f"{prefix}{key}.")
+            else:
+                yield f"{prefix}{key}", value
+
+    try:
+        settings = yaml.safe_load(read_text(folder.config))
+        if not isinstance(settings, Mapping):
+            raise ValueError("it holds no settings")
+        return dict(flat(settings, ""))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{folder.config} is damaged: {' '.join(str(error).split())}") from error
+
+
+def _read(folder: RunFolder) -> Row:
+    # The lock is looked at on both sides, since a run may start or end meanwhile.
+    held = is_held(folder.path)
+    try:
+        record, summary = folder.read_record(), folder.read_summary()
+        criterion = str(read_settings(folder).get("evaluate.best")).partition(":")[2]
+    except InputError as error:
+        blank = dict.fromkeys(["task", "step", "steps", "best_step", "skipped_steps"])
+        return blank | {"status": "unreadable", "val": {}, "settings": {}, "error": str(error)}
+    killed = summary.status == "running" and not (held or is_held(folder.path))
+    names = sorted(summary.val, key=lambda name: name != criterion)
+    return {
+        "task": record.task,
+        "status": "killed" if killed else summary.status,
+        "step": summary.step,
+        "steps": summary.steps,
+        "best_step": summary.best_step,
+        "skipped_steps": summary.skipped_steps,
+        "val": {name: summary.val[name] for name in names if math.isfinite(summary.val[name])},
+        "settings": {key: _portable(value, folder) for key, value in record.requested.items()},
+        "error": summary.error,
+    }
+
+
+def _portable(value: Any, folder: RunFolder) -> Any:
+    """A demo's data lies inside each run, which does not make the runs differ."""
+    inside = os.path.abspath(folder.path) + os.sep
+    is_inside = isinstance(value, str) and value.startswith(inside)
+    return f"RUN/{value.removeprefix(inside)}" if is_inside else value
+
+
+def _seed_groups(rows: list[Row]) -> list[list[Row]]:
+    """Runs that differ in their seed alone. A second run with the same seed is no new evidence."""
+    groups: dict[tuple[str, int], list[Row]] = {}
+    for row in rows:
+        settings = {key: value for key, value in row["settings"].items() if key != "seed"}
+        key, repeat = json.dumps([row["task"], settings], sort_keys=True), 0
+        while _seed(row) in map(_seed, groups.get((key, repeat), [])):
+            repeat += 1
+        groups.setdefault((key, repeat), []).append(row)
+    return list(groups.values())
+
+
+def _seed(row: Row) -> Any:
+    return row["settings"].get("seed")
+
+
+def _over_seeds(group: list[Row]) -> dict[str, Any] | None:
+    finished = [row for row in group if row["status"] == "finished"]
+    if len(finished) < 2:
+        return None
+    scores = {
+        name: [row["val"][name] for row in finished]
+        for name in score_names(finished)
+        if all(name in row["val"] for row in finished)
+    }
+    return {
+        "seeds": [_seed(row) for row in finished],
+        "mean": {name: statistics.mean(values) for name, values in scores.items()},
+        "deviation": {name: statistics.stdev(values) for name, values in scores.items()},
+    }
+
+
+def score_names(rows: Sequence[Row]) -> list[str]:
+    return without_bounds(list(dict.fromkeys(name for row in rows for name in row["val"])))
+
+
+def without_bounds(names: list[str]) -> list[str]:
+    """`auc_low` and `auc_high` beside `auc` are its interval, not scores of their own."""
+    bounds = {
+        bound
+        for name in names
+        if (pair := {f"{name}_low", f"{name}_high"}) <= set(names)
+        for bound in pair
+    }
+    return [name for name in names if name not in bounds]
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(setting_text, value))}]"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+@dataclass
+class Comparison:
+    """The table of one task's runs, as text. A line without a row is a mean over seeds."""
+
+    task: str
+    settings: list[str]
+    scores: list[str]
+    lines: list[tuple[Row | None, list[str]]]
+
+    @property
+    def header(self) -> list[str]:
+        return ["run", "status", "progress", *self.settings, *self.scores]
+
+
+def compare(rows: Sequence[Row]) -> Iterator[Comparison]:
+    """One table for each task, since tasks have settings and scores of their own."""
+    for task in dict.fromkeys(row["task"] for row in rows):
+        own = [row for row in rows if row["task"] == task]
+        settings = sorted(differing([row["settings"] for row in own]), key=lambda k: k == "seed")
+        table = Comparison(task or "Unreadable", settings, score_names(own), [])
+        for group in dict.fromkeys(row["group"] for row in own):
+            members = [row for row in own if row["group"] == group]
+            table.lines += [(row, _run_cells(row, table)) for row in members]
+            if members[0]["over_seeds"]:
+                table.lines.append((None, _mean_cells(members[0], table)))
+        yield table
+
+
+def _run_cells(row: Row, table: Comparison) -> list[str]:
+    progress = "/".join(f"{row[key]:,}" for key in ("step", "steps") if row[key] is not None)
+    settings = [setting_text(row["settings"].get(key, "")) for key in table.settings]
+    scores = [number(row["val"][name]) if name in row["val"] else "" for name in table.scores]
+    return [row["name"], row["status"], progress, *settings, *scores]
+
+
+def _mean_cells(row: Row, table: Comparison) -> list[str]:
+    seeds, mean, deviation = (row["over_seeds"][key] for key in ("seeds", "mean", "deviation"))
+    shared = row["settings"] | {"seed": ""}
+    settings = [setting_text(shared.get(key, "")) for key in table.settings]
+    scores = [
+        f"{number(mean[name])} ± {float(f'{deviation[name]:.2g}'):g}" if name in mean else ""
+        for name in table.scores
+    ]
+    return [f"mean of {len(seeds)} seeds", "", "", *settings, *scores]

@@ -1,0 +1,69 @@
+"""The table that `samestep runs` prints."""
+
+import re
+import sys
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from samestep.reporting.overview import Comparison, Row, compare
+
+_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow"}
+_GAP = 2
+_LONGEST_SETTING = 40
+
+
+def print_runs(rows: list[Row]) -> None:
+    """Print what `samestep.runs` returned. A pipe gets every column, and no wrapped line."""
+    console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+    if not rows:
+        print("There are no runs here yet. `samestep demo` makes one.", file=sys.stderr)
+    for place, comparison in enumerate(compare(rows)):
+        console.print(_text(comparison.task, "bold", before="\n" if place else ""))
+        table, hidden = _fitted(comparison, console.width)
+        console.print(table)
+        if hidden:
+            console.print(_text(f"No room for {', '.join(hidden)}; --json has them.", "dim"))
+    for row in rows:
+        if row["error"]:
+            cause = row["error"].strip().partition("\n")[0]
+            console.print(_text(f"{row['name']}: {cause}", "red"))
+
+
+def _fitted(comparison: Comparison, width: int) -> tuple[Table, list[str]]:
+    """The table with as many scores as fit, at least one; and the names of the others."""
+    header = comparison.header
+    first_score = len(header) - len(comparison.scores)
+    lines = [
+        [_tail(cell) if 2 < at < first_score else cell for at, cell in enumerate(cells)]
+        for _, cells in comparison.lines
+    ]
+    widths = [max(map(cell_len, column)) + _GAP for column in zip(header, *lines, strict=True)]
+    shown = len(header)
+    while shown > first_score + 1 and sum(widths[:shown]) - _GAP > width:
+        shown -= 1
+
+    table = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="dim")
+    for at, name in enumerate(header[:shown]):
+        table.add_column(_text(name), overflow="fold", no_wrap=at in (1, 2, first_score))
+    for (row, _), cells in zip(comparison.lines, lines, strict=True):
+        texts = [_text(cell) for cell in cells[:shown]]
+        texts[1].stylize(_STYLES.get(cells[1], "red"))
+        table.add_row(*texts, style=None if row else "bold")
+    return table, header[shown:]
+
+
+def _tail(cell: str) -> str:
+    """Long settings are mostly paths, which differ at the end."""
+    return cell if len(cell) <= _LONGEST_SETTING else "…" + cell[1 - _LONGEST_SETTING :]
+
+
+def _text(text: str, style: str = "", before: str = "") -> Text:
+    """Users' text as text: no markup, no control codes, nothing that the output cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    plain = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    if not encoding.lower().startswith("utf"):
+        plain = plain.replace("±", "+/-")
+    return Text(before + plain.encode(encoding, "replace").decode(encoding), style)

@@ -1,0 +1,70 @@
+"""Where a run's time went, and which setting would save the most."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samestep.run.folder import Summary
+
+PHASES = {
+    "step": "training steps",
+    "data": "waiting for data",
+    "evaluate": "validation",
+    "checkpoint": "saving checkpoints",
+    "setup": "setting up",
+}
+# Steps are the work itself, so any other phase is worth a look well before it is the largest.
+NOTABLE_SHARE = 0.25
+
+
+def bottleneck(summary: Summary, settings: Mapping[str, Any]) -> tuple[str, str]:
+    """The phase to shorten first, and how. Text between backticks is a setting.
+
+    In `settings`, each `auto` has been replaced by what it chose.
+    """
+    seconds = {phase: summary.seconds.get(phase, 0.0) for phase in PHASES}
+    phase = max((phase for phase in PHASES if phase != "step"), key=seconds.__getitem__)
+    # Setting up does not grow with the run's length, so it counts only when it is the largest.
+    if phase == "setup" and seconds["setup"] < seconds["step"]:
+        phase = max(("data", "evaluate", "checkpoint"), key=seconds.__getitem__)
+    if seconds[phase] < min(NOTABLE_SHARE * sum(seconds.values()), seconds["step"]):
+        phase = "step"
+    return phase, _advice(phase, summary, settings)
+
+
+def _advice(phase: str, summary: Summary, settings: Mapping[str, Any]) -> str:
+    def now(key: str) -> str:
+        return f"`{key}` (now {settings[key]})" if settings.get(key) is not None else f"`{key}`"
+
+    if phase == "data":
+        workers = summary.starts[-1].workers if summary.starts else 0
+        return (
+            f"If there are idle cores, try `workers={max(2, 2 * workers)}` (it ran with "
+            f"{workers}). If not, decode each file once into the prepared cache, or move work "
+            "from the dataset into the task's `augment`."
+        )
+    if phase == "evaluate":
+        return (
+            f"Validate less often with {now('evaluate.every')}, or on fewer samples with "
+            f"{now('evaluate.samples')}."
+        )
+    if phase == "checkpoint":
+        return f"Save less often with {now('checkpoint.every')}, or put `run` on a faster disk."
+    if phase == "setup":
+        way = (
+            "`compile=false` starts sooner"
+            if settings.get("compile") is True
+            else "no setting is at fault"
+        )
+        return f"It is paid once for each start, however many `steps` follow; {way}."
+    ways = ["more `processes`"]
+    if settings.get("compile") is not True:
+        ways.insert(0, "`compile=true`")
+    if settings.get("precision") not in ("bf16", "fp16"):
+        ways.insert(0, "a GPU (`device=cuda`) with `precision=bf16`")
+    return f"That is where the time should go. For shorter steps, try {', or '.join(ways)}."
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

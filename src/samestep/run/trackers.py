@@ -1,0 +1,123 @@
+"""Copies of the metrics log for TensorBoard and Weights & Biases.
+
+metrics.jsonl is the record. A tracker that fails is dropped with a warning, and training goes on.
+"""
+
+import logging
+import os
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from samestep.errors import require
+from samestep.run.files import write_text
+from samestep.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from samestep.settings import Config
+
+log = logging.getLogger(__name__)
+
+# How long an unreachable server may hold up the start or the end of a run.
+PATIENCE_SECONDS = 30
+
+
+class Trackers:
+    """The trackers that `config.log` asks for, continuing after `step`."""
+
+    def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
+        wanted: dict[str, Callable[..., _TensorBoard | _Wandb]] = {}
+        for name, kind in (("tensorboard", _TensorBoard), ("wandb", _Wandb)):
+            if getattr(config.log, name):
+                require(name, name)
+                wanted[name] = kind
+        self._open: dict[str, _TensorBoard | _Wandb] = {}
+        for name, start in wanted.items():
+            with self._guarded(name):
+                self._open[name] = start(folder, config, step)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """Pass on the numbers of one record of the log, as `train/loss`, `val/accuracy`…"""
+        figures = {
+            f"{record['split']}/{key}": float(value)
+            for key, value in record.items()
+            if key != "step" and isinstance(value, int | float)
+        }
+        for name, tracker in list(self._open.items()):
+            with self._guarded(name):
+                tracker.write(record["step"], figures)
+
+    def close(self) -> None:
+        for name in list(self._open):
+            with self._guarded(name):
+                self._open.pop(name).close()
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning(
+                f"log.{name} failed and is off until the next start ({type(error).__name__}: "
+                f"{error}). Training is not affected, and metrics.jsonl has every figure."
+            )
+            if tracker := self._open.pop(name, None):
+                with suppress(Exception):
+                    tracker.close()
+
+
+class _TensorBoard:
+    def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # The purge hides what a killed start logged beyond its last checkpoint.
+        self._writer = SummaryWriter(
+            str(folder.path / "tensorboard"), purge_step=step + 1, flush_secs=10
+        )
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
+        import wandb
+
+        saved_id = folder.path / "wandb" / "id.txt"
+        if not saved_id.exists():
+            saved_id.parent.mkdir(exist_ok=True)
+            write_text(saved_id, secrets.token_hex(8))
+        named = config.log.wandb if isinstance(config.log.wandb, str) else None
+        self._run = wandb.init(
+            project=named or os.environ.get("WANDB_PROJECT") or "samestep",
+            name=folder.path.name,
+            id=saved_id.read_text().strip(),
+            resume="allow",
+            dir=folder.path,
+            config=config.model_dump(mode="json"),
+            allow_val_change=True,
+            # A run that the caller has open, in a notebook for example, is left alone.
+            reinit="create_new",
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                login_timeout=PATIENCE_SECONDS,
+                init_timeout=PATIENCE_SECONDS,
+                finish_timeout=PATIENCE_SECONDS,
+            ),
+        )
+        # W&B drops rows whose own step goes backwards, as ours does after a crash. So ours is an
+        # ordinary field, which the charts use as their axis.
+        self._run.define_metric("step")
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log({"step": step, **figures})
+
+    def close(self) -> None:
+        self._run.finish()

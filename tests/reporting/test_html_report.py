@@ -1,0 +1,180 @@
+import html
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import samestep
+
+ODD = '<img src="x.png"><script>document.title = 1</script>&amp; é'
+START = {"time": "2026-01-01 10:00", "step": 0, "hardware": "CPU", "processes": 1, "workers": 2}
+
+# The report allows no script, so this page looks at it from outside.
+INSPECTOR = """<iframe src="report.html" width="WIDTH" height="800"></iframe><pre></pre><script>
+onload = () => {
+  const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+  all("details").forEach(details => details.open = true);
+  document.querySelector("pre").textContent = JSON.stringify({
+    title: page.title,
+    text: page.body.innerText,
+    scripts: all("script").length,
+    addresses: all("[src], [href]").map(e => (e.src || e.href).slice(0, 15)),
+    pictures: all("img").map(e => e.naturalWidth),
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    curves: all(".curve polyline").map(e => [e.getBBox().width, getComputedStyle(e).stroke]),
+  });
+};</script>"""
+
+
+def losses(values, split="train"):
+    return [{"step": step, "split": split, "loss": v} for step, v in enumerate(values, 1)]
+
+
+def page_of(*runs):
+    return samestep.report(*runs).read_text("utf-8")
+
+
+def text_of(*runs):
+    return html.unescape(re.sub(r"<[^>]*>", "", page_of(*runs).partition("<body>")[2]))
+
+
+def points(page, shape="polyline"):
+    pairs = re.search(f'<{shape} points="([^"]*)"', page)[1].split()
+    return [tuple(map(float, pair.split(","))) for pair in pairs]
+
+
+@pytest.fixture
+def in_browser(tmp_path):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on the PATH")
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ]
+    flags += [f"--user-data-dir={tmp_path}/profile", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("--no-sandbox")
+
+    def inspect(*runs, width):
+        samestep.report(*runs, out="alone/report.html")
+        (page := tmp_path / "alone/inspector.html").write_text(INSPECTOR.replace("WIDTH", width))
+        done = subprocess.run([chromium, *flags, page.as_uri()], capture_output=True, check=True)
+        return json.loads(html.unescape(re.search("<pre>(.*)</pre>", done.stdout.decode())[1]))
+
+    return inspect
+
+
+def test_a_browser_shows_all_of_a_run_from_one_file_with_users_text_as_text(make_run, in_browser):
+    sample = {"index": 3, "source": ODD, "cause": "no such codec"}
+    folder = make_run(
+        "<b>run",
+        task=ODD,
+        settings={"classes": [ODD]},
+        records=[*losses([3, 2, 1]), {"step": 4, "split": "train", "skipped": True, ODD: 1}],
+        status="failed",
+        error=ODD,
+        val={"auc": 0.9, "auc_low": 0.8, "auc_high": 0.95, ODD: 1},
+        skipped_steps=1,
+        bad_samples=[sample],
+        left_out=[sample | {"cause": "cut short"}],
+        starts=[START, START | {"step": 2, "hardware": ODD}],
+        seconds={"step": 10, "data": 30},
+    )
+    folder.pictures.mkdir()
+    Image.new("RGB", (900, 300)).save(folder.pictures / '"><i>map.png')
+    seen = in_browser(folder.path, width="400")
+    assert seen["title"] == "<b>run · samestep"
+    assert (seen["scripts"], seen["addresses"], seen["pictures"]) == (0, ["data:image/png;"], [900])
+    assert seen["overflow"] == 0
+    assert seen["curves"][0][0] > 100
+    assert seen["curves"][0][1] != "none"
+    # The task twice, the error, a score, a chart, the hardware, two samples and a setting.
+    assert seen["text"].count(ODD) == 9
+    for fact in (
+        "0.8000 to 0.9500",
+        "The bottleneck: waiting for data",
+        "Restarted once",
+        "samestep replay 'runs/<b>run' --step 4",
+        "no such codec",
+        "cut short",
+    ):
+        assert fact in seen["text"]
+
+
+def test_a_browser_shows_a_sweep_with_one_colour_for_each_setting(make_run, in_browser):
+    for lr in (1, 2):
+        for seed in (0, 1):
+            settings = {"optimizer.lr": lr, "seed": seed}
+            make_run(f"{lr}{seed}", "toy", settings, losses([lr, seed]), val={"loss": lr + seed})
+    seen = in_browser("runs", width="1200")
+    a, b, c, d = (colour for _, colour in seen["curves"])
+    assert a == b != c == d
+    assert "2.500 ± 0.71" in seen["text"]
+
+
+def test_a_curve_is_drawn_to_the_scale_of_its_axis(make_run):
+    page = page_of(make_run("a", records=losses([4, 0, 3, 1])).path)
+    ticks = {text: float(y) for y, text in re.findall(r'y="([\d.]+)" dy[^>]*>([^<]*)', page)}
+    assert [y for _, y in points(page)] == [ticks[label] for label in "4031"]
+
+
+def test_a_long_log_stays_small_and_keeps_its_spike(make_run):
+    values = [1.0] * 50_000
+    values[25_000] = 9.0
+    page = page_of(make_run("a", records=losses(values)).path)
+    assert len(page) < 40_000
+    x, y = min(points(page, "polygon"), key=lambda point: point[1])
+    assert abs(x - 200) < 2
+    assert y < min(y for _, y in points(page)) - 100
+
+
+def test_any_figures_and_a_damaged_log_give_a_report(make_run):
+    odd = [0, 1, -1, 1e-320, 1e-30, 1e307, -1e307, 10**400, float("nan"), None, "x", [], True]
+    for seed in range(100):
+        rng = random.Random(seed)
+        folder = make_run(str(seed), records=losses(rng.choices(odd, k=rng.randint(0, 4))))
+        with open(folder.metrics, "ab") as file:
+            file.write(rng.randbytes(20) + b'\n{"step": -1, "split": 1, "a": 2}\n{"step": 9, "sp')
+        assert not re.search(r"\b(nan|inf)\b", page_of(folder.path))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "choices", "named", "setting"),
+    [
+        ({"step": 60, "data": 40}, {}, "waiting for data", "workers=4"),
+        ({"step": 60, "evaluate": 40}, {}, "validation", "evaluate.every (now 10%)"),
+        ({"step": 10, "checkpoint": 40}, {}, "saving checkpoints", "checkpoint.every"),
+        ({"step": 10, "setup": 90}, {"compile": True}, "setting up", "compile=false"),
+        ({"step": 60, "setup": 40, "data": 1}, {}, "training steps", "device=cuda"),
+        ({"step": 9}, {"precision": "bf16", "compile": False}, "training", "try compile=true"),
+    ],
+)
+def test_the_bottleneck_is_named_with_its_setting(make_run, seconds, choices, named, setting):
+    text = text_of(make_run("a", seconds=seconds, starts=[START], choices=choices).path)
+    assert f"The bottleneck: {named}" in text
+    assert setting in text
+
+
+def test_the_report_goes_beside_what_it_is_about(make_run):
+    a, b, c = (make_run(name).path for name in ("a", "b", "deep/c"))
+    assert samestep.report(a) == a / "report.html"
+    assert samestep.report(a, b) == samestep.report("runs") == Path("runs/report.html")
+    assert samestep.report(a, c) == Path("report.html")
+    assert "3 runs" in samestep.report("runs", a, out="new/x.html").read_text("utf-8")
+    with pytest.raises(samestep.InputError, match=r"must end in \.html"):
+        samestep.report(a, out=a / "config.yaml")
+    with pytest.raises(samestep.InputError, match="no run at new"):
+        samestep.report("new")

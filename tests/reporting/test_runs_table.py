@@ -1,0 +1,105 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import samestep
+from samestep.reporting.table import print_runs
+from samestep.run.lock import Lock
+
+
+def printed(capsys):
+    print_runs(samestep.runs())
+    return [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_table_has_the_settings_that_differ_and_scores_over_seeds(make_run, capsys):
+    for lr, seed, accuracy in [(0.1, 0, 0.5), (0.1, 1, 0.7), (0.1, 2, 0.9), (0.2, 0, 0.8)]:
+        settings = {"optimizer.lr": lr, "seed": seed, "width": 8}
+        make_run(f"{lr}-{seed}", settings=settings, val={"loss": 1, "accuracy": accuracy})
+    make_run("0.1-3", settings={"seed": 3, "width": 8}, status="stopped", step=4)
+    assert printed(capsys) == [
+        ["toy"],
+        ["run", "status", "progress", "optimizer.lr", "seed", "accuracy", "loss"],
+        ["0.1-0", "finished", "10/10", "0.1", "0", "0.5000", "1.000"],
+        ["0.1-1", "finished", "10/10", "0.1", "1", "0.7000", "1.000"],
+        ["0.1-2", "finished", "10/10", "0.1", "2", "0.9000", "1.000"],
+        ["0.1-3", "stopped", "4/10", "0.1", "3"],
+        ["mean of 3 seeds", "0.1", "0.7000 ± 0.2", "1.000 ± 0"],
+        ["0.2-0", "finished", "10/10", "0.2", "0", "0.8000", "1.000"],
+    ]
+    rows = json.loads(json.dumps(samestep.runs(), allow_nan=False))
+    assert rows[0]["over_seeds"]["seeds"] == [0, 1, 2]
+    assert rows[0]["over_seeds"]["deviation"]["accuracy"] == pytest.approx(0.2)
+
+
+def test_neither_a_repeated_seed_nor_another_task_enters_a_mean(make_run):
+    make_run("a", val={"loss": 1})
+    make_run("a.old", val={"loss": 2})
+    make_run("b", task="other", settings={"seed": 1}, val={"loss": 3})
+    assert [row["over_seeds"] for row in samestep.runs()] == [None] * 3
+
+
+def test_data_that_lies_inside_each_run_is_no_difference(make_run):
+    for seed in (0, 1):
+        make_run(str(seed), settings={"seed": seed, "data": str(Path(f"runs/{seed}/d").absolute())})
+    assert samestep.runs()[0]["over_seeds"]["seeds"] == [0, 1]
+
+
+def test_a_run_is_running_only_while_its_writer_lives(make_run):
+    folder = make_run("a", status="running")
+    with Lock(folder.path):
+        assert samestep.runs()[0]["status"] == "running"
+    assert samestep.runs()[0]["status"] == "killed"
+
+
+@pytest.mark.parametrize("name", ["run.json", "summary.json", "config.yaml"])
+def test_a_damaged_run_is_named_and_hides_no_other(make_run, capsys, name):
+    make_run("a")
+    (make_run("b").path / name).write_text('{"a": [')
+    assert [row["status"] for row in samestep.runs()] == ["finished", "unreadable"]
+    assert name in printed(capsys)[-1][0]
+    assert name in samestep.report("runs").read_text("utf-8")
+    with pytest.raises(samestep.InputError, match=name):
+        samestep.report("runs/b")
+
+
+def test_runs_are_found_in_subfolders_and_counted_as_people_count(make_run):
+    for name in ("sweep/seed=10", "sweep/seed=9", "a", "a/code/inner"):
+        make_run(name)
+    Path("runs/loop").symlink_to(".")
+    Path("runs/self").symlink_to("self")
+    assert [row["name"] for row in samestep.runs()] == ["a", "sweep/seed=9", "sweep/seed=10"]
+    assert [row["run"] for row in samestep.runs("runs/a")] == [str(Path("runs/a"))]
+
+
+def test_a_missing_folder_is_an_error_and_an_empty_one_is_not():
+    with pytest.raises(samestep.InputError, match="no folder runs"):
+        samestep.runs()
+    assert samestep.runs(".") == []
+
+
+def test_users_text_is_not_markup_and_intervals_are_not_columns(make_run, capsys):
+    make_run("[red]a[/b", val={"\x1b[2J:smile:": 1, "auc": 0.9, "auc_low": 0.8, "auc_high": 1})
+    make_run("b")
+    lines = printed(capsys)
+    assert lines[1][3:] == ["[2J:smile:", "auc"]
+    assert lines[2][0] == "[red]a[/b"
+
+
+def test_a_narrow_terminal_keeps_the_main_score_and_names_the_rest(make_run, capsys, monkeypatch):
+    make_run("a", val={f"recall_at_{k}": 0.5 for k in range(9)} | {"accuracy": 0.25})
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    text = " ".join(cell for line in printed(capsys) for cell in line)
+    assert "0.2500" in text
+    assert re.search("No room for .*recall_at_8", text)
+
+
+def test_looking_at_runs_does_not_import_torch(make_run):
+    make_run("a")
+    code = "import samestep, sys; samestep.runs(); samestep.report(); exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,103 @@
+import json
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+from wandb.proto.wandb_internal_pb2 import Record
+
+import samestep
+from samestep.run.folder import RunFolder
+from samestep.run.trackers import Trackers
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    for name in ("STATS", "META", "MACHINE_INFO"):
+        monkeypatch.setenv(f"WANDB_X_DISABLE_{name}", "true")
+    yield
+    wandb.teardown()
+
+
+def track(after, until, loss, **log):
+    """Log the steps of one start, all with the same loss."""
+    Path("run").mkdir(exist_ok=True)
+    trackers = Trackers(RunFolder(Path("run").absolute()), samestep.Config(log=log), after)
+    for step in range(after + 1, until + 1):
+        trackers.write({"step": step, "split": "train", "loss": loss, "grad_norm": None})
+    trackers.write({"step": until, "split": "val", "accuracy": loss})
+    trackers.close()
+
+
+def scalars(name):
+    events = EventAccumulator("run/tensorboard").Reload()
+    return [(event.step, event.value) for event in events.Scalars(name)]
+
+
+def wandb_records(path):
+    """The records of an offline run: a LevelDB log, which here fits in its first block."""
+    data, at = path.read_bytes(), 7
+    while at < len(data):
+        _, size, _ = struct.unpack_from("<IHB", data, at)
+        yield Record.FromString(data[at + 7 : at + 7 + size])
+        at += 7 + size
+
+
+def test_tensorboard_shows_each_step_once_after_a_crash():
+    track(0, 4, loss=1, tensorboard=True)
+    track(2, 5, loss=2, tensorboard=True)
+    assert scalars("train/loss") == [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
+    assert scalars("val/accuracy") == [(5, 2)]
+
+
+def test_wandb_continues_the_same_run_and_keeps_steps_that_go_backwards():
+    track(0, 12, loss=1, wandb="birds")
+    (first,) = Path("run/wandb").glob("offline-*/*.wandb")
+    before = list(wandb_records(first))
+    first.unlink()
+    track(10, 13, loss=2, wandb="birds")
+    (second,) = Path("run/wandb").glob("offline-*/*.wandb")
+    after = list(wandb_records(second))
+
+    old, new = (next(r.run for r in records if r.HasField("run")) for records in (before, after))
+    assert (new.run_id, new.project) == (old.run_id, "birds")
+    assert any(r.metric.glob_name == "*" and r.metric.step_metric == "step" for r in after)
+    rows = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
+        for r in after
+    ]
+    assert [row["step"] for row in rows if row.get("train/loss") == 2] == [11, 12, 13]
+    # W&B's own counter, by which it drops rows, is never set to ours.
+    assert [row["_step"] for row in rows if row] == [0, 1, 2, 3]
+
+
+def test_a_tracker_that_cannot_start_leaves_the_other_working(caplog):
+    Path("run").mkdir()
+    Path("run/wandb").write_text("a file in the way")
+    track(0, 1, loss=1, tensorboard=True, wandb=True)
+    assert scalars("train/loss") == [(1, 1)]
+    assert "log.wandb failed" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["add_scalar", "close"])
+def test_a_tracker_that_fails_later_warns_once(monkeypatch, caplog, method):
+    def fail(*_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(SummaryWriter, method, fail)
+    track(0, 3, loss=1, tensorboard=True)
+    assert caplog.text.count("disk full") == 1
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "wandb"])
+def test_a_missing_library_is_named_with_its_extra(monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    track(0, 1, loss=1)
+    with pytest.raises(samestep.InputError, match=rf"\[{name}\]"):
+        track(0, 1, loss=1, **{name: True})
