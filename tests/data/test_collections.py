@@ -53,6 +53,12 @@ def test_nothing_is_read_beside_the_split_folders(tree):
     assert read_collection(data).files.names == ["train/x/a.wav", "train/y/b.wav"]
 
 
+def test_a_table_or_a_column_that_a_folder_does_not_use_is_pointed_out(tree, caplog):
+    assert read_collection(tree("a.wav", "test.csv"), label="sex").labels is None
+    assert "use data=data/test.csv" in caplog.text
+    assert "no column 'sex'" in caplog.text
+
+
 def test_two_folders_for_one_split_are_refused(tree):
     with pytest.raises(InputError, match="two names for one split"):
         read_collection(tree("train/a.wav", "val/b.wav", "dev/c.wav"))

@@ -46,7 +46,7 @@ _ENTRY = np.dtype(
 
 Result = NDArray[Any] | tuple[NDArray[Any], Mapping[str, Any]]
 # The shard's number, and where in it the header starts, the array starts and the array ends.
-Place = tuple[int, int, int, int]
+Place = tuple[int, ...]
 
 
 class Prepared:
@@ -80,7 +80,7 @@ class Prepared:
     @property
     def failures(self) -> dict[int, str]:
         """For each other index, a message with the file's name and the cause."""
-        return {int(i): self._causes[i] for i in np.flatnonzero(self._places[:, 0] < 0)}
+        return {i: self._causes[i] for i in np.flatnonzero(self._places[:, 0] < 0).tolist()}
 
     def take(self, indices: Indices) -> "Prepared":
         """The arrays at `indices`, in that order."""

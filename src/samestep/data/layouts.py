@@ -63,11 +63,13 @@ def read_collection(
     else:
         root = _unwrapped(data)
         folders, tables = _split_entries(root)
-        if tables and not folders:
+        if "train" in tables.values() and not folders:
             files, columns = _from_tables(dict(tables), kind, named)
         else:
             files, columns = _from_folders(root, folders, kind, select)
             _mention_tables(root, labelled="label" in columns)
+            if unused := [repr(name) for name in named.values() if name]:
+                log.warning("%s is a folder, so it has no column %s.", data, " or ".join(unused))
 
     collection = Collection(
         files, *(columns.get(role) for role in ("label", "group", "split", "fold"))

@@ -14,10 +14,11 @@ Floats = NDArray[np.float64]
 
 WIDTH, HEIGHT = 360, 200
 LEFT, RIGHT, TOP, BOTTOM = 54, 346, 8, 178
-MAX_POINTS = 300
+MAX_POINTS = 150
 MAX_MARKS = 50
-# Positive values that span more than this factor get a logarithmic axis.
+# Positive values that span more than this factor get a logarithmic axis, except these two.
 LOGARITHMIC_SPAN = 100
+LINEAR = ("lr", "data_wait")
 
 
 @dataclass
@@ -105,8 +106,7 @@ def _thin(curve: Curve) -> tuple[Floats, Floats, Floats, Floats]:
 
 def _vertical(values: Floats, title: str) -> _Axis:
     low, high = float(values.min()), float(values.max())
-    # A schedule's shape is known on a linear axis.
-    if low > 1e-300 and high > LOGARITHMIC_SPAN * low and title.partition("/")[0] != "lr":
+    if low > 1e-300 and high > LOGARITHMIC_SPAN * low and title.partition("/")[0] not in LINEAR:
         return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, logarithmic=True)
     size = max(abs(low), abs(high))
     flat = high - low <= max(1e-4 * size, 1e-300)
