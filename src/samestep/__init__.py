@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samestep.api.checking import Finding, check
+    from samestep.api.checking import check
     from samestep.api.exporting import export
     from samestep.api.inference import evaluate, load, predict
     from samestep.api.replaying import Replay, replay
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from samestep.api.results import report, runs
     from samestep.api.submitting import submit
     from samestep.api.training import Result, demo, sweep, train
+    from samestep.checks.finding import Finding
     from samestep.errors import InputError, RunError, require
     from samestep.randomness import Rng
     from samestep.settings import Config, Free, Group
@@ -50,7 +51,7 @@ __all__ = [
 
 # Names load on first use, so that `samestep --help` does not wait for torch.
 _HOMES = {
-    "api.checking": ("Finding", "check"),
+    "api.checking": ("check",),
     "api.exporting": ("export",),
     "api.inference": ("evaluate", "load", "predict"),
     "api.replaying": ("Replay", "replay"),
@@ -58,6 +59,7 @@ _HOMES = {
     "api.results": ("report", "runs"),
     "api.submitting": ("submit",),
     "api.training": ("Result", "demo", "sweep", "train"),
+    "checks.finding": ("Finding",),
     "errors": ("InputError", "RunError", "require"),
     "randomness": ("Rng",),
     "settings": ("Config", "Free", "Group"),

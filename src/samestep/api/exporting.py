@@ -1,0 +1,127 @@
+"""`export`: a run's weights as safetensors, or its inference network as ONNX."""
+
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.api.config_file import absolute
+from samestep.api.inference import trained
+from samestep.api.resolution import computed, saved_request
+from samestep.engine.batches import tensors_in
+from samestep.engine.weights import find_checkpoint
+from samestep.errors import InputError, RunError, require
+from samestep.reporting.terminal import messages
+from samestep.run.checkpoints import write_tensors
+from samestep.run.files import replacing, writing
+from samestep.run.folder import RunFolder
+from samestep.task import InferenceNetwork
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3  # Of an output's largest value.
+
+
+def export(
+    run: str | os.PathLike[str],
+    /,
+    out: str | os.PathLike[str],
+    *,
+    weights: str | int = "best",
+    module: str | None = None,
+) -> Path:
+    """Write `out`: .safetensors with the task's own key names, or .onnx for inference.
+
+    module: export only this submodule, with the key names that it has by itself.
+    """
+    path, folder = absolute(Path(out)), RunFolder(absolute(Path(run))).require()
+    suffix = path.suffix.lower()
+    if suffix not in (".safetensors", ".onnx"):
+        raise InputError(f"Cannot tell the format of {out}. End its name in .safetensors or .onnx.")
+    if suffix == ".onnx" and module is not None:
+        raise InputError(
+            "--module goes with .safetensors. ONNX holds the task's inference network."
+        )
+    if path.is_relative_to(folder.checkpoints):
+        raise InputError(f"{out} is inside the run's checkpoints. Name a file elsewhere.")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with messages():
+        if suffix == ".onnx":
+            _to_onnx(folder, path, weights)
+        else:
+            _to_safetensors(folder, path, weights, module)
+    return path
+
+
+def _to_safetensors(folder: RunFolder, out: Path, weights: str | int, module: str | None) -> None:
+    checkpoint = find_checkpoint(folder, weights)
+    state = {key: value for key, value in checkpoint.weights().items() if isinstance(value, Tensor)}
+    if module is not None:
+        known = dict.fromkeys(key.partition(".")[0] for key in state if "." in key)
+        state = {
+            k.removeprefix(f"{module}."): v for k, v in state.items() if k.startswith(f"{module}.")
+        }
+        if not state:
+            raise InputError(
+                f"The task has no weights under {module!r}. Its modules: {', '.join(known)}."
+            )
+    with replacing(out) as staged:
+        write_tensors(state, staged, {"format": "pt", "step": str(checkpoint.progress["step"])})
+
+
+def _to_onnx(folder: RunFolder, out: Path, weights: str | int) -> None:
+    for library in ("onnx", "onnxscript", "onnxruntime"):
+        require(library, "onnx")
+    asked = saved_request(folder.path)
+    task = trained(asked, weights)
+    network = task.inference_network()
+    network.module.eval()
+    batch = torch.export.Dim.DYNAMIC
+    with warnings.catch_warnings(action="ignore"):
+        program: Any = torch.onnx.export(
+            network.module,
+            tuple(network.inputs.values()),
+            input_names=list(network.inputs),
+            output_names=list(network.outputs),
+            dynamic_shapes=tuple({0: batch} for _ in network.inputs),
+            dynamo=True,
+            verbose=False,
+        )
+    # Without the paths, which say nothing about the model and too much about its owner.
+    settings = {k: v for k, v in computed(asked.config).items() if not str(v).startswith(os.sep)}
+    program.model.metadata_props.update(
+        task=asked.target.name,
+        step=str(int(task.step)),
+        preprocessing=network.preprocessing,
+        settings=json.dumps(settings),
+    )
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    with replacing(out) as staged:
+        staged.write_bytes(program.model_proto.SerializeToString())
+        _compare_with_onnxruntime(network, staged)
+
+
+def _compare_with_onnxruntime(network: InferenceNetwork, path: Path) -> None:
+    with torch.no_grad():
+        expected = tensors_in(network.module(*network.inputs.values()))
+    runtime = require("onnxruntime", "onnx")
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feed = {entry.name: network.inputs[entry.name].numpy() for entry in session.get_inputs()}
+    for name, want, got in zip(network.outputs, expected, session.run(None, feed), strict=True):
+        want_array = want.double().numpy()
+        scale = np.abs(want_array[np.isfinite(want_array)]).max(initial=1e-6)
+        if not np.allclose(got, want_array, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
+            raise RunError(
+                f"The exported network's {name!r} is up to {np.abs(got - want_array).max():.3g} "
+                "off PyTorch's, so it was not written. Look for Python control flow or randomness "
+                "in it."
+            )
+    log.info("onnxruntime gives the same outputs as PyTorch.")

@@ -1,0 +1,137 @@
+"""`load`, `evaluate` and `predict`: using a trained run."""
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from samestep.api.config_file import absolute
+from samestep.api.resolution import Request, layers_of, saved_request
+from samestep.cluster.group import Group
+from samestep.data.reading import check_dataset
+from samestep.engine import choices as choosing
+from samestep.engine.evaluation import Evaluation, Evaluator
+from samestep.engine.predictions import write_predictions
+from samestep.engine.rehearsal import needs_plain_layout
+from samestep.engine.stepper import dataset_of
+from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
+from samestep.engine.workbench import choices_alone
+from samestep.errors import InputError, RunError
+from samestep.reporting.terminal import messages
+from samestep.task import Task, overrides
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+SPLITS = ("val", "test", "train")
+
+
+def load(run: PathLike, /, weights: str | int = "best", *, task: type[Task] | None = None) -> Any:
+    """The trained task, on the CPU and in eval mode.
+
+    weights: "best", "last" or a step. With `optimizer.ema`, they are the averaged ones.
+    task: its class, where that cannot be imported (it was defined in a notebook).
+    """
+    with messages():
+        return trained(saved_request(run, task=task), weights)
+
+
+def trained(asked: Request, weights: str | int) -> Task:
+    checkpoint = find_checkpoint(asked.folder, weights)
+    task = build(asked.target.kind, asked.config)
+    load_checkpoint_weights(task, checkpoint)
+    task.train(False)
+    return task
+
+
+def evaluate(
+    run: PathLike, /, *words: str, split: str = "val", weights: str | int = "best", **settings: Any
+) -> dict[str, float]:
+    """Score a run's weights on a split, and write the predictions into its predictions/ folder.
+
+    Settings hold for this call alone; `data=` names other data.
+    """
+    if split not in SPLITS:
+        raise InputError(f"There is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
+    with messages():
+        asked = saved_request(run, layers_of(words, settings))
+        task = trained(asked, weights)
+        if (dataset := dataset_of(task, split)) is None:
+            raise InputError(
+                f"This data has no {split!r} split. Choose another with --split, or other data "
+                "with data=."
+            )
+        evaluation = _run(asked, task, dataset, scored=True)
+        out = _predictions_folder(asked, weights) / task.prediction_name(split)
+        try:
+            if write_predictions(task, evaluation, out):
+                log.info(f"Wrote the predictions to {out}")
+        except RunError as error:  # Someone else's run, say. The scores are still worth having.
+            log.warning(str(error))
+        return evaluation.defined_scores
+
+
+def _predictions_folder(asked: Request, weights: str | int) -> Path:
+    """Other weights or settings get a subfolder, so that they never overwrite the run's own."""
+    parts = [] if weights == "best" else [f"weights-{weights}"]
+    if asked.digest != saved_request(asked.folder.path, task=asked.target.kind).digest:
+        parts.append(f"settings-{asked.digest}")
+    return asked.folder.predictions / "-".join(parts)
+
+
+def predict(
+    run: PathLike,
+    inputs: PathLike | Iterable[PathLike],
+    /,
+    *words: str,
+    out: PathLike | None = None,
+    weights: str | int = "best",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Run a trained model on files or folders, write the result to `out`, and return its rows.
+
+    If some files cannot be read, the rest are written, and an `InputError` then names them.
+    """
+    paths = [Path(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    missing = [f"{path}: there is no such file or folder" for path in paths if not path.exists()]
+    if len(missing) == len(paths):
+        raise InputError(
+            "Nothing to predict. " + ("; ".join(missing) or "Name a file or a folder") + "."
+        )
+    with messages():
+        asked = saved_request(run, layers_of(words, settings))
+        task = trained(asked, weights)
+        if not overrides(task, "predict"):
+            raise InputError(f"{type(task).__name__} needs a method predict(self, batch) for this.")
+        dataset = task.predict_dataset([path for path in paths if path.exists()])
+        check_dataset(dataset, "predict")
+        evaluation = _run(asked, task, dataset, scored=False)
+        written = out is not None and write_predictions(task, evaluation, absolute(Path(out)))
+        if written:
+            log.info(f"Wrote {len(evaluation.samples)} prediction(s) to {out}")
+    if unread := [*missing, *map(str, evaluation.unreadable)]:
+        rest = " The rest are written." if written else ""
+        raise InputError(
+            f"{len(unread)} input(s) could not be read.{rest}\n  " + "\n  ".join(unread)
+        )
+    return evaluation.rows
+
+
+def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
+    """With the choices of the training run, so that its scores come out again."""
+    choices = choices_alone(task, asked.folder.read_record().choices)
+    with choosing.applied(choices):
+        task.to(choices.device)
+        while True:
+            choosing.lay_out(task, choices.channels_last)
+            try:
+                evaluation = Evaluator(task, dataset, choices, Group(), scored).run()
+            except RuntimeError as error:
+                if not (choices.channels_last and needs_plain_layout(error)):
+                    raise
+                choices.channels_last = False
+            else:
+                assert evaluation is not None  # Nothing interrupts it.
+                return evaluation

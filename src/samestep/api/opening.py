@@ -1,0 +1,237 @@
+"""Creates a run folder, or checks that the request continues the run in it."""
+
+import logging
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import torch
+
+from samestep.api import targets
+from samestep.api.config_file import absolute, map_paths, plain, read_saved, to_yaml
+from samestep.api.parsing import explained, typed, validated
+from samestep.api.resolution import Request, computed, saved_request
+from samestep.data.order import steps_per_epoch
+from samestep.errors import InputError
+from samestep.optim.schedules import total_steps
+from samestep.randomness import derive, seed_host
+from samestep.reporting.terminal import FILE_ONLY
+from samestep.run import snapshot
+from samestep.run.files import write_text, writing
+from samestep.run.folder import Record, RunFolder, Summary
+from samestep.run.lock import Lock
+from samestep.settings import Config, flatten
+
+log = logging.getLogger(__name__)
+
+DEMO_DATA = "demo-data"
+
+_LENGTHS = ("steps", "epochs")
+
+
+def make_room(request: Request) -> None:
+    """`--fresh`: move the run aside, whole."""
+    folder = request.folder
+    if not folder.exists():
+        return
+    if (source := request.config.init_from) and source.is_relative_to(folder.path):
+        raise InputError(
+            "--fresh would move init_from away. Name another folder with run= instead."
+        )
+    needed = [path for path in flatten(request.config).values() if isinstance(path, Path)]
+    with Lock(folder.path):
+        aside = folder.move_aside([*needed, *filter(None, [request.target.file])])
+    log.info(f"The earlier run is now {aside}")
+
+
+def open_run(request: Request) -> tuple[Config, bool]:
+    """Returns the settings to train with, and whether the run is finished already."""
+    folder = request.folder
+    if not (folder.exists() and (folder.has_trained() or request.saved)):
+        return _create(request), False
+    config, extended = _continued(request, folder.read_record())
+    return config, folder.read_summary().status == "finished" and not extended
+
+
+def save_settings(request: Request, config: Config) -> None:
+    folder, summary = request.folder, request.folder.read_summary()
+    record = folder.read_record()
+    if folder.config.exists():  # The run may have been extended, or its data or source moved.
+        was, now = computed(_saved(request)), computed(config)
+        record.requested |= {key: value for key, value in now.items() if value != was.get(key)}
+    record.task = request.target.reference
+    folder.write_record(record)
+    if summary.status == "finished":  # First, or a kill could leave a longer run looking finished.
+        folder.write_summary(summary.model_copy(update={"status": "stopped"}))
+    remembered = config.replace(run=None, stop_after=None, time_limit=None)
+    write_text(folder.config, to_yaml(remembered, request.target.reference, inside=folder.path))
+
+
+def _create(request: Request) -> Config:
+    folder, target = request.folder, request.target
+    taken = (folder.config, folder.metrics, folder.checkpoints, folder.summary)
+    if not (folder.path / "run.json").exists() and any(path.exists() for path in taken):
+        raise InputError(
+            f"{folder.path} holds files that a run would overwrite. Name another folder with run=."
+        )
+    if folder.has_trained():
+        raise InputError(
+            f"{folder.config} is missing. Put it back, or name another folder with run=."
+        )
+    _write_demo_data(request)
+    config = resolved(request)
+    if target.file is not None and not target.file.is_relative_to(folder.code):
+        snapshot.take(target.file, target.root, folder.code)
+    asked, got = flatten(request.config), flatten(config)
+    replaced = {key: plain(value) for key, value in asked.items() if got.get(key) != value}
+    folder.write_record(
+        Record(task=target.reference, requested=computed(request.config) | replaced)
+    )
+    folder.write_summary(Summary())
+    folder.config.unlink(missing_ok=True)
+    save_settings(request, config)
+    return config
+
+
+def _write_demo_data(request: Request) -> None:
+    data = request.folder.path / DEMO_DATA
+    if getattr(request.config, "data", None) != data or data.exists():
+        return
+    log.info("Generating the demo's data.")
+    staged = data.with_name(f".{DEMO_DATA}.partial")
+    with writing(data):
+        try:
+            shutil.rmtree(staged, ignore_errors=True)
+            staged.mkdir()
+            seed_host(derive("demo"))
+            request.target.kind.write_demo_data(staged)
+            staged.rename(data)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def resolved(request: Request) -> Config:
+    """The settings after the task has looked at its data."""
+    kind = request.target.kind
+    source = _source(request.config.init_from)
+    seed_host(derive(request.config.seed, "dataset"))
+    try:
+        config = kind.resolve(request.config, source)
+    except pydantic.ValidationError as error:
+        raise explained(error, kind.Config) from error
+    if not isinstance(config, kind.Config):
+        raise InputError(f"{kind.__name__}.resolve must return the config: config.replace(...).")
+    return validated(kind.Config, map_paths(config, absolute))
+
+
+def _source(init_from: Path | None) -> Config | None:
+    if init_from is None:
+        return None
+    if not init_from.exists():
+        raise InputError(
+            f"init_from={init_from} does not exist. Name a run, a checkpoint or a file."
+        )
+    inside = [p.parent for p in init_from.parents[:2] if p.name == "checkpoints"]
+    for path in (init_from, *inside):
+        if RunFolder(path).exists():
+            try:
+                return saved_request(path).config
+            except InputError as error:
+                log.warning(f"Only the weights of {path} are used, not its settings. {error}")
+    return None
+
+
+def _saved(request: Request) -> Config:
+    kind = request.target.kind.Config
+    return validated(kind, typed(read_saved(request.folder), kind))
+
+
+def _continued(request: Request, record: Record) -> tuple[Config, bool]:
+    """The saved settings, with the request's for whatever may change; and whether it is longer."""
+    folder, new, kind = request.folder, request.config, request.target.kind.Config
+    if targets.name_of(record.task) != request.target.name:
+        raise _refusal(folder, [f"task: {record.task} → {request.target.reference}"])
+    old = _saved(request)
+    was, now, asked = computed(old), computed(new), record.requested
+    changed = [
+        key for key in now if now[key] != was.get(key) and now[key] != asked.get(key, was.get(key))
+    ]
+    old_values, new_values = flatten(old), flatten(new)
+    moved = [key for key in changed if _has_moved(key, old_values.get(key), new_values[key])]
+    longer = any(key in changed for key in _LENGTHS) and _extra_steps(old, new, record) >= 0
+    if refused := [k for k in changed if k not in moved and not (longer and k in _LENGTHS)]:
+        raise _refusal(folder, [f"{key}: {was.get(key)} → {now[key]}" for key in refused])
+    # A free setting that `resolve` chose stays, unless the request now asks for something else.
+    free = [
+        k
+        for k in new_values.keys() - now
+        if request.saved or plain(new_values[k]) != asked.get(k, ...)
+    ]
+    taken = [*moved, *(_LENGTHS if longer else ()), *free]
+    config = old.replace(**typed({key: new_values[key] for key in taken}, kind))
+    return config, longer and _extra_steps(old, new, record) > 0
+
+
+def _has_moved(key: str, old: Any, new: Any) -> bool:
+    """Data is compared by its content later on. Other weights are another run, though."""
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return all(isinstance(item, Path) for item in [*old, *new])
+    return (
+        isinstance(old, Path)
+        and isinstance(new, Path)
+        and not (key == "init_from" and old.exists())
+    )
+
+
+def _extra_steps(old: Config, new: Config, record: Record) -> int:
+    per_epoch = steps_per_epoch(record.samples or 0, old.batch_size)
+    return total_steps(new, per_epoch) - total_steps(old, per_epoch)
+
+
+def _refusal(folder: RunFolder, differences: list[str]) -> InputError:
+    return InputError(
+        f"{folder.path} was started with other settings:\n  " + "\n  ".join(differences) + "\n"
+        f"To train with the new ones, name another folder with run=; add init_from={folder.path} "
+        f"to start from these weights. `samestep train {folder.path}` continues it as it was."
+    )
+
+
+def describe_start(request: Request) -> None:
+    target, code = request.target, request.folder.code
+    versions = f"samestep {version('samestep')}, torch {torch.__version__}"
+    for line in (
+        shlex.join(sys.argv),
+        f"{versions}, Python {platform.python_version()}",
+        f"{platform.platform()}, host {platform.node()}",
+        f"git: {_git_state(target.file)}",
+    ):
+        log.info(line, extra=FILE_ONLY)
+    if target.file is None or not code.exists():
+        return
+    if target.file.is_relative_to(code):
+        log.info(f"Running the snapshot in {code}")
+    elif changed := snapshot.changed(target.file, target.root, code):
+        more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
+        log.warning(
+            f"The source has changed since the run began: {', '.join(changed[:8])}{more}. The new "
+            f"source is used; {code} has the old."
+        )
+
+
+def _git_state(file: Path | None) -> str:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=2", "--branch", "-uno"]
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        folder = file.parent if file else None
+        lines = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=10
+        ).stdout.splitlines()
+        edits = sum(not line.startswith("#") for line in lines)
+        return f"{lines[0].split()[-1]} on {lines[1].split()[-1]}, {edits} file(s) modified"
+    return "none"

@@ -1,0 +1,72 @@
+"""`submit`: a run, or a sweep, as a SLURM job."""
+
+import logging
+from typing import Any
+
+from samestep.api.config_file import to_yaml
+from samestep.api.opening import open_run
+from samestep.api.resolution import Request, TargetLike, layers_of, request
+from samestep.api.sweeps import Grid, expand
+from samestep.cluster import sbatch
+from samestep.errors import InputError
+from samestep.reporting.terminal import messages
+from samestep.run import snapshot
+from samestep.run.files import write_text
+from samestep.run.lock import Lock
+
+log = logging.getLogger(__name__)
+
+
+def submit(
+    target: TargetLike,
+    /,
+    *words: str,
+    sweep: Grid | None = None,
+    dry_run: bool = False,
+    **settings: Any,
+) -> str:
+    """Submit a job that requeues itself until the run is finished, and return its id.
+
+    sweep: a grid as for `samestep.sweep`, which becomes one job array.
+    dry_run: return the script instead, and write nothing.
+    """
+    with messages():
+        layers = layers_of(words, settings)
+        requests = expand(target, sweep, layers) if sweep else [request(target, layers)]
+        requests = [each.changed(run=each.folder.path) for each in requests]
+        first, config = requests[0], requests[0].config
+        if not first.target.importable:
+            raise InputError(
+                "A job must import its task. Move the class to the top level of a file."
+            )
+        if any(
+            (r.config.slurm, r.config.processes) != (config.slurm, config.processes)
+            for r in requests
+        ):
+            raise InputError(
+                "The tasks of a job array are alike, so slurm.* and processes cannot be swept."
+            )
+        tasks = config.slurm.gpus or (1 if config.processes == "auto" else config.processes)
+        runs = [each.folder.path for each in requests]
+        script = sbatch.script(config.slurm, first.target.name, runs, tasks)
+        if dry_run:
+            return script
+        for each in requests:
+            _prepare(each)
+        path = (runs[0].parent if len(runs) > 1 else runs[0]) / "job.sh"
+        write_text(path, script)
+        job = sbatch.send(path)
+        log.info(f"Submitted job {job}. `samestep runs {path.parent}` shows how far it is.")
+        return job
+
+
+def _prepare(asked: Request) -> None:
+    """Freeze the code and the settings. The data is first looked at by the job."""
+    folder, target = asked.folder, asked.target
+    with Lock(folder.path):
+        if folder.exists() and folder.has_trained():
+            open_run(asked)  # Refuses other settings now, not after hours in the queue.
+        assert target.file is not None
+        if not target.file.is_relative_to(folder.code):
+            snapshot.take(target.file, target.root, folder.code)
+        write_text(folder.path / sbatch.SETTINGS_FILE, to_yaml(asked.config, target.reference))

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+from typing import Literal
+
+Level = Literal["ok", "warning", "fault"]
+Verdict = tuple[Level, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one examination. Unless it is "ok", `message` names the cause and the fix."""
+
+    name: str
+    level: Level
+    message: str
+
+
+def some(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,276 @@
+"""The commands. Each reads its arguments, calls the function of the same name, and prints."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import samestep
+from samestep.errors import InputError
+from samestep.processes import STOPPED, signals
+
+Target = Annotated[
+    str,
+    typer.Argument(help="A recipe, file.py:Class, module:Class, a YAML file or a run folder."),
+]
+Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings; `samestep config` lists them."),
+]
+Weights = Annotated[str, typer.Option(help="best, last or a step.")]
+Sweep = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=A,B", help="Train every combination of these values. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_SETTING = re.compile(r"[A-Za-z_][\w.-]*=.*", re.DOTALL)
+
+
+def _new_application(text: str) -> typer.Typer:
+    return typer.Typer(
+        help=text,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+app = _new_application(
+    "Train PyTorch models, and resume them bit for bit. Start with: samestep demo\n\n"
+    "The recipes are audio, audio.classify, mri, video, video.classify, hand and grounding. "
+    "`samestep RECIPE --help` lists a recipe's own commands."
+)
+
+
+def application(arguments: list[str]) -> typer.Typer:
+    """The engine's commands, or for `samestep TARGET NAME` those of that task."""
+    names = [command.name or command.callback.__name__ for command in app.registered_commands]  # type: ignore[union-attr]
+    if not arguments or arguments[0] in names or arguments[0].startswith("-"):
+        return app
+    from importlib.metadata import entry_points
+
+    name = arguments[0]
+    if ":" not in name and name not in entry_points(group="samestep.tasks").names:
+        return app  # Which says that there is no such command.
+    from samestep.api.targets import find
+    from samestep.reporting.terminal import messages
+
+    if not (commands := find(name).kind.commands):
+        raise InputError(f"{name} has no commands of its own. Try: samestep train {name}")
+    outer, own = _new_application(""), _new_application(f"The commands of {name}.")
+    for command, function in commands.items():
+        own.command(command)(messages()(function))
+    outer.add_typer(own, name=name)
+    return outer
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(samestep.__version__)  # type: ignore[attr-defined]
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    recipe: Annotated[str, typer.Argument(help="A recipe.")] = "audio", settings: Settings = None
+) -> None:
+    """Train on generated data: no download, no GPU."""
+    words = settings or []
+    if _SETTING.fullmatch(recipe):
+        recipe, words = "audio", [recipe, *words]
+    with signals.listening(owns_process=True):
+        result = samestep.demo(recipe, *words)
+    _show([result])
+    run = _quoted(result.run)
+    _say(
+        "\nTry next:\n"
+        f"  samestep evaluate {run}\n"
+        f"  samestep export {run} --out model.safetensors\n"
+        f"  samestep train {recipe} data=YOUR_DATA preset=small\n"
+        f"or open {run}/report.html in a browser."
+    )
+
+
+@app.command()
+def train(
+    target: Target,
+    settings: Settings = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Move the old run aside first.")] = False,
+    sweep: Sweep = None,
+) -> None:
+    """Start a run, or continue it."""
+    with signals.listening(owns_process=True):
+        if sweep:
+            from samestep.api.sweeps import grid_of
+
+            results = samestep.sweep(target, grid_of(sweep), *settings or [], fresh=fresh)
+        else:
+            results = [samestep.train(target, *settings or [], fresh=fresh)]
+    _show(results)
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    settings: Settings = None,
+    split: Annotated[str, typer.Option(help="val, test or train.")] = "val",
+    weights: Weights = "best",
+    as_json: Json = False,
+) -> None:
+    """Score a run, and write its predictions."""
+    from samestep.reporting.terminal import describe_scores
+
+    scores = samestep.evaluate(run, *settings or [], split=split, weights=weights)
+    print(json.dumps(scores) if as_json else "\n".join(describe_scores(scores)))
+
+
+@app.command()
+def predict(
+    run: Run,
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT... [KEY=VALUE]...", help="Files or folders.")
+    ],
+    out: Annotated[Path, typer.Option(help="Where to write the predictions.")],
+    weights: Weights = "best",
+) -> None:
+    """Run a trained model on new files."""
+    words = [word for word in inputs if _SETTING.fullmatch(word) and not os.path.exists(word)]
+    paths = [word for word in inputs if word not in words]
+    samestep.predict(run, paths, *words, out=out, weights=weights)
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file.")],
+    weights: Weights = "best",
+    module: Annotated[str | None, typer.Option(help="Only this submodule.")] = None,
+) -> None:
+    """Write a run's weights, or its inference network."""
+    print(samestep.export(run, out, weights=weights, module=module))
+
+
+@app.command()
+def check(
+    target: Target,
+    settings: Settings = None,
+    overfit: Annotated[
+        int | None, typer.Option(metavar="STEPS", min=1, help="Only try to overfit one batch.")
+    ] = None,
+) -> None:
+    """Find a task's faults before a long job."""
+    findings = samestep.check(target, *settings or [], overfit=overfit)
+    for finding in findings:
+        print(f"{finding.level:8}{finding.name}: {finding.message}")
+    if faults := [finding.name for finding in findings if finding.level == "fault"]:
+        raise InputError(f"The check found faults: {', '.join(faults)}.")
+
+
+@app.command()
+def replay(
+    run: Run,
+    step: Annotated[int, typer.Option(help="The step, from 1.")],
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Rebuild a step's batch, and find where a skipped step went wrong."""
+    found = samestep.replay(run, step, *settings or [])
+    if as_json:
+        print(json.dumps({key: value for key, value in vars(found).items() if key != "batch"}))
+        return
+    for index, source in zip(found.indices, found.sources, strict=True):
+        print(index, source or "")
+    if found.diagnosis:
+        print(found.diagnosis)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
+    out: Annotated[Path | None, typer.Option(help="The HTML file to write.")] = None,
+) -> None:
+    """Write one HTML report of one run or several."""
+    print(samestep.report(*runs, out=out))
+
+
+@app.command()
+def runs(
+    folder: Annotated[Path, typer.Argument(help="Where to look.")] = Path("runs"),
+    as_json: Json = False,
+) -> None:
+    """Print a table of runs."""
+    from samestep.reporting.table import print_runs
+
+    rows = samestep.runs(folder)
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        print_runs(rows)
+
+
+@app.command()
+def config(target: Target, settings: Settings = None) -> None:
+    """Print the settings, as commented YAML that `train` takes."""
+    from samestep.api.config_file import to_yaml
+    from samestep.api.resolution import layers_of, request
+
+    asked = request(target, layers_of(settings or [], {}), complete=False)
+    print(to_yaml(asked.config, asked.target.reference), end="")
+
+
+@app.command()
+def submit(
+    target: Target,
+    settings: Settings = None,
+    sweep: Sweep = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the script.")] = False,
+) -> None:
+    """Submit a SLURM job that requeues itself until the run is finished."""
+    from samestep.api.sweeps import grid_of
+
+    grid = grid_of(sweep or [])
+    print(samestep.submit(target, *settings or [], sweep=grid, dry_run=dry_run).rstrip())
+
+
+def _show(results: list[Any]) -> None:
+    """Print how the runs ended, and exit unless all are finished."""
+    from samestep.reporting.terminal import describe_scores
+
+    for result in results:
+        _say(f"{_quoted(result.run)}: {result.status} at step {result.step}")
+        for line in describe_scores(result.metrics):
+            _say(f"  {line}")
+    statuses = {result.status for result in results}
+    if statuses != {"finished"}:
+        raise typer.Exit(STOPPED if "stopped" in statuses else 1)
+
+
+def _say(text: str) -> None:
+    from samestep.cluster.rendezvous import is_main_process
+
+    if is_main_process():
+        print(text, file=sys.stdout, flush=True)
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(
+        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    )

@@ -1,0 +1,1 @@
+"""Several processes: finding each other, working together, and ending together."""

@@ -1,0 +1,73 @@
+"""BatchNorm with the statistics of all processes, on any device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from samestep.cluster.group import Group
+
+
+class SharedBatchNorm(TorchFunctionMode):
+    """Inside this block, `F.batch_norm` in training mode takes global statistics.
+
+    Swapping modules for `SyncBatchNorm` would fail on the CPU, and lose what subclasses add.
+    """
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.batch_norm and kwargs["training"]:
+            return _batch_norm(self._group, *args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.sum(tensor.clone())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return ctx.group.sum(gradient.clone(memory_format=torch.contiguous_format)), None
+
+
+def _batch_norm(
+    group: Group,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """x: (samples, channels, ...)."""
+    values = x.to(torch.promote_types(x.dtype, torch.float32))
+    local = torch.var_mean(values, [0, *range(2, x.ndim)], correction=0)
+    # In float64, where the mean of squares minus the squared mean loses nothing that matters.
+    var, mean = (statistic.double() for statistic in local)
+    moments = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // x.shape[1])
+    count, total, squares = _Sum.apply(moments, group)
+    mean = total / count
+    var = (squares / count - mean**2).clamp_min(0)
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((var * count / (count - 1)).to(running_var.dtype), momentum)
+
+    def per_channel(vector: Tensor) -> Tensor:
+        return vector.to(values.dtype).view(-1, *[1] * (x.ndim - 2))
+
+    scale = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
+    normalised = (values - per_channel(mean)) * per_channel(scale)
+    return (normalised if bias is None else normalised + per_channel(bias)).to(x.dtype)

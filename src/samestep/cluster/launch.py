@@ -1,0 +1,125 @@
+"""Starts the processes of one machine through PyTorch's elastic multiprocessing."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from samestep.cluster import outcome
+from samestep.cluster.rendezvous import host_store
+from samestep.errors import InputError, RunError
+from samestep.processes import STOP_SIGNALS, signals, stop_signals_blocked, usable_cores
+
+_ECHO_SECONDS = 5.0  # How long to wait for the cause, when only its echoes have been seen.
+
+
+def launch(arguments: Sequence[str], count: int) -> None:
+    """Run `python *arguments` `count` times as one job, and raise the first error in it."""
+    if sys.platform == "win32":
+        raise InputError("Several processes are not supported on Windows. Set processes=1.")
+    store = host_store("127.0.0.1")
+    with tempfile.TemporaryDirectory(prefix="samestep-") as scratch, _quiet_elastic():
+        notes = [Path(scratch, f"outcome-{rank}") for rank in range(count)]
+        environments = {
+            rank: _environment(rank, count, store.port) | {outcome.VARIABLE: str(note)}
+            for rank, note in enumerate(notes)
+        }
+        with stop_signals_blocked(), _own_signal_handlers():
+            job: Any = start_processes(
+                "samestep",
+                sys.executable,
+                dict.fromkeys(environments, tuple(arguments)),
+                environments,
+                DefaultLogsSpecs(log_dir=scratch),
+            )
+        try:
+            signals.training = True
+            _supervise([job.subprocess_handlers[rank].proc for rank in range(count)], notes)
+        finally:
+            # SIGKILL: the others may be busy or frozen, and what they had saved is safe.
+            job.close(signal.SIGKILL)
+
+
+def _environment(rank: int, count: int, port: int) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // count)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+    }
+
+
+def _supervise(processes: list[Any], notes: list[Path]) -> None:
+    forwarded: set[str] = set()
+    first_echo = None
+    while True:
+        for name in signals.received - forwarded:
+            forwarded.add(name)
+            # Ctrl-C goes on as SIGTERM, so that no process mistakes it for a second one.
+            for process in processes:
+                process.send_signal(signal.Signals["SIGTERM" if name == "SIGINT" else name])
+        codes = [process.poll() for process in processes]
+        endings = [outcome.read(note) for note in notes]
+        for rank, (code, ending) in enumerate(zip(codes, endings, strict=True)):
+            _raise_failure(rank, code, ending)
+        if echoes := [ending for ending in endings if ending and ending.kind == "echo"]:
+            first_echo = first_echo or time.monotonic()
+            if None not in codes or time.monotonic() - first_echo > _ECHO_SECONDS:
+                raise RunError(echoes[0].text)
+        elif None not in codes:
+            signals.received.update(*(ending.text.split() for ending in endings if ending))
+            return
+        time.sleep(0.05)
+
+
+def _raise_failure(rank: int, code: int | None, ending: outcome.Outcome | None) -> None:
+    if ending is None and code is not None:
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        hint = " If memory ran out, lower microbatch." if code == -signal.SIGKILL else ""
+        raise RunError(f"Process {rank} {how}. The same command continues the run.{hint}")
+    match ending:
+        case ("input", text):
+            raise InputError(text)
+        case ("run", text):
+            raise RunError(text)
+        case ("crash", text):
+            raise RunError(f"Process {rank} failed:\n{text}")
+
+
+@contextmanager
+def _own_signal_handlers() -> Iterator[None]:
+    """Elastic's handlers would give the processes 30 seconds to save, and then kill them."""
+    numbers = {*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT}
+    ours = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in ours.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+@contextmanager
+def _quiet_elastic() -> Iterator[None]:
+    logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+    previous, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = previous

@@ -1,0 +1,106 @@
+"""Ends a job in which one process has died or stopped answering, and names that process."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from samestep.cluster.group import Group
+from samestep.cluster.outcome import abort
+
+_PULSE_SECONDS = 1.0
+_GRACE_SECONDS = 3.0  # For a process that is failing by itself to show its own error first.
+
+
+class _Pulse(NamedTuple):
+    host: str
+    beat: int
+    ticks: int
+    exchanges: int
+    patient: bool
+
+
+class Watchdog:
+    """Each process publishes a pulse in the store, and judges everyone's.
+
+    A pulse that stands still is a frozen process. If all pulses beat but no work gets done, the
+    process that has entered the fewest collectives is the one that the others are waiting for.
+    """
+
+    def __init__(self, store: dist.Store, group: Group, timeout: float) -> None:
+        self._store, self._group, self._timeout = store, group, timeout
+        self._keys = [f"pulse/{rank}" for rank in range(group.size)]
+        self._pulses = [_Pulse("?", 0, 0, 0, False)] * group.size
+        self._done = threading.Event()
+        self._peer_failed = False
+        # Counted in the judge's own rounds, so that a job suspended as a whole is not condemned.
+        self._round = self._heard = self._worked = 0
+        self._beaten = [0] * group.size
+
+    def __enter__(self) -> "Watchdog":
+        self._publish(0)
+        # Two threads, because a call to the store blocks for as long as its host is frozen.
+        for target in (self._listen, self._judge):
+            threading.Thread(target=target, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, error_type: Any, *_error: Any) -> None:
+        self._done.set()
+        if error_type is not None:
+            with suppress(dist.DistError):
+                self._store.set("failed", "")
+
+    def _publish(self, beat: int) -> None:
+        group = self._group
+        pulse = _Pulse(socket.gethostname(), beat, group.ticks, group.exchanges, group.patience > 0)
+        self._store.set(self._keys[group.rank], json.dumps(pulse))
+
+    def _listen(self) -> None:
+        beat = 0
+        with suppress(dist.DistError):
+            while not self._done.wait(_PULSE_SECONDS) and not self._store.check(["failed"]):
+                self._publish(beat := beat + 1)
+                if self._store.check(self._keys):
+                    self._hear([_Pulse(*json.loads(p)) for p in self._store.multi_get(self._keys)])
+        self._peer_failed = True
+
+    def _hear(self, pulses: list[_Pulse]) -> None:
+        for rank, (old, new) in enumerate(zip(self._pulses, pulses, strict=True)):
+            if new.beat != old.beat:
+                self._beaten[rank] = self._round
+            if new.ticks != old.ticks or new.patient:
+                self._worked = self._round
+        self._pulses, self._heard = pulses, self._round
+
+    def _judge(self) -> None:
+        while not self._done.wait(_PULSE_SECONDS):
+            self._round += 1
+            if self._peer_failed and not self._done.wait(_GRACE_SECONDS):
+                abort("Another process of the job has ended; see its error.", echo=True)
+            if stuck := self._stuck():
+                names = ", ".join(f"{rank} on {self._pulses[rank].host}" for rank in stuck)
+                if not self._group.is_main:
+                    time.sleep(_GRACE_SECONDS)  # Let the main process say it, if it can.
+                abort(
+                    f"Process {names} has not answered for {self._timeout:.0f} s, so the job ends. "
+                    "The same command continues it. If a step can take that long, raise "
+                    "faults.timeout."
+                )
+
+    def _stuck(self) -> list[int]:
+        def silent(since: int, slack: int = 2) -> bool:
+            return (self._round - since - slack) * _PULSE_SECONDS > self._timeout
+
+        if silent(self._heard, slack=1):
+            return [0]  # The store lives beside it.
+        if frozen := [rank for rank, since in enumerate(self._beaten) if silent(since)]:
+            return frozen
+        # With more slack, since work stops a little before a freezing process's last pulse.
+        if silent(self._worked, slack=4):
+            fewest = min(pulse.exchanges for pulse in self._pulses)
+            return [rank for rank, pulse in enumerate(self._pulses) if pulse.exchanges == fewest]
+        return []

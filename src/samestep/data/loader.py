@@ -1,0 +1,93 @@
+"""Runs a reader ahead of the training, in worker processes or in this one."""
+
+import copy
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from samestep.data.reading import Collate, Load
+from samestep.processes import die_with_parent, stop_signals_blocked
+from samestep.task import Task, overrides
+
+
+def collate_of(task: Task) -> Collate:
+    """The task's `collate`, in a form that does not carry the model into spawned workers."""
+    if not overrides(task, "collate"):
+        return default_collate
+    if _start_method() == "fork":
+        return task.collate
+    shell = copy.copy(task)
+    vars(shell).update(_modules={}, _parameters={}, _buffers={})
+    return shell.collate
+
+
+def _start_method() -> str:
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def load(
+    reader: Callable[[int], Load], jobs: Sequence[int], workers: int, pin: bool
+) -> Generator[Load, None, None]:
+    """Yield `reader(job)` for each job, in order. Closing the generator ends the workers."""
+    if workers == 0 or not jobs:
+        for job in jobs:
+            yield _on_one_thread(reader, job)
+        return
+    loader = DataLoader(
+        _Jobs(reader),
+        batch_size=None,
+        sampler=jobs,
+        num_workers=min(workers, len(jobs)),
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        worker_init_fn=partial(_start_worker, os.getpid()),
+        generator=torch.Generator(),
+    )
+    # Workers inherit the block, so they outlive a signal to the group and feed the last step.
+    with stop_signals_blocked():
+        iterator: Any = iter(loader)
+    try:
+        yield from iterator
+    finally:
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            if worker.is_alive():  # Stuck in a read, and deaf to the loader's SIGTERM.
+                worker.kill()
+                worker.join()
+
+
+def _on_one_thread(reader: Callable[[int], Load], job: int) -> Load:
+    """Read as a worker would: a large sum rounds differently on several threads."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return reader(job)
+    torch.set_num_threads(1)
+    try:
+        return reader(job)
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Jobs(Dataset):
+    def __init__(self, reader: Callable[[int], Load]) -> None:
+        self._reader = reader
+
+    def __getitem__(self, job: int) -> Load:
+        return self._reader(job)
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+def _start_worker(parent: int, _worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # For Windows, which cannot block signals.
+    if _start_method() != "forkserver":  # There the parent is the server, which ends with us.
+        die_with_parent(parent)

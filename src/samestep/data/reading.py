@@ -1,0 +1,144 @@
+"""Reads the samples of one batch and collates them. This is what runs in a data worker."""
+
+import bdb
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from samestep.data.order import Order, Span, source_of, split
+from samestep.data.seeding import Seeder
+from samestep.errors import InputError
+from samestep.randomness import GOLDEN, derive, seed_host
+
+Collate = Callable[[list[Any]], Any]
+
+_ATTEMPTS = 200  # Replacements tried for one place in a batch.
+
+
+class Unreadable(NamedTuple):
+    sample: int
+    source: str | None
+    cause: str
+    trace: str
+
+    def __str__(self) -> str:
+        return f"sample {self.sample}{f' ({self.source})' if self.source else ''}: {self.cause}"
+
+
+class Load(NamedTuple):
+    """One process's part of a batch. `indices` are those read, in order over `microbatches`."""
+
+    microbatches: list[Any]
+    sizes: list[int]
+    indices: list[int]
+    unreadable: list[Unreadable]
+
+
+def check_dataset(dataset: Any, split_name: str) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise InputError(
+            f"The {split_name} data is an IterableDataset. A stream cannot be entered at a given "
+            "step, so it could not resume exactly. Return a dataset with __len__ and __getitem__."
+        )
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"dataset({split_name!r}) returned a {type(dataset).__name__}. Return a map-style "
+            "dataset, with __len__ and __getitem__; samestep makes the batches."
+        )
+
+
+class SampleReader:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self._seed = dataset, Seeder(dataset)
+
+    def sample(self, index: int, key: int) -> Any:
+        """The sample with the randomness of `key`, or an `Unreadable` that says why not."""
+        self._seed(key)
+        try:
+            return self.dataset[index]
+        except (MemoryError, ImportError, bdb.BdbQuit):
+            raise  # Not this sample's fault.
+        except Exception as error:
+            return Unreadable(
+                index, source_of(self.dataset, index), _cause(error), traceback.format_exc()
+            )
+
+
+class _Reader(SampleReader):
+    def __init__(self, dataset: Any, collate: Collate) -> None:
+        super().__init__(dataset)
+        self._collate = collate
+
+    def _load(
+        self, read: list[tuple[int, Any]], spans: list[Span], bad: list[Unreadable], key: int
+    ) -> Load:
+        batches, first = [], spans[0][0] if spans else 0
+        for start, stop in spans:
+            seed_host(derive(key, "collate", start))
+            batches.append(self._collate([row[1] for row in read[start - first : stop - first]]))
+        return Load(batches, [stop - start for start, stop in spans], [row[0] for row in read], bad)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} (raised at {Path(frame.filename).name}:{frame.lineno})"
+
+
+class TrainingReader(_Reader):
+    """Called with a step, reads the `spans` of its batch. Unreadable samples are replaced."""
+
+    def __init__(
+        self, dataset: Any, collate: Collate, order: Order, spans: list[Span], tolerated: int
+    ) -> None:
+        super().__init__(dataset, collate)
+        self._order, self._spans = order, spans
+        self._attempts = _ATTEMPTS if tolerated else 1
+
+    def __call__(self, step: int) -> Load:
+        indices = self._order.indices(step)
+        step_key = derive(self._order.seed, "sample", step)
+        read, bad = [], []
+        for row in range(self._spans[0][0], self._spans[-1][1]):
+            index, key = indices[row], (step_key + row * GOLDEN) % 2**63
+            for attempt in range(self._attempts):
+                if not isinstance(sample := self.sample(index, key), Unreadable):
+                    break
+                bad.append(sample)
+                index = self._order.replacement(step, row, attempt)
+            else:
+                return Load([], [], [], bad)
+            read.append((index, sample))
+        return self._load(read, self._spans, bad, step_key)
+
+
+class EvaluationReader(_Reader):
+    """Called with a batch's number, reads that batch. Unreadable samples are left out.
+
+    The batches do not depend on the number of processes, so neither do the scores.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Collate,
+        indices: Sequence[int],
+        batch_size: int,
+        microbatch: int | None,
+        seed: int,
+    ) -> None:
+        super().__init__(dataset, collate)
+        self._indices, self._batch_size, self._key = indices, batch_size, derive(seed, "evaluation")
+        self._microbatch = microbatch or batch_size
+
+    def __call__(self, number: int) -> Load:
+        indices = self._indices[number * self._batch_size : (number + 1) * self._batch_size]
+        samples = [(index, self.sample(index, derive(self._key, index))) for index in indices]
+        bad = [sample for _, sample in samples if isinstance(sample, Unreadable)]
+        read = [row for row in samples if not isinstance(row[1], Unreadable)]
+        spans = split((0, len(read)), -(-len(read) // self._microbatch))
+        return self._load(read, spans, bad, derive(self._key, number))

@@ -1,0 +1,155 @@
+"""Tells, on any device, why a step could not be replayed as a CUDA graph.
+
+A graph repeats the operations of one step with the same shapes and host values. So two different
+steps must dispatch the very same operations, read nothing back, and leave Python's state alone.
+"""
+
+import traceback
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from samestep.engine.state import State
+from samestep.engine.step import Step
+
+_READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "_pack_padded_sequence"}
+_DATA_SHAPED = {
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_COPIES_TO_HOST = {Tensor.tolist, Tensor.numpy, Tensor.cpu}
+_FROM_HOST = {torch.tensor, torch.as_tensor}
+_NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+def obstacle(step: Step, state: State, steps: Sequence[tuple[int, list[Any]]]) -> str | None:
+    """Takes the given (number, microbatches) for real, and returns the first obstacle seen."""
+    if not state.updater.built_in:
+        return "the task's own optimiser may keep state on the host"
+    for leaf in tree_leaves(steps[0][1]):
+        if not (leaf is None or isinstance(leaf, Tensor | str | Path)):
+            return f"the batch holds a {type(leaf).__name__}, which a graph would never renew"
+    traces = []
+    for number, batches in steps:
+        step.prepare(number)
+        attributes = python_state(state.task)
+        with _Operations() as operations, _Calls(operations), step.seeds.watching() as draws:
+            step.run(batches)
+        if operations.problem:
+            return operations.problem
+        if changed := changed_attributes(attributes, python_state(state.task)):
+            return f"the step changes the Python attribute {changed[0]}; keep it in a buffer"
+        if any(draws):
+            return (
+                "the step draws from Python's or NumPy's generator; use torch's, or augment's rng"
+            )
+        traces.append(operations.trace)
+    for first, second in zip_longest(*traces, fillvalue=("nothing", (), "the step's end")):
+        if first[:2] != second[:2]:
+            return (
+                f"two steps differ at {first[2]}: one runs {first[0]}{first[1]}, the next "
+                f"{second[0]}{second[1]}; keep shapes fixed and branch with torch.where"
+            )
+    return None
+
+
+def python_state(model: nn.Module) -> dict[str, Any]:
+    """The plain attributes of every module, as far as a change in them can be seen cheaply."""
+    found: dict[str, Any] = {}
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name in _MODULE_ATTRIBUTES:
+                continue
+            path = f"{prefix}.{name}".lstrip(".")
+            if isinstance(value, int | float | str):
+                found[path] = repr(value)
+            elif isinstance(value, list | dict | set):
+                found[path] = len(value)
+    return found
+
+
+_MODULE_ATTRIBUTES = set(vars(nn.Module()))
+
+
+def changed_attributes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name in before if before[name] != after.get(name)]
+
+
+def _place() -> str:
+    """The innermost line of the task's own code."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_code.co_filename.startswith(_NOT_THE_TASK):
+            return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return "an unknown place"
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(value.shape)
+    return repr(value) if isinstance(value, int | float) else type(value).__name__
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trace: list[tuple[str, tuple[Any, ...], str]] = []
+        self.problem: str | None = None
+        self.excused = False
+
+    def report(self, what: str) -> None:
+        if not self.excused:
+            self.problem = self.problem or f"{_place()} {what}"
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name in _READS:
+            self.report("reads a tensor's value on the host, as item() or `if tensor` does")
+        elif name in _DATA_SHAPED or (name in _INDEXING and any(map(_is_mask, args[1]))):
+            self.report(
+                "makes a tensor whose shape depends on the data; multiply by a mask instead"
+            )
+        elif name == "lift_fresh" and args[0].ndim:
+            self.report("makes a tensor from host values; keep it in a buffer")
+        self.trace.append((name, tuple(map(_describe, tree_leaves((args, kwargs)))), _place()))
+        return func(*args, **(kwargs or {}))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+class _Calls(TorchFunctionMode):
+    """Sees the transfers that, on a CPU, never reach the dispatcher."""
+
+    def __init__(self, operations: _Operations) -> None:
+        super().__init__()
+        self._operations = operations
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _COPIES_TO_HOST:
+            self._operations.report("copies a tensor to the host")
+        to_device = func is Tensor.new_tensor or (func in _FROM_HOST and "device" in kwargs)
+        if to_device and not isinstance(args[-1], Tensor):
+            self._operations.report("makes a tensor from host values; use torch.full or a buffer")
+        # Given the number of classes, one_hot reads its input only on a CPU, to check it.
+        self._operations.excused = func is F.one_hot and len(args) + len(kwargs) > 1
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._operations.excused = False

@@ -1,0 +1,221 @@
+"""Runs a task over a dataset so that each sample counts once, on any number of processes."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import Subset
+
+from samestep.cluster.group import Group
+from samestep.data.loader import collate_of, load
+from samestep.data.reading import EvaluationReader, Load, Unreadable
+from samestep.engine.batches import Joiner, to_device
+from samestep.engine.choices import Choices
+from samestep.engine.losses import read_loss, weighted_means
+from samestep.engine.memory import is_out_of_memory
+from samestep.errors import InputError
+from samestep.randomness import derive, seed_all
+from samestep.task import Task, overrides
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluation:
+    """Only the main process has the rows and the samples."""
+
+    scores: dict[str, float]
+    rows: dict[str, Any]
+    samples: Subset
+    unreadable: list[Unreadable]
+
+    @property
+    def defined_scores(self) -> dict[str, float]:
+        return {name: value for name, value in self.scores.items() if math.isfinite(value)}
+
+
+class _Part(NamedTuple):
+    number: int
+    indices: list[int]
+    unreadable: list[Unreadable]
+    rows: list[dict[str, Any]]
+    losses: list[tuple[float, dict[str, float]]]
+
+
+class Evaluator:
+    """The task must be in eval mode. With `scored` false, it only predicts."""
+
+    def __init__(
+        self, task: Task, dataset: Any, choices: Choices, group: Group, scored: bool = True
+    ) -> None:
+        self._task, self._choices, self._group, self._scored = task, choices, group, scored
+        self.dataset = dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
+        self._batch_size = task.config.evaluate.batch_size or task.config.batch_size
+        self._microbatch = choices.microbatch or self._batch_size
+        self._predicts = overrides(task, "predict")
+        self._computes_loss = scored and task.validation_loss
+        self._named: set[int] = set()
+        if len(self.dataset) == 0:
+            raise InputError(
+                "There are no samples to evaluate. Without any, dataset() returns None."
+            )
+
+    def rehearse(self) -> None:
+        """One small batch, so that a broken `predict` does not wait for the first validation."""
+        self._own_parts(range(min(len(self.dataset), self._batch_size)), [0], lambda: False)
+
+    def run(
+        self, most: int | None = None, interrupted: Callable[[], bool] = lambda: False
+    ) -> Evaluation | None:
+        """Evaluate all samples, or `most` evenly spaced ones. None if it was `interrupted`."""
+        indices: Sequence[int] = range(len(self.dataset))
+        if most is not None and most < len(indices):
+            indices = [i * len(indices) // most for i in range(most)]
+        numbers = range(
+            self._group.rank, math.ceil(len(indices) / self._batch_size), self._group.size
+        )
+        parts = self._own_parts(indices, numbers, interrupted)
+        if self._group.any(len(parts) < len(numbers))[0]:
+            return None
+        parts = sorted(
+            (p for own in self._group.collect(parts) for p in own), key=lambda p: p.number
+        )
+        result = Evaluation(
+            scores={},
+            rows=_join([rows for part in parts for rows in part.rows]),
+            samples=Subset(self.dataset, [index for part in parts for index in part.indices]),
+            unreadable=[sample for part in parts for sample in part.unreadable],
+        )
+        if self._scored:
+            result.scores = self._group.from_main(lambda: self._score(result, parts))
+        return result
+
+    def _own_parts(
+        self, indices: Sequence[int], numbers: Sequence[int], interrupted: Callable[[], bool]
+    ) -> list[_Part]:
+        task, choices = self._task, self._choices
+        parts: list[_Part] = []
+        while True:
+            reader = EvaluationReader(
+                self.dataset,
+                collate_of(task),
+                indices,
+                self._batch_size,
+                self._microbatch,
+                task.config.seed,
+            )
+            left = numbers[len(parts) :]
+            try:
+                with closing(
+                    load(reader, left, choices.workers, choices.device.type == "cuda")
+                ) as loads:
+                    for number, loaded in zip(left, loads, strict=True):
+                        if interrupted():
+                            break
+                        parts.append(self._evaluate(number, loaded))
+                return parts
+            except Exception as error:
+                if not is_out_of_memory(error) or self._microbatch == 1:
+                    raise
+            self._microbatch = -(-self._microbatch // 2)
+            log.warning(f"Out of memory; evaluating {self._microbatch} samples at a time.")
+
+    @torch.no_grad()
+    def _evaluate(self, number: int, loaded: Load) -> _Part:
+        self._group.tick()
+        seed_all(derive(self._task.config.seed, "predict", number), self._choices.device)
+        batches = to_device(loaded.microbatches, self._choices.device)
+        with self._choices.autocast():
+            losses = self._losses(batches, loaded.sizes) if self._computes_loss and batches else []
+            predicted = zip(batches, loaded.sizes, strict=True) if self._predicts else ()
+            rows = [_checked_rows(self._task.predict(batch), size) for batch, size in predicted]
+        return _Part(number, loaded.indices, loaded.unreadable, rows, losses)
+
+    def _losses(self, batches: list[Any], sizes: list[int]) -> list[tuple[float, dict[str, float]]]:
+        task = self._task
+        try:
+            if task.whole_batch_loss:
+                joiner = Joiner(Group(), sizes, [sum(sizes)])
+                output = joiner.outputs([task(batch) for batch in batches], strict=True)
+                losses = [(sum(sizes), read_loss(task.loss(output, joiner.batch(batches))))]
+            else:
+                losses = [
+                    (n, read_loss(task.loss(task(b), b)))
+                    for b, n in zip(batches, sizes, strict=True)
+                ]
+        except Exception as error:
+            if not self._predicts or is_out_of_memory(error):
+                raise
+            # Unlabelled data, or a model that returns its losses only in training mode.
+            log.warning(
+                f"No loss is reported for this data, since computing it raised "
+                f"{type(error).__name__}: {error}. validation_loss = False in the task skips it."
+            )
+            self._computes_loss = False
+            return []
+        return [
+            (
+                float(size if loss.weight is None else loss.weight),
+                {k: float(v) for k, v in loss.figures.items()},
+            )
+            for size, loss in losses
+        ]
+
+    def _score(self, result: Evaluation, parts: list[_Part]) -> dict[str, float]:
+        if not result.samples:
+            raise InputError(
+                f"No sample could be read for evaluation. First, {result.unreadable[0]}"
+            )
+        for sample in result.unreadable:
+            if sample.sample not in self._named:
+                self._named.add(sample.sample)
+                log.warning(f"The evaluation leaves out {sample}")
+        scores: dict[str, Any] = {}
+        if all(part.losses for part in parts if part.indices):
+            scores = weighted_means(loss for part in parts for loss in part.losses)
+        seed_all(derive(self._task.config.seed, "score"), self._choices.device)
+        scores |= self._task.score(result.rows)
+        try:
+            return {name: math.nan if v is None else float(v) for name, v in scores.items()}
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"score() must return a dict of single numbers: {error}") from error
+
+
+def _checked_rows(predicted: Any, size: int) -> dict[str, Any]:
+    if not isinstance(predicted, Mapping):
+        raise InputError(f"predict() returned a {type(predicted).__name__}. Return a dict.")
+    for name, column in predicted.items():
+        if not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0 or len(column) != size:
+            raise InputError(
+                f"predict() must return one entry per sample, but for {size} samples {name!r} is "
+                "not of that length. Compute totals in score()."
+            )
+    return tree_map_only(Tensor, _on_host, dict(predicted))
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """A copy, so that a worker's shared memory is not held for the whole evaluation."""
+    half = tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+
+
+def _join(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Tensors whose shapes differ between batches become a list with a tensor for each sample."""
+    joined: dict[str, Any] = {}
+    for name in parts[0] if parts else ():
+        column = [part[name] for part in parts]
+        stackable = len({getattr(piece, "shape", (0, id(piece)))[1:] for piece in column}) == 1
+        if stackable and isinstance(column[0], Tensor):
+            joined[name] = torch.cat(column)
+        elif stackable and isinstance(column[0], np.ndarray):
+            joined[name] = np.concatenate(column)
+        else:
+            joined[name] = [row for piece in column for row in piece]
+    return joined

@@ -1,0 +1,87 @@
+"""The random state that dropout and its like see during a step."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.randomness import derive, seed_all
+
+
+class Seeds:
+    """Each step starts from a state that follows from its number. A pass that is run twice (for
+    SAM, or for a whole-batch loss) starts from the same state both times.
+
+    A captured graph cannot reseed. It switches between generators instead, one for each call of
+    `enter`, and `begin` seeds them all before the replay.
+    """
+
+    def __init__(self, seed: int, rank: int, device: torch.device) -> None:
+        self._seed, self._rank, self._device = seed, rank, device
+        self._step = 0
+        self._entered: list[str] = []
+        self._generators: list[tuple[str, torch.Generator]] = []
+        self._capturing = False
+        self._watched: list[tuple[Any, ...]] | None = None
+
+    def begin(self, step: int) -> None:
+        self._step, self._entered = step, []
+        seed_all(self._key(f"process {self._rank}"), self._device)
+        for place, generator in self._generators:
+            generator.manual_seed(self._key(place))
+
+    def enter_pass(self, microbatch: int) -> None:
+        self._enter(f"process {self._rank} pass {microbatch}")
+
+    def enter_shared(self) -> None:
+        """For work that every process must do alike."""
+        self._enter("shared")
+
+    def _key(self, place: str) -> int:
+        return derive(self._seed, "step", self._step, place)
+
+    def _enter(self, place: str) -> None:
+        if self._capturing:
+            self._default().graphsafe_set_state(self._generators[len(self._entered)][1])
+        else:
+            self._note_host_state()
+            seed_all(self._key(place), self._device)
+            self._note_host_state()
+        self._entered.append(place)
+
+    @contextmanager
+    def watching(self) -> Iterator[list[bool]]:
+        """Afterwards the list tells, for each seeding, whether Python or NumPy drew from it."""
+        draws: list[bool] = []
+        states = self._watched = []
+        self._note_host_state()
+        try:
+            yield draws
+        finally:
+            self._note_host_state()
+            self._watched = None
+            draws += [old != new for old, new in zip(states[::2], states[1::2], strict=True)]
+
+    def _note_host_state(self) -> None:
+        if self._watched is not None:
+            state: Any = np.random.get_state()
+            self._watched.append((random.getstate(), state[1].tobytes(), state[2]))
+
+    def _default(self) -> torch.Generator:
+        return torch.cuda.default_generators[self._device.index]
+
+    def begin_capture(self, graph: "torch.cuda.CUDAGraph") -> None:
+        """Call after an eager step, which shows how many generators the graph needs."""
+        self._own = self._default().graphsafe_get_state()
+        self._generators = [(place, self._own.clone_state()) for place in self._entered]
+        for _, generator in self._generators:
+            graph.register_generator_state(generator)
+        self._entered, self._capturing = [], True
+
+    def end_capture(self) -> None:
+        if self._capturing:
+            self._default().graphsafe_set_state(self._own)
+            self._capturing = False

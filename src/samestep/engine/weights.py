@@ -1,0 +1,154 @@
+"""Building a task and giving it weights: its first ones, or those of a checkpoint."""
+
+import logging
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from samestep.engine.progress import Progress
+from samestep.errors import InputError
+from samestep.randomness import derive, seed_host
+from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
+from samestep.run.folder import RunFolder
+from samestep.settings import Config
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def build(kind: type[Task], config: Config) -> Task:
+    seed_host(derive(config.seed, "build"))
+    torch.manual_seed(config.seed)  # As a plain script would, so that it gets the same weights.
+    task = kind(config)
+    if "config" not in vars(task):
+        raise InputError(f"{kind.__name__}.__init__ must call super().__init__(config) first.")
+    return task
+
+
+def give_first_weights(task: Task) -> None:
+    seed_host(derive(task.config.seed, "initialize"))
+    task.initialize()
+    if (path := task.config.init_from) is None:
+        return
+    state = read_weights(path)
+    try:
+        task.load_weights(state)
+    except (RuntimeError, KeyError) as error:
+        raise InputError(
+            f"The weights in init_from={path} do not fit {type(task).__name__}: {error}\nGive the "
+            "same model settings, or override load_weights to take a part of them."
+        ) from error
+
+
+def load_checkpoint_weights(task: Task, checkpoint: Checkpoint) -> None:
+    weights = checkpoint.weights()
+    try:
+        task.load_state_dict(weights)
+    except RuntimeError as error:
+        raise misfit(checkpoint, error) from error
+    set_clock(task, Progress.model_validate(checkpoint.progress))
+
+
+def set_clock(task: Task, progress: Progress) -> None:
+    task.step.fill_(progress.step)
+    task.progress.fill_(progress.step / progress.steps)
+
+
+def misfit(checkpoint: Checkpoint, error: Exception) -> InputError:
+    return InputError(
+        f"{checkpoint.path} does not fit the model: {error}\nThe model's code or settings must be "
+        "as they were; the run's code/ folder and config.yaml hold both."
+    )
+
+
+def find_checkpoint(folder: RunFolder, weights: str | int) -> Checkpoint:
+    """`weights` is "best", "last" or a step."""
+    steps = saved_steps(folder.checkpoints)
+    if not steps:
+        raise InputError(
+            f"{folder.path} has no checkpoint yet. `samestep train {folder.path}` trains it."
+        )
+    if weights in ("best", "last"):
+        newest = _newest_readable(folder, steps, weights_too=weights == "last")
+        best = Progress.model_validate(newest.progress).best_step
+        if weights == "last":
+            return newest
+        # A validation made up for after a resume is in the summary before any checkpoint has it.
+        if (summary := folder.read_summary()).status == "finished" and summary.best_step in steps:
+            best = summary.best_step or best
+        weights = best
+    if not str(weights).isdecimal() or int(weights) not in steps:
+        raise InputError(
+            f"{folder.path} has no weights {weights!r}. Choose best, last, or one of the saved "
+            f"steps: {', '.join(map(str, steps))}."
+        )
+    try:
+        return Checkpoint(checkpoint_path(folder.checkpoints, int(weights))).verify(
+            ["model", "ema"]
+        )
+    except DamagedCheckpoint as error:
+        raise DamagedCheckpoint(
+            f"{error} Choose other weights; the saved steps are {steps}."
+        ) from None
+
+
+def _newest_readable(folder: RunFolder, steps: list[int], weights_too: bool) -> Checkpoint:
+    for step in reversed(steps):
+        try:
+            checkpoint = Checkpoint(checkpoint_path(folder.checkpoints, step))
+            return checkpoint.verify(["model", "ema"] if weights_too else [])
+        except DamagedCheckpoint as error:
+            if step == steps[0]:
+                raise
+            log.warning(f"{error} Trying the one before.")
+    raise AssertionError("there is at least one step")
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """From a run folder (its best), a checkpoint, safetensors, or a PyTorch file."""
+    if (path / "manifest.json").is_file():
+        return Checkpoint(path).weights()
+    if path.is_dir():
+        return find_checkpoint(RunFolder(path).require(), "best").weights()
+    if not path.is_file():
+        raise InputError(f"init_from={path} does not exist. Name a run, a checkpoint or a file.")
+    if (path.parent / "manifest.json").is_file() and path.parent.name.startswith("step-"):
+        Checkpoint(path.parent).verify([path.stem])
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        state: Any = torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        LookupError,
+        ValueError,
+        OSError,
+    ) as error:
+        raise InputError(
+            f"init_from={path} is damaged, or holds more than tensors ({type(error).__name__}). "
+            "Other Python objects could run code, so they are never loaded: save the model's "
+            "state_dict() alone, or as safetensors."
+        ) from error
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    if not isinstance(state, Mapping):
+        raise InputError(f"init_from={path} holds a {type(state).__name__}, not a state_dict.")
+    return _without_wrappers(state)
+
+
+def _without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drop the prefixes that DDP and torch.compile leave in other programs' checkpoints."""
+    plain = {str(key).replace("_orig_mod.", ""): value for key, value in state.items()}
+    if all(key.startswith("module.") for key in plain):
+        return {key.removeprefix("module."): value for key, value in plain.items()}
+    return plain

@@ -1,0 +1,1 @@
+"""Optimisers, their rates, and what surrounds an update."""

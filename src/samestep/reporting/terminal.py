@@ -1,0 +1,137 @@
+"""Messages and progress, on standard error and in the run's log.txt."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from samestep.durations import describe_seconds
+
+log = logging.getLogger("samestep")
+
+FILE_ONLY = {"file_only": True}  # As `extra`, keeps a message off the terminal.
+
+_LINE_SECONDS = 10.0
+
+
+class _OnceEach(logging.Handler):
+    """Data is listed several times in a start, and what is said about it would repeat."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith(("samestep.data", "samestep.recipes")):
+            return True
+        is_new = record.getMessage() not in self._said
+        self._said.add(record.getMessage())
+        return is_new
+
+
+class _Terminal(_OnceEach):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "file_only", False):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            # Looked up each time, because a live progress bar puts itself in its place.
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def messages(shown: bool = True) -> Iterator[None]:
+    """Show samestep's messages inside this block. Only the main process of a job does."""
+    if any(isinstance(handler, _Terminal) for handler in log.handlers):
+        yield
+        return
+    handler, level, propagate = _Terminal(), log.level, log.propagate
+    handler.setLevel(logging.INFO if shown else logging.ERROR)
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    streams = [getattr(other, "stream", None) for other in logging.root.handlers]
+    log.propagate = propagate and sys.stderr not in streams  # Or each would show twice.
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+class _File(_OnceEach):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(self.format(record), file=file)
+        except OSError:
+            pass  # A full disk is reported by the next write that matters.
+
+
+@contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    log.addHandler(handler := _File(path))
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+def describe_scores(scores: Mapping[str, float]) -> list[str]:
+    """`auc 0.95 [0.83, 0.99]` for `auc`, `auc_low` and `auc_high`."""
+    ranged = {name for name in scores if f"{name}_low" in scores and f"{name}_high" in scores}
+    bounds = {f"{name}_{end}" for name in ranged for end in ("low", "high")}
+    return [
+        f"{name} {value:.4g}"
+        + (
+            f" [{scores[f'{name}_low']:.3g}, {scores[f'{name}_high']:.3g}]"
+            if name in ranged
+            else ""
+        )
+        for name, value in scores.items()
+        if name not in bounds
+    ]
+
+
+class ProgressDisplay:
+    """A live bar on a terminal, and elsewhere a plain line now and then."""
+
+    def __init__(self, first: int, total: int, steps_per_epoch: int, batch_size: int) -> None:
+        self._total, self._steps_per_epoch, self._batch_size = total, steps_per_epoch, batch_size
+        self._started = self._shown = (time.monotonic(), first)
+        self._bar = None
+        if sys.stderr.isatty():
+            columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+            self._line = self._bar.add_task("", total=total, completed=first)
+            self._bar.start()
+
+    def update(self, step: int, loss: float, rate: float) -> None:
+        now, (then, since) = time.monotonic(), self._shown
+        due = now - then > (0.25 if self._bar else _LINE_SECONDS)
+        if not (due or step in (self._started[1] + 1, self._total)):
+            return
+        self._shown = now, step
+        left = (now - self._started[0]) / (step - self._started[1]) * (self._total - step)
+        speed = (step - since) * self._batch_size / max(now - then, 1e-9)
+        text = (
+            f"step {step}/{self._total}  epoch {step / self._steps_per_epoch:.1f}  loss {loss:.4g} "
+            f" lr {rate:.2g}  {speed:,.0f} samples/s  "
+            f"{describe_seconds(left)} left"
+        )
+        if self._bar:
+            self._bar.update(self._line, completed=step, description=text)
+        else:
+            log.info(text)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,217 @@
+"""Checkpoints: written in the background, published in one move, and checked when read."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from samestep.data import read_json
+from samestep.errors import InputError
+from samestep.run.files import sync, unused_name, writing
+from samestep.run.folder import FORMAT, check_format
+from samestep.run.trees import put_together, take_apart
+
+log = logging.getLogger(__name__)
+
+_MANIFEST = "manifest.json"
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return sorted(int(match[1]) for match in names if match)
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _seal(manifest: Mapping[str, Any]) -> str:
+    body = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True).encode())
+
+
+class Checkpoint:
+    """A checkpoint on disk, made of parts such as "model" and "optimizer"."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = read_json(path / _MANIFEST)
+        except InputError as error:
+            raise DamagedCheckpoint(f"The checkpoint {path} is damaged. {error}") from error
+        if isinstance(manifest, dict):
+            check_format(manifest.get("format"), path)
+        if not isinstance(manifest, dict) or manifest.get("checksum") != _seal(manifest):
+            raise self._damaged(_MANIFEST, "does not match its checksum")
+        self.progress: dict[str, Any] = manifest["progress"]
+        self._parts: dict[str, Any] = manifest["parts"]
+
+    def verify(self, parts: Iterable[str] | None = None) -> "Checkpoint":
+        """Neither safetensors nor `torch.load` would notice a flipped bit."""
+        for part in self._parts.keys() & (self._parts if parts is None else parts):
+            file, expected = self.path / f"{part}.safetensors", self._parts[part]
+            try:
+                if (size := file.stat().st_size) != expected["bytes"]:
+                    raise self._damaged(file.name, f"has {size} bytes, not {expected['bytes']}")
+                if _checksum(file) != expected["xxh3_64"]:
+                    raise self._damaged(file.name, "does not match its checksum")
+            except FileNotFoundError:
+                raise self._damaged(file.name, "is missing") from None
+        return self
+
+    def read(self, parts: Iterable[str] | None = None) -> dict[str, Any]:
+        return {
+            part: put_together(entry["tree"], load_file(self.path / f"{part}.safetensors"))
+            for part, entry in self._parts.items()
+            if parts is None or part in parts
+        }
+
+    def weights(self) -> dict[str, Any]:
+        """The model's checked state, with the moving average where the run keeps one."""
+        parts = self.verify(["model", "ema"]).read(["model", "ema"])
+        return {**parts["model"], **parts.get("ema", {})}
+
+    def _damaged(self, name: str, cause: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {name} {cause}.")
+
+
+def newest_sound(folder: Path) -> Checkpoint | None:
+    """The checkpoint to resume from. Newer, damaged ones are named and set aside."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(saved_steps(folder)):
+        path = checkpoint_path(folder, step)
+        try:
+            checkpoint = Checkpoint(path).verify()
+        except DamagedCheckpoint as error:
+            damaged[path] = str(error)
+            continue
+        for bad, message in damaged.items():
+            aside = bad.rename(unused_name(bad.with_name(f"damaged-{bad.name}")))
+            log.warning(f"{message} It is set aside as {aside.name}; using {path.name}.")
+        return checkpoint
+    # They stay in place, so that the next try is refused too instead of starting from nothing.
+    if damaged:
+        raise InputError(
+            " ".join(damaged.values()) + " No checkpoint of this run is sound. Put one back from "
+            "a copy, or start again with --fresh, which keeps the old folder."
+        )
+    return None
+
+
+class Saver:
+    """Writes one checkpoint at a time on a thread. Training waits only for a copy of the state."""
+
+    def __init__(self, folder: Path, before_publishing: Callable[[], None]) -> None:
+        self._folder, self._before_publishing = folder, before_publishing
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: Future[None] | None = None
+        self._copies: dict[tuple[str, str], Tensor] = {}
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+        for leftover in folder.glob(".partial-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def save(
+        self,
+        parts: Mapping[str, Any],
+        progress: dict[str, Any],
+        keep: Callable[[list[int]], Iterable[int]],
+    ) -> None:
+        """Once it is safely written, `keep` chooses which of the saved steps stay."""
+        self.wait()
+        staged = {}
+        for part, value in parts.items():
+            tensors: dict[str, Tensor] = {}
+            tree = take_apart(value, tensors)
+            staged[part] = tree, {name: self._copy(part, name, t) for name, t in tensors.items()}
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._pending = self._thread.submit(self._write, staged, progress, keep)
+
+    def _copy(self, part: str, name: str, tensor: Tensor) -> Tensor:
+        """Contiguous and unshared, as safetensors needs, in memory that the next save reuses."""
+        copy = self._copies.get((part, name))
+        if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            self._copies[part, name] = copy
+        return copy.copy_(tensor.detach().to_dense(), non_blocking=tensor.is_cuda)
+
+    def wait(self) -> None:
+        """Let the save in hand finish, and raise its error if it failed."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def poll(self) -> None:
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write(
+        self,
+        parts: Mapping[str, tuple[Any, dict[str, Tensor]]],
+        progress: dict[str, Any],
+        keep: Callable[[list[int]], Iterable[int]],
+    ) -> None:
+        final = checkpoint_path(self._folder, progress["step"])
+        staged = final.with_name(f".partial-{final.name}")
+        with writing(final):
+            try:
+                staged.mkdir()
+                entries = {part: _write_part(staged, part, *value) for part, value in parts.items()}
+                manifest = {"format": FORMAT, "progress": progress, "parts": entries}
+                (staged / _MANIFEST).write_text(
+                    json.dumps(manifest | {"checksum": _seal(manifest)})
+                )
+                sync(staged / _MANIFEST)
+                sync(staged)
+                self._before_publishing()
+                staged.rename(final)
+                sync(self._folder)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+            steps = saved_steps(self._folder)
+            for step in set(steps) - set(keep(steps)):
+                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                old = checkpoint_path(self._folder, step)
+                shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:  # It wraps the operating system's errors.
+        raise OSError(str(error)) from error
+    # safetensors leaves the file readable by its owner alone.
+    path.chmod(path.parent.stat().st_mode & 0o644)
+
+
+def _write_part(folder: Path, part: str, tree: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    path = folder / f"{part}.safetensors"
+    write_tensors(tensors, path, None)
+    sync(path)
+    return {"bytes": path.stat().st_size, "xxh3_64": _checksum(path), "tree": tree}

@@ -1,0 +1,178 @@
+"""The layout of a run folder, and its small files. Does not import torch."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import pydantic
+
+from samestep.data import read_json
+from samestep.errors import InputError
+from samestep.run.files import unused_name, write_json, writing
+
+FORMAT = 1
+
+Stored = TypeVar("Stored", bound=pydantic.BaseModel)
+
+
+def check_format(found: Any, path: Path) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise InputError(
+            f"{path} has format {found}, but this samestep reads up to format {FORMAT}. "
+            "Upgrade samestep to open it."
+        )
+
+
+class Record(pydantic.BaseModel):
+    """run.json: what a resume compares and reuses."""
+
+    format: int = FORMAT
+    task: str
+    """A recipe's name, `module:Class` or `/path/file.py:Class`."""
+    requested: dict[str, Any]
+    """As they were before the task's `resolve`: the computed settings, and any that it changed."""
+    samples: int | None = None
+    fingerprint: str | None = None
+    choices: dict[str, Any] = {}
+    """What each `auto` chose, and on which hardware."""
+
+
+class Start(pydantic.BaseModel):
+    time: str
+    step: int
+    hardware: str
+    processes: int
+    workers: int
+
+
+class BadSample(pydantic.BaseModel):
+    index: int
+    source: str | None
+    cause: str
+
+
+class Summary(pydantic.BaseModel):
+    """summary.json: where the run stands."""
+
+    status: Literal["running", "stopped", "finished", "failed"] = "running"
+    step: int = 0
+    steps: int | None = None
+    """The planned length."""
+    skipped_steps: int = 0
+    best_step: int | None = None
+    val: dict[str, float] = {}
+    """The validation scores of the best step."""
+    bad_samples: list[BadSample] = []
+    """Training samples that were replaced."""
+    left_out: list[BadSample] = []
+    """Validation samples that could not be read."""
+    starts: list[Start] = []
+    seconds: dict[str, float] = {}
+    """Over all starts: setup, data (waiting for it), step, evaluate, checkpoint."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions"
+
+    @property
+    def pictures(self) -> Path:
+        return self.path / "pictures"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def exists(self) -> bool:
+        return self.config.is_file() and (self.path / "run.json").is_file()
+
+    def has_trained(self) -> bool:
+        """Whether there is anything in it to lose."""
+        logged = self.metrics.is_file() and self.metrics.stat().st_size > 0
+        return logged or any(self.checkpoints.glob("*step-*"))
+
+    def require(self) -> "RunFolder":
+        if not self.exists():
+            found = "lacks config.yaml or run.json" if self.path.is_dir() else "is not a folder"
+            raise InputError(
+                f"There is no run at {self.path}: it {found}. `samestep runs` lists the runs."
+            )
+        return self
+
+    def read_record(self) -> Record:
+        return _read(self.path / "run.json", Record, "Put it back from a copy")
+
+    def write_record(self, record: Record) -> None:
+        write_json(self.path / "run.json", record.model_dump())
+
+    def read_summary(self) -> Summary:
+        path = self.summary
+        return (
+            _read(path, Summary, "Delete it, and training rebuilds it")
+            if path.exists()
+            else Summary()
+        )
+
+    def write_summary(self, summary: Summary) -> None:
+        write_json(self.summary, summary.model_dump())
+
+    def move_aside(self, needed: Iterable[Path]) -> Path:
+        """Make room for a fresh run. Whatever holds a `needed` path is copied back."""
+        aside = unused_name(self.path.with_name(f"{self.path.name}.old"))
+        inside = {p.relative_to(self.path).parts[0] for p in needed if self.path in p.parents}
+        with writing(aside):
+            self.path.rename(aside)
+            shutil.rmtree(aside / ".lock", ignore_errors=True)
+            self.path.mkdir()
+            for name in inside:
+                if (aside / name).is_dir():
+                    shutil.copytree(aside / name, self.path / name, symlinks=True)
+                elif (aside / name).exists():
+                    shutil.copy2(aside / name, self.path / name)
+        return aside
+
+
+def _read(path: Path, kind: type[Stored], fix: str) -> Stored:
+    try:
+        value = read_json(path)
+    except InputError as error:
+        raise InputError(f"{error} {fix}.") from error
+    if isinstance(value, dict):
+        check_format(value.get("format"), path.parent)
+    try:
+        return kind.model_validate(value)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged ({where}: {first['msg']}). {fix}.") from error

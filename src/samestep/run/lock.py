@@ -1,0 +1,139 @@
+"""One writer for each run folder, without `flock`, which some cluster file systems lack.
+
+The lock is a folder that holds one file, named by its owner's token and touched as a heartbeat.
+"""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from samestep.errors import InputError, RunError
+from samestep.run.files import writing
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 5.0
+STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes.
+
+
+class Lock:
+    def __init__(self, run: Path) -> None:
+        self._run, self._folder = run, run / ".lock"
+        self._token = self._folder / secrets.token_hex(8)
+        self._released = threading.Event()
+
+    def __enter__(self) -> "Lock":
+        staged = self._run / f".lock-{self._token.name}"
+        owner = {"host": socket.gethostname(), "pid": os.getpid(), "born": _born(os.getpid())}
+        with writing(self._run):
+            staged.mkdir(parents=True)
+            try:
+                (staged / self._token.name).write_text(json.dumps(owner))
+                self._take(staged)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+        threading.Thread(target=self._beat, name="lock heartbeat", daemon=True).start()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._released.set()
+        with suppress(OSError):
+            self._token.unlink()
+            self._folder.rmdir()
+
+    def check(self) -> None:
+        """Call before publishing anything."""
+        if not self._token.exists():
+            raise RunError(
+                f"Another process has taken over {self._run}, or the folder was moved, so this one "
+                "ends without writing more."
+            )
+
+    def _take(self, staged: Path) -> None:
+        while True:
+            try:
+                staged.rename(self._folder)  # Fails while the lock holds anyone's token.
+                return
+            except OSError:
+                if not self._folder.is_dir():
+                    raise
+            # Only a dead owner's token is removed, so two takers cannot both get through.
+            with suppress(FileNotFoundError):
+                for token in self._folder.iterdir():
+                    self._refuse_if_alive(token)
+                    token.unlink()
+            with suppress(OSError):
+                self._folder.rmdir()
+
+    def _refuse_if_alive(self, token: Path) -> None:
+        owner = _owner(token)
+        if owner and (_runs_here(owner) if _is_local(owner) else _still_beats(token, owner)):
+            raise InputError(
+                f"{self._run} is being written by process {owner['pid']} on {owner['host']}. "
+                "Wait for it or stop it, or name another folder with run=."
+            )
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self._token)
+
+
+def is_held(run: Path) -> bool:
+    """Whether a live process seems to be writing this run. Does not wait."""
+    with suppress(OSError):
+        for token in (run / ".lock").iterdir():
+            if owner := _owner(token):
+                return _runs_here(owner) if _is_local(owner) else _age(token) < STALE_SECONDS
+    return False
+
+
+def _owner(token: Path) -> dict[str, Any] | None:
+    try:
+        owner = json.loads(token.read_text())
+        return {"host": str(owner["host"]), "pid": int(owner["pid"]), "born": float(owner["born"])}
+    except (ValueError, KeyError, TypeError):
+        return None  # Cut short by a power loss.
+
+
+def _born(pid: int) -> float:
+    """Tells a process from a later one with its number. Setting the clock does not change it."""
+    return psutil.Process(pid).create_time() - psutil.boot_time()
+
+
+def _is_local(owner: dict[str, Any]) -> bool:
+    return bool(owner["host"] == socket.gethostname())
+
+
+def _runs_here(owner: dict[str, Any]) -> bool:
+    try:
+        zombie = psutil.Process(owner["pid"]).status() == psutil.STATUS_ZOMBIE
+        return not zombie and abs(_born(owner["pid"]) - owner["born"]) < 2
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _age(token: Path) -> float:
+    return time.time() - token.stat().st_mtime
+
+
+def _still_beats(token: Path, owner: dict[str, Any]) -> bool:
+    first, age = token.stat().st_mtime, max(0.0, _age(token))
+    if age < STALE_SECONDS:
+        log.info(f"The run was last written from {owner['host']}; watching whether it still is.")
+    deadline = time.monotonic() + STALE_SECONDS - age
+    while time.monotonic() < deadline:
+        time.sleep(HEARTBEAT_SECONDS / 5)
+        if token.stat().st_mtime != first:
+            return True
+    return False
