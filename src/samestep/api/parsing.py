@@ -104,7 +104,7 @@ def _parse_yaml(text: str, name: str) -> Any:
         return value
 
     try:
-        events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        events = yaml.parse(str(text), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         documents = [build(e, events, 0) for e in events if isinstance(e, yaml.NodeEvent)]
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
