@@ -131,6 +131,18 @@ def test_a_curve_is_drawn_to_the_scale_of_its_axis(make_run):
     assert [y for _, y in points(page)] == [ticks[label] for label in "4031"]
 
 
+def test_curves_that_add_nothing_are_left_out(make_run):
+    records = []
+    for step in (1, 2):
+        val = {"accuracy": 1, "baseline": 1, "auc": step, "auc_low": step, "auc_high": step}
+        records += [
+            {"step": step, "split": "train", "lr": step, "lr/body": step, "lr/head": 9},
+            {"step": step, "split": "val", **val},
+        ]
+    page = page_of(make_run("a", records=records, val=val).path)
+    assert re.findall('aria-label="([^"]*)"', page) == ["accuracy", "auc", "lr", "lr/head"]
+
+
 def test_a_long_log_stays_small_and_keeps_its_spike(make_run):
     values = [1.0] * 50_000
     values[25_000] = 9.0

@@ -60,6 +60,14 @@ class _Run:
         steps, values = np.array(self.series[split, key]).reshape(-1, 2).T
         return Curve(self.name, self.style, steps, values)
 
+    def is_telling(self, split: str, key: str) -> bool:
+        """False for a group's rate that is just `lr`, and for a score that never moves."""
+        if split == "train" and key.startswith("lr/"):
+            return self.series[split, key] != self.series.get((split, "lr"))
+        if split == "val" and key in list(self.row["val"])[1:]:
+            return len(set(self.series[split, key][1::2])) > 1
+        return True
+
     def marks(self) -> list[tuple[int, str]]:
         restarts = [(start.step, "restart") for start in self.summary.starts[1:]]
         return restarts + [(step, "skipped") for step in self.skipped]
@@ -157,9 +165,12 @@ def _key(run: _Run) -> Markup:
 
 
 def _curves(runs: list[_Run]) -> Iterator[Markup]:
-    found = list(dict.fromkeys(pair for run in runs for pair in run.series))
+    found = list(
+        dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
+    )
     train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
-    val = overview.without_bounds([key for split, key in found if split == "val"])
+    scores = overview.without_bounds([k for run in runs for s, k in run.series if s == "val"])
+    val = [key for split, key in found if split == "val" and key in scores]
     first = overview.score_names([run.row for run in runs])[:1]
     sections = [
         ("Validation", "val", sorted(val, key=lambda key: key not in first)),

@@ -6,11 +6,12 @@ metrics.jsonl is the record. A tracker that fails is dropped with a warning, and
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from samestep.errors import require
+from samestep.errors import missing_extra
 from samestep.run.files import write_text
 from samestep.run.folder import RunFolder
 
@@ -27,15 +28,16 @@ class Trackers:
     """The trackers that `config.log` asks for, continuing after `step`."""
 
     def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
-        wanted: dict[str, Callable[..., _TensorBoard | _Wandb]] = {}
-        for name, kind in (("tensorboard", _TensorBoard), ("wandb", _Wandb)):
-            if getattr(config.log, name):
-                require(name, name)
-                wanted[name] = kind
-        self._open: dict[str, _TensorBoard | _Wandb] = {}
-        for name, start in wanted.items():
+        kinds = {"tensorboard": _TensorBoard, "wandb": _Wandb}
+        wanted = [name for name in kinds if getattr(config.log, name)]
+        for name in wanted:
+            # A library that is installed but fails to import is a failure like any other.
+            if find_spec(name) is None:
+                raise missing_extra(name, name)
+        self._open: dict[str, Any] = {}
+        for name in wanted:
             with self._guarded(name):
-                self._open[name] = start(folder, config, step)
+                self._open[name] = kinds[name](folder, config, step)
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Pass on the numbers of one record of the log, as `train/loss`, `val/accuracy`…"""
