@@ -7,7 +7,7 @@ Frame i is the i-th frame that a full decode gives. The header's count is never 
 """
 
 import contextlib
-import functools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +41,9 @@ class Video:
     """The mean rate."""
     _stamps: np.ndarray | None
     """Each frame's time stamp, rising. None where stamps cannot identify frames."""
-    _keyframes: np.ndarray
+    _keyframes: Sequence[int]
     _seconds_per_stamp: float
-    _turn: tuple[bool, bool, bool]
+    _turn: Sequence[bool]
     """To show a frame: swap its axes, then reverse its rows, then reverse its columns."""
 
     @property
@@ -52,6 +52,17 @@ class Video:
         if self._stamps is None:
             return np.arange(self.frames) / self.fps
         return (self._stamps - self._stamps[0]) * self._seconds_per_stamp
+
+    def pack(self) -> tuple[np.ndarray, dict[str, Any]]:
+        """All but the path, in about 200 bytes, as `samestep.data.prepare` stores results."""
+        steps = b"" if self._stamps is None else np.diff(self._stamps, prepend=0).tobytes()
+        facts = {k: v for k, v in vars(self).items() if k not in ("path", "_stamps")}
+        return np.frombuffer(zlib.compress(steps), np.uint8), facts
+
+    @classmethod
+    def unpack(cls, path: Path, packed: np.ndarray, facts: dict[str, Any]) -> "Video":
+        steps = np.frombuffer(zlib.decompress(packed.tobytes()), np.int64)
+        return cls(path, _stamps=steps.cumsum() if len(steps) else None, **facts)
 
     def read(
         self, indices: Sequence[int] | np.ndarray, size: tuple[int, int] | None = None
@@ -87,7 +98,7 @@ class Video:
                     done += 1
                     yield frame
         with _opened(self.path) as (container, stream):
-            for index, frame in enumerate(container.decode(stream)):
+            for index, frame in enumerate(_frames(container, stream)):
                 if index == wanted[done]:
                     done += 1
                     yield frame
@@ -98,7 +109,7 @@ class Video:
     ) -> Iterator[Any]:
         """Yield wanted frames by their stamps, and stop at the first that does not come."""
         av = samestep.require("av", "video")
-        keyframes = self._keyframes[np.searchsorted(self._keyframes, wanted, side="right") - 1]
+        keyframes = np.take(self._keyframes, np.searchsorted(self._keyframes, wanted, "right") - 1)
         needed = set(stamps[wanted].tolist())
         frames, position = _decode_sparingly(container, stream, needed), 0
         for index, keyframe in zip(wanted, keyframes, strict=True):
@@ -119,18 +130,16 @@ def probe(path: Path | str) -> Video:
     """Count and locate a video's frames. Raises `InputError` if it is damaged or has no pictures.
 
     MP4, MOV, MKV and WebM files are usually not decoded for this, so damage inside a frame may
-    show only in `Video.read`. Each process remembers its latest answers.
+    show only in `Video.read`.
     """
     path = Path(path)
     with _refusing(path):
-        status = path.stat()
-        if status.st_size == 0:
+        if path.stat().st_size == 0:
             raise _damaged(path, "the file is empty")
-        return _probe(path, path.absolute(), status.st_size, status.st_mtime_ns)
+        return _probe(path)
 
 
-@functools.lru_cache(maxsize=16384)
-def _probe(path: Path, *identity: Any) -> Video:
+def _probe(path: Path) -> Video:
     with _opened(path) as (container, stream):
         first, marks = _marks_of_packets(path, container, stream)
         pixel_aspect = float(stream.sample_aspect_ratio or 1)
@@ -140,7 +149,7 @@ def _probe(path: Path, *identity: Any) -> Video:
         raise _damaged(path, "none of its frames decodes")
     if marks is None:
         with _opened(path) as (container, stream):
-            frames = _limited(path, container.decode(stream))
+            frames = _limited(path, _frames(container, stream))
             marks = [(frame.pts, frame.key_frame) for frame in frames]
 
     stamps = None
@@ -150,7 +159,7 @@ def _probe(path: Path, *identity: Any) -> Video:
             stamps = None
         elif len(stamps) > 1:
             fps = float((len(stamps) - 1) / ((stamps[-1] - stamps[0]) * seconds_per_stamp))
-    keyframes = np.array([i for i, (_, key) in enumerate(marks) if key or i == 0])
+    keyframes = [i for i, (_, key) in enumerate(marks) if key or i == 0]
     turn = _turn(first)
     width, height = max(1, round(first.width * pixel_aspect)), first.height
     if width * height > MAX_PIXELS:
@@ -167,7 +176,7 @@ def _marks_of_packets(path: Path, container: Any, stream: Any) -> tuple[Any, lis
         and stream.codec_context.codec.canonical_name in _STAMPED_CODECS
     )
     first, marks = None, []
-    for packet in _limited(path, container.demux(stream)):
+    for packet in _limited(path, _packets(container, stream)):
         if first is None:
             first = next(iter(packet.decode()), None)
         elif not trusted:
@@ -184,11 +193,25 @@ def _marks_of_packets(path: Path, container: Any, stream: Any) -> tuple[Any, lis
     return first, None if misstamped or repeated or shown[0][0] != first.pts else shown
 
 
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    """The packets that hold data, then the empty one that drains the decoder."""
+    for packet in container.demux(stream):
+        if packet.size:
+            yield packet
+        elif packet.dts is None:
+            yield packet
+            return  # Going on, PyAV trips over any stream that began in mid-file.
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    return (frame for packet in _packets(container, stream) for frame in packet.decode())
+
+
 def _decode_sparingly(container: Any, stream: Any, needed: set[int]) -> Iterator[Any]:
     """Decode from here on, leaving out H.264 frames that are neither needed nor referred to."""
     decoder = stream.codec_context
     can_skip = decoder.name == "h264"
-    for packet in container.demux(stream):
+    for packet in _packets(container, stream):
         if can_skip:
             decoder.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
         yield from packet.decode()

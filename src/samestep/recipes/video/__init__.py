@@ -1,0 +1,6 @@
+"""Self-supervised video encoders (RSPNet), retrieval and action recognition. See docs/video.md."""
+
+from samestep.recipes.video.classify import Classify
+from samestep.recipes.video.pretrain import Pretrain
+
+__all__ = ["Classify", "Pretrain"]

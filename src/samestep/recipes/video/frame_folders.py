@@ -1,0 +1,103 @@
+"""A folder of numbered pictures, read as a video."""
+
+import functools
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import samestep
+from samestep.data import Files
+from samestep.recipes.common.images import IMAGE_SUFFIXES, read_image
+
+logger = logging.getLogger(__name__)
+
+_PICTURE_SUFFIXES = (*(s for s in IMAGE_SUFFIXES if s != ".gif"), ".heic", ".jp2")
+_NUMBERED = re.compile(r"([^.].*?)??(\d+)(\D*)")
+# Optical flow is often saved beside the frames, numbered like them.
+_FLOW = re.compile(r"flow|^[xyuv]_", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class FrameFolder:
+    """Like `common.video.Video`, but with no frame rate."""
+
+    path: Path
+    names: Sequence[str]
+    width: int
+    height: int
+    fps = None
+
+    @property
+    def frames(self) -> int:
+        return len(self.names)
+
+    def read(self, indices: Sequence[int] | np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """These frames as uint8 RGB, (len(indices), height, width, 3). size: (width, height)."""
+        pillow = samestep.require("PIL.Image", "video")
+
+        @functools.cache
+        def scaled(index: int) -> np.ndarray:
+            picture = pillow.fromarray(read_image(self.path / self.names[index]))
+            return np.asarray(picture.resize(size, pillow.Resampling.BILINEAR))
+
+        return np.stack([scaled(int(index)) for index in indices])
+
+
+def open_frame_folder(path: Path) -> FrameFolder:
+    names = frame_names(os.listdir(path))
+    if not names:
+        raise samestep.InputError(
+            f"{path} is a folder without numbered pictures, such as 001.jpg and 002.jpg. "
+            "Name a video file, or a folder of its frames."
+        )
+    height, width, _ = read_image(path / names[0]).shape
+    return FrameFolder(path, names, width, height)
+
+
+def frame_names(names: Iterable[str]) -> list[str]:
+    """The longest series of two or more pictures whose names differ only in their last number."""
+    series = defaultdict(list)
+    for name in filter(_is_picture, names):
+        stem, suffix = os.path.splitext(name)
+        if (parts := _NUMBERED.fullmatch(stem)) and not _FLOW.search(parts[1] or ""):
+            series[parts[1] or "", parts[3], suffix.lower()].append((int(parts[2]), name))
+    longest = max((series[key] for key in sorted(series)), key=len, default=[])
+    return [name for _, name in sorted(longest)] if len(longest) > 1 else []
+
+
+def as_videos(files: Files) -> Files:
+    """The video files among `files`, and each folder of frames in place of its pictures.
+
+    Pictures beside a video are thumbnails. A folder's size is that of its pictures together.
+    """
+    sizes: dict[str, int] = {}
+    pictures: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, size in zip(files.names, files.sizes.tolist(), strict=True):
+        folder, _, last = name.rpartition("/")
+        if _is_picture(last):
+            pictures[folder][last] = size
+        else:
+            sizes[name] = size
+    with_videos = {name.rpartition("/")[0] for name in sizes}
+    folders = {
+        folder: sum(inside[name] for name in frames)
+        for folder, inside in pictures.items()
+        if folder not in with_videos and (frames := frame_names(inside))
+    }
+    if folders and sizes:
+        logger.info(
+            "Beside %d video files, reading %d folders of numbered frames, such as %s.",
+            *(len(sizes), len(folders), files.root / min(folders)),
+        )
+    sizes |= folders
+    return Files(files.root, sorted(sizes), [sizes[name] for name in sorted(sizes)])
+
+
+def _is_picture(name: str) -> bool:
+    return name.lower().endswith(_PICTURE_SUFFIXES)

@@ -1,0 +1,178 @@
+"""From `data=` to a list of videos: the usual layouts, and three benchmarks as downloaded."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import samestep
+from samestep.data import Collection, Files, find_files, read_collection, read_lines, read_table
+from samestep.recipes.video.frame_folders import as_videos
+
+logger = logging.getLogger(__name__)
+
+_KINDS = ("video", "image")
+_LIST_FOLDER = re.compile(r"list|split|annot", re.IGNORECASE)
+_UCF101_LIST = re.compile(r"(train|test)list0?(\d)\.txt", re.IGNORECASE)
+_HMDB51_LIST = re.compile(r"(.+)_test_split(\d)\.txt", re.IGNORECASE)
+_HMDB51_TAGS = {"0": None, "1": "train", "2": "test"}
+
+
+class _Entry(NamedTuple):
+    folder: str
+    name: str
+    split: str | None
+
+
+def list_videos(config: Any, keep_unlabelled: bool) -> Collection:
+    """The videos of `config.data`, with the labels and splits that it gives."""
+    data = config.data.expanduser()
+    collection = _from_split_lists(data, config.official_split) if data.is_dir() else None
+    if collection is not None:
+        return collection
+    annotations = _kinetics_annotations(data)
+    collection = read_collection(
+        data,
+        _KINDS,
+        path=config.path_column,
+        label=config.label,
+        group=config.group_column,
+        select=as_videos,
+        keep_unlabelled=keep_unlabelled or bool(annotations),
+    )
+    if annotations and not collection.classes:
+        collection = _annotated(collection, annotations)
+    if keep_unlabelled or not collection.classes:
+        return collection
+    return collection.take([i for i, label in enumerate(collection.labels or ()) if label])
+
+
+def find_videos(inputs: list[Path]) -> Files:
+    """The files that are named, and the videos in the folders that are."""
+    paths: list[Path] = []
+    for path in inputs:
+        paths += as_videos(find_files(path, _KINDS)) if path.is_dir() else [path]
+    if not paths:
+        names = ", ".join(map(str, inputs))
+        raise samestep.InputError(f"Found no video and no folder of numbered frames in {names}.")
+    return Files("", dict.fromkeys(path.as_posix() for path in paths))
+
+
+def _from_split_lists(data: Path, number: int) -> Collection | None:
+    """UCF101 or HMDB51, if their lists lie in `data`, or beside it and name videos in it."""
+    for place in (data, data.resolve().parent):
+        texts = list(_text_files(place))
+        for pattern, read in ((_UCF101_LIST, _ucf101_entries), (_HMDB51_LIST, _hmdb51_entries)):
+            lists = {path: match for path in texts if (match := pattern.fullmatch(path.name))}
+            if not lists:
+                continue
+            files = as_videos(find_files(data, _KINDS))
+            if place is not data and not _names_any(lists, files):
+                continue
+            where = next(iter(lists)).parent
+            chosen = [(path, match[1]) for path, match in lists.items() if int(match[2]) == number]
+            if not chosen:
+                raise samestep.InputError(
+                    f"Split {number} in {where} has no list. Choose another official_split."
+                )
+            return _listed(files, [entry for one in chosen for entry in read(*one)], where)
+    return None
+
+
+def _names_any(lists: Iterable[Path], files: Files) -> bool:
+    stems = {_stem(path.name) for path in files}
+    names = (line.rpartition("/")[2].split() for path in lists for line in read_lines(path))
+    return any(_stem(words[0]) in stems for words in names if words)
+
+
+def _text_files(place: Path) -> Iterator[Path]:
+    """Those in `place`, and below its folders that are named like `ucfTrainTestlist`."""
+    for name in sorted(os.listdir(place)) if os.access(place, os.R_OK) else ():
+        if name.lower().endswith(".txt"):
+            found = [place / name]
+        else:
+            found = sorted((place / name).rglob("*.txt")) if _LIST_FOLDER.search(name) else []
+        yield from (path for path in found if not path.name.startswith("."))
+
+
+def _ucf101_entries(path: Path, split: str) -> Iterator[_Entry]:
+    """Lines are `Class/file.avi`, with a class number in the training lists."""
+    for line in read_lines(path):
+        folder, _, name = re.sub(r"\s+\d+$", "", line).rpartition("/")
+        yield _Entry(folder.rpartition("/")[2], name, split.lower())
+
+
+def _hmdb51_entries(path: Path, folder: str) -> Iterator[_Entry]:
+    """Lines are `file.avi TAG`."""
+    for line in read_lines(path):
+        *name, tag = line.rsplit(maxsplit=1)
+        if not name or tag not in _HMDB51_TAGS:
+            raise samestep.InputError(
+                f"{path}: the line {line[:100]!r} does not end in 0 (unused), 1 (train) or "
+                "2 (test). Correct it, or download the lists again."
+            )
+        yield _Entry(folder, name[0], _HMDB51_TAGS[tag])
+
+
+def _listed(files: Files, entries: list[_Entry], lists: Path) -> Collection:
+    """The listed videos, whatever their suffixes are now. Each has its folder's name as label."""
+    places = {_place(path.parent.name, path.name): i for i, path in enumerate(files)}
+    splits: dict[int, str] = {}
+    missing = []
+    for folder, name, split in entries:
+        index = places.get(_place(folder, name))
+        if split and index is None:
+            missing.append(f"{folder}/{name}")
+        elif split and index is not None and splits.setdefault(index, split) != split:
+            raise samestep.InputError(
+                f"The lists in {lists} have {folder}/{name} in both train and test. Keep one."
+            )
+    if not splits:
+        raise samestep.InputError(
+            f"The split in {lists} names no video in {files.root}. Unpack the videos there, into "
+            "one folder for each class."
+        )
+    logger.info("Reading the %d videos that the lists in %s name.", len(splits), lists)
+    if missing:
+        logger.warning("%d listed videos are missing, such as %s.", len(missing), missing[0])
+    files = files.take(sorted(splits))
+    labels = [path.parent.name for path in files]
+    return Collection(files, labels, splits=[splits[index] for index in sorted(splits)])
+
+
+def _place(folder: str, name: str) -> tuple[str, str]:
+    return folder.casefold(), _stem(name).casefold()
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\.[A-Za-z][A-Za-z0-9]{1,3}$", "", name)
+
+
+def _kinetics_annotations(data: Path) -> dict[str, tuple[str, str]]:
+    """Each clip's label and split, by its file's name: `<id>_<start>_<end>`, or the id alone."""
+    annotations = {}
+    for split in ("train", "val", "test"):
+        if not (path := data / "annotations" / f"{split}.csv").is_file():
+            continue
+        table = read_table(path, ("label", "youtube_id", "time_start", "time_end"))
+        if not table.find("youtube_id"):
+            continue
+        labels = table["label"] if table.find("label") else [""] * len(table)
+        times = table.numbers("time_start").tolist(), table.numbers("time_end").tolist()
+        for label, video, start, end in zip(labels, table["youtube_id"], *times, strict=True):
+            annotations[f"{video}_{start:06.0f}_{end:06.0f}"] = annotations[video] = label, split
+    return annotations
+
+
+def _annotated(collection: Collection, annotations: dict[str, tuple[str, str]]) -> Collection:
+    names = [name.rpartition("/")[2] for name in collection.files.names]
+    rows = [annotations.get(_stem(name)) for name in names]
+    if unknown := [name for name, row in zip(names, rows, strict=True) if row is None]:
+        logger.warning(
+            "%d videos have no row in annotations/, and so no label, such as %s.",
+            *(len(unknown), unknown[0]),
+        )
+    labels, splits = zip(*(row or ("", "train") for row in rows), strict=True)
+    return Collection(collection.files, labels, splits=collection.splits or splits)

@@ -1,0 +1,229 @@
+"""`video`: learn an encoder from videos without their labels."""
+
+import copy
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+import samestep
+from samestep.data import Collection
+from samestep.recipes.common import outputs, pictures
+from samestep.recipes.common.baseline import RandomEncoder
+from samestep.recipes.video import augment, base, datasets, layouts, objective, retrieval, windows
+from samestep.recipes.video.backbones import build_backbone
+
+logger = logging.getLogger(__name__)
+
+_SMALL = {
+    **base.SMALL,
+    "speed": 4,
+    "motion_weight": 5.0,
+    "queue_size": 128,
+    "key_momentum": 0.99,
+    "norm_groups": 2,
+    "steps": 1200,
+}
+
+
+class Pretrain(base.VideoTask):
+    """RSPNet: recognise clips of the same video, and clips played at the same speed.
+
+    Labels, where there are any, only score the encoder, beside one with random weights.
+    """
+
+    class Config(base.VideoConfig):
+        speed: Annotated[int, pydantic.Field(ge=2, le=16)] = 2
+        """Clips at normal speed are compared with clips this many times as fast."""
+        motion_weight: NonNegativeFloat = 1.0
+        """The weight of the speed loss, against 1 for the appearance loss."""
+        head: Literal["linear", "mlp"] = "linear"
+        """The appearance and motion heads. mlp adds a hidden layer to each."""
+        temperature: PositiveFloat = 0.07
+        """Both losses divide their cosines by it."""
+        queue_size: PositiveInt = 16384
+        """How many earlier keys serve as negatives."""
+        key_momentum: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.999
+        """The share of its weights that the key encoder keeps at each step."""
+        norm_groups: PositiveInt = 4
+        """BatchNorm treats each forward pass as so many groups, and keys are shuffled among them,
+        so that batch statistics cannot reveal a query's key. 1 is plain BatchNorm."""
+
+        batch_size = 256
+        epochs = 200
+        optimizer = {"reference_batch": 64}  # type: ignore[assignment]
+        evaluate = {"best": "last", "every": "25%"}  # type: ignore[assignment]
+
+    presets = {
+        "small": _SMALL,
+        "resnet18": {},
+        "resnet50": {"backbone": "resnet50", "batch_size": 128},
+        "c3d": {"backbone": "c3d", "batch_size": 128},
+        "r2plus1d": {"backbone": "r2plus1d", "batch_size": 128, "optimizer": {"lr": 0.05}},
+        "s3dg": {"backbone": "s3dg", "size": 224, "optimizer": {"lr": 0.05}},
+        "demo": _SMALL | {"size": 32, "speed": 2, "steps": 500, "evaluate": {"every": "50%"}},
+    }
+    commands = {"search": retrieval.search}
+
+    clip_frames: Tensor
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, config.norm_groups)
+        self.group_size = 2 * config.norm_groups
+        self.heads = objective.Heads(self.backbone.channels, hidden_layer=config.head == "mlp")
+        self.key_backbone = copy.deepcopy(self.backbone).requires_grad_(False)
+        self.key_heads = copy.deepcopy(self.heads).requires_grad_(False)
+        self.queue = objective.Queue(config.queue_size)
+        _, clip_frames = windows.speed_clips(config.frames, config.speed)
+        self.register_buffer("clip_frames", torch.from_numpy(clip_frames), persistent=False)
+        random_backbone = functools.partial(build_backbone, config.backbone)
+        self._baseline = RandomEncoder(random_backbone, config.seed)
+
+    @classmethod
+    def list_videos(cls, config: Any) -> Collection:
+        collection = layouts.list_videos(config, keep_unlabelled=True)
+        return base.with_validation(collection, config.holdout)
+
+    @classmethod
+    def resolve(cls, config: Any, source: Any) -> Any:
+        length, unit = config.frames * config.speed, 2 * config.norm_groups
+        config = base.fit_to_data(config, source, cls.list_videos(config), length, unit)
+        if config.queue_size < config.batch_size:
+            raise samestep.InputError(
+                f"queue_size={config.queue_size} cannot hold the keys of a batch of "
+                f"{config.batch_size}. Raise queue_size, or lower batch_size."
+            )
+        return config
+
+    def dataset(self, split: str) -> Any:
+        config, footage = self.config, self.footage(split)
+        if footage is None:
+            return None
+        videos = datasets.SpreadClips(footage, config)
+        if split == "train":
+            # No gallery: each training video would find itself.
+            test = datasets.EncoderTest(videos, None, config)
+            return datasets.RandomWindows(videos, datasets.Sampling.two_speeds(config), test)
+        training = self.footage("train")
+        gallery = datasets.SpreadClips(training, config) if training else None
+        return datasets.EncoderTest(videos, gallery, config)
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        shapes = {key: value.shape for key, value in self.state_dict().items()}
+        if shapes == {key: value.shape for key, value in state.items()}:
+            self.load_state_dict(state)
+            return
+        super().load_weights(state)
+        self.key_backbone.load_state_dict(self.backbone.state_dict())
+        logger.info("Taking the backbone of init_from. The heads and the queue start anew.")
+
+    def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
+        # The batch is in random order, so every second sample is a random half.
+        fast = torch.arange(len(batch["aspect"]), device=batch["aspect"].device) % 2
+        clips = self._triples(batch["frames"], batch["aspect"], fast, rng)
+        return clips | {"shuffle": rng.uniform(shape=2)}
+
+    def _triples(
+        self, pairs: Tensor, aspect: Tensor, fast: Tensor, rng: samestep.Rng
+    ) -> dict[str, Tensor]:
+        """The query from each pair's first window, and both keys from its second. fast: 0 or 1."""
+        config, rows = self.config, torch.arange(len(pairs), device=pairs.device)[:, None]
+        first, second = (
+            augment.random_view(w, aspect, rng, config.size, config.min_area, config.flip, True)
+            for w in pairs.unbind(1)
+        )
+        own, other = self.clip_frames[fast], self.clip_frames[1 - fast]
+        clips = {"query": (first, own), "same": (second, own), "other": (second, other)}
+        return {name: w[rows, :, frames].transpose(1, 2) for name, (w, frames) in clips.items()}
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        vectors = {}
+        with torch.no_grad():
+            for name, order in zip(("other", "same"), batch["shuffle"].argsort(0).T, strict=True):
+                keys = self.key_heads(self.key_backbone.features(batch[name][order]))
+                vectors[name] = keys[order.argsort()]
+        return vectors | {"query": self.heads(self.backbone.features(batch["query"]))}
+
+    def loss(self, output: Any, batch: Any) -> dict[str, Tensor]:
+        config = self.config
+        return objective.rspnet_loss(
+            output, self.queue.keys, config.temperature, config.motion_weight
+        )
+
+    @torch.no_grad()
+    def after_step(self, output: Any) -> None:
+        keys: list[Tensor] = [*self.key_backbone.parameters(), *self.key_heads.parameters()]
+        queries: list[Tensor] = [*self.backbone.parameters(), *self.heads.parameters()]
+        torch._foreach_lerp_(keys, queries, 1 - self.config.key_momentum)
+        self.queue.push(output["other"][:, objective.APPEARANCE])
+
+    def predict(self, batch: Any) -> dict[str, Any]:
+        """Every sample has every column, with zeros in those that its role does not use."""
+        frames, aspect = batch["frames"], batch["aspect"]
+        if "role" not in batch:
+            return {"path": batch["path"], "embedding": self.embed(frames, aspect)}
+        rows = {key: batch[key] for key in ("path", "label", "role")}
+        for name in ("embedding", "random_embedding"):
+            rows[name] = torch.zeros(len(frames), self.backbone.channels)
+        rows["speed_advantage"] = torch.zeros(len(frames))
+        if at := [i for i, role in enumerate(batch["role"]) if role != "triple"]:
+            embed = functools.partial(self.embed, [frames[i] for i in at], aspect[at])
+            rows["embedding"][at] = embed().cpu()
+            if any(batch["label"]):
+                keys = [batch["path"][i] for i in at]
+                rows["random_embedding"][at] = self._baseline.embed(keys, embed, aspect.device)
+        if at := [i for i, role in enumerate(batch["role"]) if role == "triple"]:
+            pairs, numbers = torch.stack([frames[i] for i in at]), batch["number"][at]
+            clips = self._triples(pairs, aspect[at], numbers % 2, samestep.Rng(numbers))
+            vectors = {name: self.heads(self.backbone.features(c)) for name, c in clips.items()}
+            rows["speed_advantage"][at] = objective.speed_advantage(vectors).cpu()
+        return rows
+
+    def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
+        advantage = rows["speed_advantage"][_having(rows, "triple")]
+        result = {"speed_accuracy": (advantage > 0).double().mean().item()}
+        _, labels = _numbered(rows["label"])
+        queries, gallery = _having(rows, "query") & (labels >= 0), _having(rows, "gallery")
+        for prefix in ("", "random_") if queries.any() and gallery.any() else ():
+            vectors = rows[f"{prefix}embedding"]
+            recalls = retrieval.recalls(
+                vectors[queries], labels[queries], vectors[gallery], labels[gallery]
+            )
+            result |= {f"{prefix}recall_at_{k}": recall for k, recall in recalls.items()}
+        return result
+
+    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
+        if "role" not in rows:
+            outputs.write_embeddings(out, rows["path"], rows["embedding"])
+            return
+        at = _having(rows, "query").nonzero()[:, 0].tolist()
+        paths, labels = ([rows[name][i] for i in at] for name in ("path", "label"))
+        outputs.write_embeddings(out, paths, rows["embedding"][at], labels=labels)
+
+    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
+        classes, labels = _numbered(rows["label"])
+        shown = _having(rows, "query") & (labels >= 0)
+        maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
+        maps = {title: vectors[shown] for title, vectors in maps.items()}
+        pictures.draw_embedding_maps(folder / "embeddings.png", maps, labels[shown], classes)
+
+    def inference_network(self) -> samestep.InferenceNetwork:
+        return self.network(nn.Identity(), "embedding")
+
+
+def _having(rows: Mapping[str, Any], role: str) -> Tensor:
+    return torch.tensor([own == role for own in rows["role"]])
+
+
+def _numbered(labels: list[str]) -> tuple[list[str], Tensor]:
+    """The classes in order, and each label's place among them, or -1 for none."""
+    classes = sorted(set(labels) - {""})
+    places = {name: place for place, name in enumerate(classes)}
+    return classes, torch.tensor([places.get(label, -1) for label in labels])
