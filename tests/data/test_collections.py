@@ -103,6 +103,13 @@ def test_a_column_that_is_the_label_is_not_also_the_group(tree):
     assert from_table("path,group\na.wav,patient", label="group").groups is None
 
 
+def test_for_scans_a_column_called_group_is_the_diagnosis(tree):
+    tree("a.nii")
+    assert from_table("path,group\na.nii,AD").groups == ["AD"]
+    scans = read_collection("data/labels.csv", "volume")
+    assert (scans.labels, scans.groups) == (["AD"], None)
+
+
 def test_a_folder_may_hold_a_table_for_each_split(tree):
     data = tree("clips/a.wav", "clips/b.wav")
     (data / "train.csv").write_text("wav_path,label\nclips/a.wav,x")

@@ -9,6 +9,7 @@ Bad input raises `samestep.InputError`. What is skipped is named in a logged war
 """
 
 from samestep.data.cache import Prepared, prepare
+from samestep.data.cells import is_missing
 from samestep.data.collection import Collection
 from samestep.data.files import Files, find_files
 from samestep.data.layouts import read_collection
@@ -27,6 +28,7 @@ __all__ = [
     "cache_folder",
     "find_files",
     "fingerprint",
+    "is_missing",
     "prepare",
     "progress",
     "read_collection",

@@ -23,7 +23,8 @@ _READINGS = {
 
 
 def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
+    """Whether a cell is empty or says that it has no value, as `n/a` and `#N/A` do."""
+    return cell.strip().lower() in _MISSING
 
 
 def to_numbers(cells: Sequence[str], source: Callable[[int], str]) -> NDArray[np.float64]:

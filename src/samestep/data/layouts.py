@@ -8,6 +8,7 @@ from pathlib import Path
 from samestep.data.cells import is_missing
 from samestep.data.collection import SPLIT_NAMES, Collection, split_names
 from samestep.data.files import Files, Kind, is_clutter, list_folder, nothing_found
+from samestep.data.kinds import Kinds
 from samestep.data.locating import locate
 from samestep.data.messages import some
 from samestep.data.storage import StrPath
@@ -28,6 +29,11 @@ USUAL_COLUMNS = {
     ),
     "split": "split",
     "fold": "fold",
+}
+# In a medical study, "group" is the diagnosis.
+VOLUME_COLUMNS = USUAL_COLUMNS | {
+    "label": USUAL_COLUMNS["label"] + " diagnosis dx group",
+    "group": USUAL_COLUMNS["group"].removesuffix(" group") + " ptid subj",
 }
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 
@@ -189,11 +195,12 @@ def _from_tables(
     paths: dict[Path, str | None], kind: Kind, named: dict[str, str | None]
 ) -> tuple[Files, Columns]:
     """The rows of one table, or of one table for each split."""
-    expect = [*filter(None, named.values()), *" ".join(USUAL_COLUMNS.values()).split()]
+    usual = VOLUME_COLUMNS if "volume" in Kinds(kind).names else USUAL_COLUMNS
+    expect = [*filter(None, named.values()), *" ".join(usual.values()).split()]
     parts, origins = [], []
     for path, split in paths.items():
         table = read_table(path, expect)
-        part = _read_columns(table, named)
+        part = _read_columns(table, named, usual)
         if split:
             part["split"] = [split] * len(table)
         parts.append(part)
@@ -216,13 +223,13 @@ def _from_tables(
     return files.take(rows), columns
 
 
-def _read_columns(table: Table, named: dict[str, str | None]) -> Columns:
+def _read_columns(table: Table, named: dict[str, str | None], usual: dict[str, str]) -> Columns:
     if not len(table):
         raise InputError(f"{table.path} has a header ({some(table.columns)}) but no rows.")
     chosen = {role: name for role, name in named.items() if name}
-    for role, usual in USUAL_COLUMNS.items():
+    for role, names in usual.items():
         taken = {table.find(name) for name in chosen.values()}
-        free = (name for name in usual.split() if table.find(name) not in taken)
+        free = (name for name in names.split() if table.find(name) not in taken)
         if role not in chosen and (found := table.find(*free)):
             chosen[role] = found
     if "path" not in chosen:
