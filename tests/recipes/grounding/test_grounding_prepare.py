@@ -17,6 +17,7 @@ from samestep.recipes.common.video import probe
 from samestep.recipes.grounding import extraction
 from samestep.recipes.grounding.corpus import Folder
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
+from samestep.recipes.grounding.outputs import COLOURS
 from samestep.recipes.grounding.preparation import prepare_videos, read_plans
 from samestep.recipes.grounding.sentences import parse_sentence
 from samestep.recipes.grounding.settings import Extraction
@@ -195,7 +196,7 @@ def test_predict_boxes_a_sentence_in_raw_videos_and_draws_it(table, frames_seen)
     # The first tile is 400 pixels wide, under a line of text. The box's left edge is at 10 of 96.
     sheet = np.array(Image.open("found-frames/b.mp4.png"))
     assert sheet[22 + 100, 2 + 100].min() > 240
-    assert np.ptp(sheet[22 + 100, 2 + 43]) > 200
+    assert f"#{sheet[22 + 100, 2 + 43].tobytes().hex()}" in COLOURS
 
 
 def test_the_real_models_give_the_boxes_and_features_of_their_own_libraries(table):

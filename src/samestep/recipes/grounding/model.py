@@ -105,7 +105,8 @@ class Layer(nn.Module):
             dropout_p=self.dropout.p if self.training else 0.0,
             scale=self.width**-0.5,
         )
-        joined = attended[..., : self.head_width].transpose(1, 2).flatten(2)[..., : self.width]
+        # Not a reshape: the memory layout differs between kernels, which breaks the ONNX export.
+        joined = torch.cat(attended[..., : self.head_width].unbind(1), -1)[..., : self.width]
         x = self.attention_norm(x + self.dropout(self.out(joined)))
         return self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
 
