@@ -132,10 +132,3 @@ def test_the_warm_up_is_ten_epochs_unless_the_run_is_short(tones):
 
     assert (warmup(epochs=100), warmup(epochs=99), warmup(steps=40)) == ("10ep", "10%", "10%")
     assert warmup(epochs=20, schedule={"warmup": "5ep"}) == "5ep"
-
-
-def test_only_a_gpu_sized_model_on_a_cpu_is_told_how_long_it_will_take(tones, caplog):
-    build(Pretrain, data=tones, device="cpu")
-    assert "preset=small" not in caplog.text
-    Pretrain.resolve(Pretrain.Config(data=tones, device="cpu", epochs=10**8), None)
-    assert "days. preset=small" in caplog.text

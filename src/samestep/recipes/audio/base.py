@@ -86,11 +86,15 @@ class AudioTask(samestep.Task):
         return {k: v if k == "windows" else default_collate(v) for k, v in columns.items()}
 
     def initialize(self) -> None:
+        self.features.fit(self.typical_windows())
+
+    def typical_windows(self) -> Tensor:
+        """The middles of evenly spaced training recordings, on the device, to take statistics."""
         sounds = required(self.recordings("train"), self.config).sounds
         count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
         chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
         middles = [data.window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
-        self.features.fit(torch.stack(middles))
+        return torch.stack(middles).to(self.step.device)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         load_encoder(self.encoder, state)

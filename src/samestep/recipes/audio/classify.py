@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.audio import base, data, views
+from samestep.recipes.audio.model import Head
 from samestep.recipes.common import outputs, pictures, scores
 from samestep.recipes.common.transfer import inherit
 
@@ -44,11 +46,9 @@ class Classify(base.AudioTask):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        width = self.encoder.width
-        # A frozen encoder cannot adapt its scale to the layer, so its values are standardised.
-        scale = nn.BatchNorm1d(width, affine=False) if config.frozen else nn.Identity()
-        self.head = nn.Sequential(scale, nn.Linear(width, len(config.classes)))
-        self.encoder.requires_grad_(not config.frozen)
+        self.head = Head(self.encoder.width, len(config.classes))
+        if config.frozen:
+            self.encoder.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -82,6 +82,22 @@ class Classify(base.AudioTask):
     def dataset(self, split: str) -> Any:
         recordings = self.recordings(split)
         return data.RandomWindows(recordings) if recordings and split == "train" else recordings
+
+    def initialize(self) -> None:
+        super().initialize()
+        if self.config.init_from is None:
+            self._fit_head()
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        super().load_weights(state)
+        self._fit_head()
+
+    @torch.no_grad()
+    def _fit_head(self) -> None:
+        """A frozen encoder cannot adapt its scale to the head, so its values are standardised."""
+        if self.config.frozen:
+            self.encoder.eval()
+            self.head.fit(self.embed(list(self.typical_windows()[:, None])))
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         view = self.features(batch["waveform"])

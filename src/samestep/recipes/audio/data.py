@@ -120,7 +120,8 @@ class QueriesAndGallery:
 
     def __init__(self, queries: Recordings, training: Recordings) -> None:
         self._queries, self._training = queries, training
-        self.gallery = training.labelled()
+        self._labelled = training.labelled()
+        self.gallery = range(len(queries), len(queries) + len(self._labelled))
 
     def __len__(self) -> int:
         return len(self._queries) + len(self.gallery)
@@ -136,7 +137,7 @@ class QueriesAndGallery:
     def _locate(self, index: int) -> tuple[Recordings, int]:
         if index < len(self._queries):
             return self._queries, index
-        return self._training, int(self.gallery[index - len(self._queries)])
+        return self._training, int(self._labelled[index - len(self._queries)])
 
 
 class NewRecordings:

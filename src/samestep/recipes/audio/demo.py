@@ -8,7 +8,7 @@ import numpy as np
 import samestep
 from samestep.recipes.audio.features import SAMPLE_RATE
 
-_RECORDINGS_PER_CLASS = {"train": 40, "val": 20}
+_RECORDINGS_PER_CLASS = {"train": 30, "val": 20}
 
 # Each call as (pitch in octaves, loudness) over its own time, which runs from 0 to 1.
 _CALLS: dict[str, Callable[[np.ndarray], tuple]] = {
@@ -49,7 +49,7 @@ def _record(call: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The call at a random moment and distance, through a dull or bright microphone, with hiss."""
     length = int(0.95 * SAMPLE_RATE)
     before = int(rng.uniform(0.2, 0.8) * (length - len(call)))
-    sound = np.pad(call, (before, length - len(call) - before)) * 10 ** rng.uniform(-2.6, -0.8)
-    sound += rng.normal(size=length) * 10 ** rng.uniform(-4.4, -2.8)
-    sound[1:] += rng.uniform(-0.7, 0.7) * sound[:-1]
+    sound = np.pad(call, (before, length - len(call) - before)) * 10 ** rng.uniform(-2.2, -0.55)
+    sound += rng.normal(size=length) * 10 ** rng.uniform(-4.8, -2.6)
+    sound[1:] += rng.uniform(-0.9, 0.9) * sound[:-1]
     return sound

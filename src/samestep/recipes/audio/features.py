@@ -51,7 +51,7 @@ class LogMel(nn.Module):
 
     def fit(self, waveforms: Tensor) -> None:
         """Take the mean and deviation that `standardise` uses from these waveforms."""
-        values = torch.cat([self(part.to(self.mean.device)) for part in waveforms.split(64)])
+        values = torch.cat([self(part) for part in waveforms.split(64)])
         self.mean.copy_(values.mean())
         self.deviation.copy_(values.std().clamp_min(1e-3))  # a set of silent files has none
 

@@ -41,6 +41,8 @@ class Stage(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
         self.norm = nn.BatchNorm2d(outputs)
+        # BatchNorm cancels this bias, so its gradient is rounding noise, which Adam would follow.
+        self.conv.bias.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
         # ReLU commutes with a maximum, and has a quarter of the work after it.
@@ -96,6 +98,27 @@ class EfficientNet(nn.Module):
         return self.net(spectrograms[:, None]).amax((2, 3))
 
 
+class Head(nn.Linear):
+    """A linear layer on embeddings, which are standardised if `fit` has been called."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return super().forward((embeddings - self.mean) / self.deviation)
+
+    def fit(self, embeddings: Tensor) -> None:
+        deviation, mean = torch.std_mean(embeddings, dim=0)
+        self.mean.copy_(mean)
+        # A unit that is nearly silent here must not drown the others when it fires.
+        self.deviation.copy_(deviation.clamp_min(0.1 * deviation.mean() + 1e-6))
+
+
 def make_encoder(config: Any) -> Cnn | EfficientNet:
     if config.encoder == "efficientnet":
         return EfficientNet()
@@ -119,7 +142,7 @@ def barlow_twins(first: Tensor, second: Tensor, off_diagonal_weight: float) -> d
     """
     # Half precision cannot tell a correlation near 1 from 1.
     with torch.autocast(first.device.type, enabled=False):
-        correlation = _standardise(first.float()).T @ _standardise(second.float()) / len(first)
+        correlation = _standardise(first).T @ _standardise(second) / len(first)
         same = correlation.diagonal()
         diagonal = (same - 1).square().sum()
         off_diagonal = correlation.square().sum() - same.square().sum()
@@ -128,5 +151,6 @@ def barlow_twins(first: Tensor, second: Tensor, off_diagonal_weight: float) -> d
 
 
 def _standardise(x: Tensor) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = torch.var_mean(x, dim=0, correction=0)
     return (x - mean) * (variance + 1e-5).rsqrt()

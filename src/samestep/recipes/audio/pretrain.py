@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +13,6 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.audio import base, data, views
-from samestep.recipes.audio.features import BANDS, FRAMES
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
 from samestep.recipes.common import outputs, pictures, scores
 from samestep.recipes.common.baseline import RandomEncoder
@@ -76,7 +74,13 @@ class Pretrain(base.AudioTask):
             "batch_size": 2048,
             "epochs": 1000,
         },
-        "demo": _SMALL | base.DEMO_ENCODER | {"steps": 100, "evaluate": {"every": "50%"}},
+        "demo": {
+            **_SMALL,
+            **base.DEMO_ENCODER,
+            "projector_width": 64,
+            "steps": 100,
+            "evaluate": {"every": "50%"},
+        },
     }
     whole_batch_loss = True
     sync_batch_norm = True
@@ -105,7 +109,6 @@ class Pretrain(base.AudioTask):
         is_short = _WARMUP_EPOCHS * steps_per_epoch > steps / 10
         if is_short and config.schedule.warmup == f"{_WARMUP_EPOCHS}ep":
             config = config.replace(schedule={"warmup": "10%"})
-        _warn_if_sized_for_a_missing_gpu(config, steps)
         return config
 
     def dataset(self, split: str) -> Any:
@@ -172,14 +175,16 @@ class Pretrain(base.AudioTask):
         queries, gallery = rows["is_query"] & (labels >= 0), ~rows["is_query"]
         if not (queries.any() and gallery.any()):
             return {}
-        result = {}
-        for method, classify in (("knn", scores.knn_predict), ("probe", scores.probe_predict)):
-            for prefix in ("", "random_"):
-                embeddings = rows[f"{prefix}embedding"]
-                predicted = classify(embeddings[queries], embeddings[gallery], labels[gallery])
-                result[f"{prefix}{method}_accuracy"] = scores.accuracy(predicted, labels[queries])
-                result[f"{prefix}{method}_macro_f1"] = scores.macro_f1(predicted, labels[queries])
-        return result
+        predictions = {
+            prefix + method: classify(rows[key][queries], rows[key][gallery], labels[gallery])
+            for method, classify in (("knn", scores.knn_predict), ("probe", scores.probe_predict))
+            for prefix, key in (("", "embedding"), ("random_", "random_embedding"))
+        }
+        return {
+            f"{name}_{score.__name__}": score(predicted, labels[queries])
+            for score in (scores.accuracy, scores.macro_f1)
+            for name, predicted in predictions.items()
+        }
 
     def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
         kept = _queries(rows).tolist()
@@ -215,26 +220,3 @@ def _number(labels: list[str]) -> tuple[list[str], Tensor]:
     classes = sorted(set(labels) - {""})
     places = {name: place for place, name in enumerate(classes)}
     return classes, torch.tensor([places.get(label, -1) for label in labels])
-
-
-def _warn_if_sized_for_a_missing_gpu(config: Any, steps: float) -> None:
-    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
-    if not on_cpu or (config.encoder == "cnn" and config.width < 1024):
-        return
-    encoder, spectrograms = make_encoder(config), torch.randn(8, BANDS, FRAMES)
-    for _ in range(2):  # the first pass also sets up its kernels
-        start = time.perf_counter()
-        encoder(spectrograms).sum().backward()
-    seconds = (time.perf_counter() - start) / len(spectrograms) * 2 * config.batch_size * steps
-    logger.warning(
-        "These settings are sized for a GPU. On this CPU they will take about %s. "
-        "preset=small trains in a few minutes.",
-        _roughly(seconds),
-    )
-
-
-def _roughly(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return "a minute"
