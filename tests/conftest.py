@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 from pathlib import Path
@@ -42,3 +43,27 @@ def real_data():
     if not DATA.is_dir():
         pytest.skip("no real sample data: point SAMESTEP_TEST_DATA at its folder")
     return DATA.resolve()
+
+
+@pytest.fixture(scope="session")
+def needs():
+    """`needs(present, reason)` skips a test. In CI, which installs everything, it fails it."""
+
+    def check(present, reason):
+        if not present:
+            (pytest.fail if os.environ.get("SAMESTEP_TEST_STRICT") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """`toy(NAN=[3])` sets the switches of tests/tasks.py, and clears those set before."""
+
+    def set_switches(**switches):
+        for name in [name for name in os.environ if name.startswith("TOY_")]:
+            monkeypatch.delenv(name)
+        for name, value in switches.items():
+            monkeypatch.setenv(f"TOY_{name}", json.dumps(value))
+
+    return set_switches

@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -111,3 +112,15 @@ def assert_passes_check(target, **settings):
     assert [finding for finding in findings.values() if finding.level == "fault"] == []
     assert findings["capture"].level == "ok", findings["capture"].message
     return findings
+
+
+def assert_all_end(processes):
+    """For psutil processes. An orphan that nobody reaps counts as ended."""
+
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(ended, processes)), seconds=30)

@@ -156,8 +156,11 @@ def _field_name(written: str, group: type[Group], prefix: str, rest: str) -> str
     for name in (written, plain):
         if name in group.model_fields:
             return name
-    keys, wanted = list(_all_keys(group)), f"{plain}.{rest}".rstrip(".")
-    last = wanted.rpartition(".")[2].replace("learning_rate", "lr")
+    keys, wanted = (
+        list(_all_keys(group)),
+        f"{plain}.{rest}".rstrip(".").replace("learning_rate", "lr"),
+    )
+    last = wanted.rpartition(".")[2]
     close = [key for key in keys if key.endswith(f".{last}")]
     close = difflib.get_close_matches(wanted, close or keys, 1, cutoff=0)
     full = f"{prefix}{written}.{rest}".rstrip(".")

@@ -187,9 +187,12 @@ class Session:
             )
         )
         if self._group.is_main:
-            self._record.choices = choices.to_record()
-            self._folder.write_record(self._record)
+            self._write_record()
         journal.write_summary()
+
+    def _write_record(self) -> None:
+        self._record.choices = self._choices.to_record()
+        self._folder.write_record(self._record)
 
     def _point_to_a_small_preset(self, seconds: float | None) -> None:
         """Once before the rehearsal, which may itself be slow, and once with its estimate."""
@@ -224,6 +227,8 @@ class Session:
                 def before_publishing() -> None:
                     lock.check()
                     journal.metrics.sync()
+                    if self._record.choices != self._choices.to_record():  # Memory ran out.
+                        self._write_record()
 
                 saver = stack.enter_context(
                     closing(Saver(self._folder.checkpoints, before_publishing))

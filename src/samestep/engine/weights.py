@@ -1,13 +1,11 @@
 """Building a task and giving it weights: its first ones, or those of a checkpoint."""
 
 import logging
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -124,15 +122,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
         state: Any = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-        OSError,
-    ) as error:
+    except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(
             f"init_from={path} is damaged, or holds more than tensors ({type(error).__name__}). "
             "Other Python objects could run code, so they are never loaded: save the model's "

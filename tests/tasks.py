@@ -1,0 +1,270 @@
+"""Small tasks for the engine's tests.
+
+Faults are switched on through the environment, which no run remembers, so that one launch of a
+run can have a fault and the next not.
+"""
+
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import samestep
+
+
+def switch(name, default=None):
+    return json.loads(os.environ.get(f"TOY_{name}", "null")) or default
+
+
+def rank():
+    return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
+
+
+class Points:
+    """Six numbers, a class of three, and a mask over five outputs. `noise` uses every generator."""
+
+    def __init__(self, count, seed, noise=0.0):
+        generator = torch.Generator().manual_seed(seed)
+        self.x = torch.randn(count, 6, generator=generator)
+        self.mask = torch.rand(count, 5, generator=generator) < torch.rand(
+            count, 1, generator=generator
+        )
+        self.noise, self.training = noise, seed == 0
+        self.stored = np.random.default_rng()
+        self.fingerprint = switch("FINGERPRINT", "first")
+
+    def __len__(self):
+        return len(self.x)
+
+    def source(self, index):
+        return f"{'train' if self.training else 'val'}/{index}.dat"
+
+    def __getitem__(self, index):
+        if index in switch("UNREADABLE" if self.training else "UNREADABLE_VAL", ()):
+            raise OSError("bad header")
+        if self.training and (log := switch("READ_LOG")):
+            with open(log, "a") as file:
+                print(index, file=file)
+        x = self.x[index].clone()
+        if self.noise:
+            draws = [random.random(), np.random.rand(), torch.rand(()).item(), self.stored.random()]
+            x[:4] += self.noise * torch.tensor(draws)
+        label = int(self.x[index, :3].argmax())
+        return {"x": x, "label": label, "mask": self.mask[index], "index": index}
+
+
+class Plain(samestep.Task):
+    """No dropout and no batch statistics, so its gradient is the same however it is divided."""
+
+    class Config(samestep.Config):
+        samples: int = 64
+        val_samples: int = 21
+        noise: float = 0.0
+        width: int = 16
+        data: Path | None = None
+        batch_size = 8
+        steps = 12
+        optimizer = {"lr": 0.02}
+        log = {"every": 1}
+        evaluate = {"every": None}
+
+    presets = {"wide": {"width": 32, "optimizer": {"lr": 0.5, "momentum": 0.5}, "epochs": 2}}
+
+    def __init__(self, config):
+        super().__init__(config)
+        if other_seed := switch("INIT"):
+            torch.manual_seed(other_seed)
+        self.net = self.layers(config.width)
+
+    def layers(self, width):
+        return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, 5))
+
+    def dataset(self, split):
+        if split == "train":
+            return Points(switch("SAMPLES", self.config.samples), 0, self.config.noise)
+        return (
+            Points(self.config.val_samples, 1)
+            if split == "val" and self.config.val_samples
+            else None
+        )
+
+    def forward(self, batch):
+        self.misbehave(len(batch["x"]))
+        return self.net(batch["x"])
+
+    def loss(self, output, batch):
+        loss = F.cross_entropy(output, batch["label"])
+        if self.training and self.at("NAN"):
+            loss = loss * float("nan")
+        return {"loss": loss, "size": output.abs().mean()}
+
+    def predict(self, batch):
+        logits = self.net(batch["x"])
+        return {"logits": logits, "label": batch["label"], "index": batch["index"]}
+
+    def score(self, rows):
+        right = (rows["logits"].argmax(1) == rows["label"]).double().mean()
+        scripted = switch("SCORES", {}).get(str(int(self.step)))
+        return {"accuracy": right, "count": len(rows["index"]), "scripted": scripted}
+
+    def at(self, name):
+        """Whether the fault `name` is set for this step, and for this process if one is named."""
+        steps = switch(name, ())
+        return bool(steps) and int(self.step) in steps and switch("RANK", [rank()]) == [rank()]
+
+    def misbehave(self, size):
+        if not self.training:
+            return
+        if size > switch("MEMORY", size) or (self.at("LATE_OOM") and size > 2):
+            raise torch.OutOfMemoryError("out of memory")
+        if self.at("RAISE"):
+            raise KeyError("the task's own error")
+        if self.at("SIGNAL"):
+            os.kill(os.getpid(), signal.SIGTERM)
+        if self.at("HANG"):
+            Path(f"hanging-{os.getpid()}").touch()
+            time.sleep(600)
+        if (slow := switch("SLOW")) and self.step >= slow["from"] and Path(slow["while"]).exists():
+            time.sleep(0.2)
+
+
+class Busy(Plain):
+    """Everything that makes a resume hard: dropout, statistics, augmentation, its own state."""
+
+    class Config(Plain.Config):
+        noise = 0.1
+        schedule = {"warmup": 2}
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("centre", torch.zeros(5))
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+
+    def layers(self, width):
+        hidden = nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.3)
+        deep = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        return nn.Sequential(*hidden, *deep, nn.Linear(width, 5))
+
+    def augment(self, batch, rng):
+        return {**batch, "x": batch["x"] + rng.normal(0, 0.1, 6)}
+
+    def forward(self, batch):
+        return super().forward(batch) - self.centre
+
+    def after_step(self, output):
+        self.centre.lerp_(output.float().mean(0), 0.1)
+        self.updates = self.updates + 1
+
+
+class Masked(Plain):
+    """A mean over a mask. Some samples have nothing in it."""
+
+    def loss(self, output, batch):
+        weight = batch["mask"].sum()
+        return {"loss": ((output - 1).square() * batch["mask"]).sum() / weight, "weight": weight}
+
+
+class Contrastive(Plain):
+    """Couples samples, reads the batch's labels, and has a parameter that only the loss uses."""
+
+    whole_batch_loss = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.temperature = nn.Parameter(torch.tensor(0.7))
+        self.register_buffer("seen", torch.zeros(config.batch_size, 5))
+
+    def forward(self, batch):
+        return {"a": self.net(batch["x"]), "b": self.net(batch["x"].flip(1))}
+
+    def loss(self, output, batch):
+        logits = output["a"] @ output["b"].T / self.temperature
+        same = (batch["label"][:, None] == batch["label"]).float()
+        return F.cross_entropy(logits, same / same.sum(1, keepdim=True))
+
+    def after_step(self, output):
+        self.seen.copy_(output["a"])
+
+
+class Gated(Plain):
+    """One layer serves only some samples, so some processes and some steps do not use it."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.rare = nn.Linear(6, 5)
+
+    def forward(self, batch):
+        output, rare = self.net(batch["x"]), batch["index"] % 11 == 0
+        return output + self.rare(batch["x"]) * rare[:, None] if rare.any() else output
+
+
+class Normed(Plain):
+    sync_batch_norm = True
+
+    def layers(self, width):
+        return nn.Sequential(
+            nn.Linear(6, width, bias=False), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, 5)
+        )
+
+
+class Mixing(Plain):
+    """Mixes neighbours, with numbers drawn on the device."""
+
+    group_size = 2
+
+    def augment(self, batch, rng):
+        pairs = batch["x"].unflatten(0, (-1, 2))
+        share = rng.beta(0.5, 0.5, 1)
+        return {**batch, "x": share * batch["x"] + (1 - share) * pairs.flip(1).flatten(0, 1)}
+
+
+class Convolutional(Busy):
+    """Fit for a CUDA graph."""
+
+    def layers(self, width):
+        image = nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, width, 3, padding=1), nn.BatchNorm2d(width)
+        mixed = nn.ReLU(), nn.Conv2d(width, 4, 3, padding=1), nn.Flatten(), nn.Dropout(0.2)
+        return nn.Sequential(*image, *mixed, nn.Linear(24, 5))
+
+
+class Counting(Plain):
+    """Counts, for each step, the gloo reductions as large as the gradient."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("exchanges", torch.zeros(config.steps))
+
+    def augment(self, batch, rng):
+        if not torch.autograd._profiler_enabled():
+            self.profiler = torch.profiler.profile(record_shapes=True)
+            self.profiler.start()
+        return batch
+
+    def after_step(self, output):
+        self.profiler.stop()
+        size = [[sum(p.numel() for p in self.parameters())]]
+        found = [e for e in self.profiler.events() if e.name == "gloo:all_reduce"]
+        self.exchanges[self.step - 1] = sum(e.input_shapes == size for e in found)
+
+
+class Typed(Plain):
+    class Config(Plain.Config):
+        name: str = "x"
+        note: str | None = None
+        words: list[str] = []
+        sizes: tuple[int, ...] = ()
+        stride: Literal[1, 2] = 1
+        ratio: float = 1.0
+        table: dict[str, float] = {}
+        verbose: Annotated[bool, samestep.Free] = False
+
+
+PLAIN, BUSY, TYPED = (f"{__file__}:{name}" for name in ("Plain", "Busy", "Typed"))
