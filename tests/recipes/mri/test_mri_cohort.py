@@ -130,6 +130,11 @@ def test_subjects_are_split_80_10_10_in_each_class_whatever_the_training_seed(ta
     assert subjects_by_split(path, seed=1) == found != subjects_by_split(path, split_seed=1)
 
 
+def test_a_study_too_small_for_a_test_split_keeps_both_classes_in_training(table):
+    found = subjects_by_split(table(["label"], [["a"], ["a"], ["b"], ["b"]]))
+    assert {split: len(subjects) for split, subjects in found.items()} == {"train": 2, "val": 2}
+
+
 def test_folds_test_each_subject_once_and_validate_on_others(table):
     path = table(
         ["subject", "label"], [[n // 2, "rare" if n < 20 else "usual"] for n in range(100)]

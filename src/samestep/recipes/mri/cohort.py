@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import samestep
-from samestep.data import Collection, Files, Table, read_collection, read_table
+from samestep.data import Collection, Files, Table, is_missing, read_collection, read_table
 from samestep.recipes.mri.scans import one_per_scan
 from samestep.recipes.mri.settings import Config
 
@@ -79,7 +79,7 @@ def _from_bids(participants: Path, config: Config) -> Collection:
             f"Its columns are: {', '.join(table.columns)}."
         )
     labels, rows = table[column], _participant_rows(table)
-    labelled = {subject for subject, row in rows.items() if labels[row].lower() not in ("", "n/a", "na", "nan")}
+    labelled = {subject for subject, row in rows.items() if not is_missing(labels[row])}
     subjects = {name: name.partition("/")[0] for name in names}
     if unlabelled := sorted(set(subjects.values()) - labelled):
         log.warning("Skipped subjects without a %r in %s: %s.", column, table.path, few(unlabelled))

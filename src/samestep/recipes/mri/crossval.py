@@ -40,16 +40,24 @@ def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | 
         raise samestep.InputError(
             "cross-validate runs every fold. Leave fold= out, or give it to samestep train."
         )
+    if config.data is None:
+        raise samestep.InputError("Name the scans with data=, as for samestep train.")
     folder = config.run or _default_folder(config)
     if (folder / "config.yaml").exists():
         raise samestep.InputError(f"{folder} holds a single run. Name another folder with run=.")
-    count = splits.fold_count(read_cohort(config), config)
+    cohort = read_cohort(config)
+    count = splits.fold_count(cohort, config)
     runs, folds = [folder / f"fold-{fold}" for fold in range(count)], []
     for fold, run in enumerate(runs):
         print(f"Fold {fold} ({fold + 1} of {count}): {run}", file=sys.stderr)
         result = samestep.train("mri", *settings, **keywords | {"fold": fold, "run": run})
         if result.status != "finished":
             return None
+        if result.task.config.cohort != splits.cohort_fingerprint(cohort):
+            raise samestep.InputError(
+                f"{config.data} has changed since {run} was trained, so the folds would overlap. "
+                "Restore the data, or name another folder with run=."
+            )
         folds.append(samestep.evaluate(run, split="test"))
     header, *rows = _summary(folds)
     write_csv(folder / "scores.csv", header, rows)

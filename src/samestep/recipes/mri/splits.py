@@ -117,10 +117,13 @@ def _refuse_shared(cohort: Collection, sides: Sequence[str], what: str) -> None:
 def _hold_out(
     cohort: Collection, splits: list[str], name: str, share: float, config: Config
 ) -> list[str]:
-    """Move a share of the training subjects to the split `name`."""
+    """Move a share of the training subjects to the split `name`, if enough remain."""
     pool = [index for index, split in enumerate(splits) if split == "train"]
     part = cohort.take(pool)
     part = Collection(part.files, part.labels, part.groups)
     part = part.hold_out(share, config.split_seed, stratify=not config.regression)
+    left = part.split("train")
+    if left and len(left.classes) < 2:
+        return splits
     held = {index for index, split in zip(pool, _given_splits(part), strict=True) if split == "val"}
     return [name if index in held else split for index, split in enumerate(splits)]
