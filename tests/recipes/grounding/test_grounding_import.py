@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 import pytest
 
+import samestep
 from samestep import InputError
 from samestep.recipes.grounding import Grounding
 from samestep.recipes.grounding.activitynet import import_activitynet, oracle_five, scene_rows
@@ -173,6 +174,14 @@ def test_a_model_of_five_proposals_reads_data_of_a_hundred(release):
     import_activitynet(release, Path("hundred"))
     task = Grounding(task_on("five").config.replace(data="hundred"))
     assert task.dataset("val")[0]["features"].shape == (4, 10, 100, 3)
+
+
+def test_imported_data_trains_as_the_original_did(release):
+    Grounding.commands["import"](release, out=Path("data"), proposals="gt5")
+    network = {"embedding": 4, "lstm": 4, "encoder": 4}
+    settings = {"preset": "original", "network": network, "steps": 1, "workers": 0}
+    result = samestep.train("grounding", data="data", **settings)
+    assert result.status == "finished" and "accuracy/ARGM-LOC" in result.metrics
 
 
 def test_a_cell_is_never_run_as_code(release):

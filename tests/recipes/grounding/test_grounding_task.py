@@ -67,6 +67,18 @@ def test_it_passes_the_checks_and_can_be_captured(relations, settings):
     assert_passes_check("grounding", data=relations, **TINY, **settings)
 
 
+def test_it_trains_in_bf16(relations):
+    result = samestep.train("grounding", data=relations, steps=2, precision="bf16", **TINY, **ONCE)
+    assert result.status == "finished" and np.isfinite(result.metrics["loss"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["sep", "spat"])
+def test_a_captured_run_resumes_bit_for_bit(relations, setting):
+    captured = {"device": "cuda", "cuda_graph": True, "deterministic": True, "compile": False}
+    assert_resumes_exactly("grounding", data=relations, setting=setting, **captured, **TINY)
+
+
 def test_a_model_that_knows_the_answers_scores_one_and_writes_them_in_source_pixels(small_folder):
     config = Grounding.resolve(Grounding.Config(data=small_folder.path, **TINY), None)
     for setting in ("svsq", "temp", "spat"):

@@ -207,6 +207,13 @@ def test_a_scan_is_read_once_and_again_when_its_file_changes(tmp_path, monkeypat
     assert [torch.equal(before[i]["volume"], after[i]["volume"]) for i in (0, 1)] == [False, True]
 
 
+def test_a_scan_far_from_the_grids_size_is_named(tmp_path, save_scan, caplog):
+    save_scan(tmp_path / "head.nii")
+    nibabel.Nifti1Image(np.ones((9, 9, 9)), np.eye(4)).to_filename(tmp_path / "mouse.nii")
+    data.new_scans([tmp_path], config("."))
+    assert "little of them: mouse.nii (9 mm). " in caplog.text
+
+
 def test_unreadable_scans_are_named_and_too_many_are_refused(tmp_path, write_study, caplog):
     path = write_study(tmp_path)
     (tmp_path / "scans/5-0.nii.gz").write_bytes(b"no scan")

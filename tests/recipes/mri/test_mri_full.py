@@ -20,14 +20,14 @@ def test_the_small_preset_tells_sex_from_real_scans(real_data):
 def test_the_demos_attention_maps_point_at_the_lesions_of_new_scans(tmp_path):
     result = samestep.demo("mri")
     write_scans(tmp_path / "new", subjects=40, seed=1)
-    with open("new/labels.csv") as file:
-        lesions = [row for row in csv.DictReader(file) if row["label"] == "lesion"]
-    paths = [tmp_path / "new" / row["file"] for row in lesions]
+    with open("new/participants.tsv") as file:
+        lesions = [row for row in csv.DictReader(file, delimiter="\t") if row["label"] == "lesion"]
+    paths = [tmp_path / "new" / row["participant_id"] for row in lesions]
     samestep.predict(result.run, paths, out="new.csv", attention=True)
 
     beyond_edge, enrichment = [], []
     for row in lesions:
-        image = nibabel.load(f"new-attention/{row['subject']}.nii.gz")
+        image = nibabel.load(f"new-attention/{row['participant_id']}_T1w.nii.gz")
         points = nibabel.affines.apply_affine(image.affine, np.indices(image.shape).T)
         centre = [float(row[axis]) for axis in "xyz"]
         outside = np.linalg.norm(points - centre, axis=-1).T - float(row["radius"])

@@ -116,6 +116,13 @@ def test_the_published_rate_rises_to_its_peak_and_falls_once(preset, warmup_step
     assert rates[-1] < peak / 1000
 
 
+def test_the_demo_generates_a_bids_tree_and_trains_on_it():
+    result = samestep.demo("mri", steps=2, size=16, workers=0)
+    assert result.task.config.classes == ("healthy", "lesion")
+    assert len(subjects_in(result.run / "split.csv", "train")) == 160
+    assert "auc" in result.metrics
+
+
 def test_a_run_reports_subject_level_scores_with_intervals_and_a_confusion_matrix(trained):
     found = samestep.evaluate(trained.run, split="train")
     rows = rows_of(trained.run / "predictions" / "train.csv")

@@ -1,10 +1,12 @@
 import csv
 import gzip
 import itertools
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
+from nibabel import ecat
 from scipy import ndimage
 
 import samestep
@@ -68,6 +70,15 @@ def test_each_format_is_found_once_and_gives_its_voxels(tmp_path, kind, name):
     (found,) = one_per_scan(find_files(tmp_path, "volume"))
     assert np.array_equal(read_scan(found).voxels, VOXELS)
     assert np.array_equal(read_scan(tmp_path / name).voxels, VOXELS)
+
+
+@pytest.mark.parametrize("name", ["tiny.mnc", "minc2_1_scale.mnc", "scaled+tlrc.HEAD", "tinypet.v"])
+def test_minc_afni_and_ecat_files_from_nibabels_own_tests_are_read(name):
+    path = Path(nibabel.__file__).parent / "tests" / "data" / name
+    if not path.exists():
+        pytest.skip("this nibabel was installed without its test files")
+    expected = (ecat.load if name.endswith(".v") else nibabel.load)(path).get_fdata().squeeze()
+    np.testing.assert_allclose(read_scan(path).voxels, expected, rtol=1e-6)
 
 
 def test_header_scaling_colours_complex_numbers_and_spare_axes_are_understood(tmp_path):

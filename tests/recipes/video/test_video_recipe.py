@@ -74,6 +74,7 @@ def test_keys_are_shuffled_among_batch_norm_groups_and_put_back():
     for name in ("same", "other"):
         assert (output[name] - output["query"]).abs().amax((1, 2)).min() > 1e-3
     assert not torch.allclose(output["same"], output["other"], atol=1e-3)
+    task.key_backbone.load_state_dict(task.backbone.state_dict())
     output = task.eval()(batch)
     torch.testing.assert_close(output["same"], output["query"])
 
@@ -91,7 +92,8 @@ def test_a_step_moves_the_key_encoder_and_queues_the_keys_of_the_other_speed():
     parameters = dict(task.named_parameters())
     for name, value in task.state_dict().items():
         if name.startswith("key_"):
-            torch.testing.assert_close(value, before[name] + 0.1 * (name in parameters))
+            expected = before[name] + 0.1 if name in parameters else before[name]
+            torch.testing.assert_close(value, expected)
     assert torch.equal(task.queue.keys[:8], output["other"][:, 0])
 
 

@@ -71,23 +71,22 @@ class Video:
 
         Indices may repeat and come in any order. `size` is (width, height), as shown.
         """
-        order = np.asarray(indices, dtype=np.int64)
-        wanted = np.unique(order)
+        wanted, places = np.unique(np.asarray(indices, dtype=np.int64), return_inverse=True)
         if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < self.frames:
-            raise IndexError(f"{self.path} has frames 0 to {self.frames - 1}, not all of {order}")
+            raise IndexError(f"{self.path} has frames 0 to {self.frames - 1}, not all of {wanted}")
         width, height = size or (self.width, self.height)
-        pictures = np.empty((len(order), height, width, 3), np.uint8)
+        pictures = np.empty((len(wanted), height, width, 3), np.uint8)
         scaler = samestep.require("av.video.reformatter", "video").VideoReformatter()
         swap, reverse_rows, reverse_columns = self._turn
         if swap:
             width, height = height, width
         with _refusing(self.path), contextlib.closing(self._decode(wanted)) as frames:
-            for index, frame in zip(wanted, frames, strict=False):
+            for place, frame in zip(range(len(wanted)), frames, strict=False):
                 picture = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
                 picture = picture.swapaxes(0, 1) if swap else picture
                 picture = picture[:: -1 if reverse_rows else 1, :: -1 if reverse_columns else 1]
-                pictures[order == index] = picture
-        return pictures
+                pictures[place] = picture
+        return pictures if np.array_equal(wanted, indices) else pictures[places]
 
     def _decode(self, wanted: np.ndarray) -> Any:
         """Yield the wanted frames in order: by seeking while that works, then by counting."""

@@ -1,6 +1,7 @@
 """From a raw video to a clip: DETR proposes boxes, and a timm backbone describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -107,9 +108,10 @@ def _load_detector(settings: Extraction) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(settings.detector)
         if config.model_type != "detr":
             raise ValueError(f"it is a {config.model_type} model")
-        detector, report = transformers.DetrForObjectDetection.from_pretrained(
-            settings.detector, config=config, output_loading_info=True
-        )
+        with _quiet(transformers.logging):
+            detector, report = transformers.DetrForObjectDetection.from_pretrained(
+                settings.detector, config=config, output_loading_info=True
+            )
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
     except Exception as error:  # the Hub client, its HTTP library and transformers have their own
@@ -123,3 +125,14 @@ def _load_detector(settings: Extraction) -> nn.Module:
             f"{settings.detector} proposes {config.num_queries} boxes. Lower --proposals to that."
         )
     return detector.eval()
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """The published checkpoint has spare BatchNorm counters, over which transformers warns."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

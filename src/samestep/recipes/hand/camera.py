@@ -23,7 +23,7 @@ def project(points: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
 
 def inside(pixels: np.ndarray, size: Pair) -> np.ndarray:
     """Which of (n, 2) pixels lie strictly inside a picture of (width, height)."""
-    return ((pixels > 0) & (pixels < size)).all(axis=1)
+    return np.logical_and.reduce((pixels > 0) & (pixels < size), axis=1)
 
 
 def pinhole(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
@@ -90,12 +90,6 @@ class Crop:
             rotation[0] *= -1
         return cls(rotation, intrinsics, intrinsics @ rotation @ to_rays, side)
 
-    def to_crop(self, pixels: np.ndarray) -> np.ndarray:
-        return transfer(pixels, self.homography)
-
-    def to_photo(self, pixels: np.ndarray) -> np.ndarray:
-        return transfer(pixels, np.linalg.inv(self.homography))
-
     def picture(self, photo: np.ndarray) -> np.ndarray:
         """The crop's (side, side, 3) view of a uint8 photo: bilinear, black outside it."""
         pillow = samestep.require("PIL.Image", "hand")
@@ -103,7 +97,7 @@ class Crop:
         # Pillow puts the centre of the top left pixel at (0.5, 0.5).
         shift = pinhole(1, 1, 0.5, 0.5)
         back = shift @ np.linalg.inv(shift @ self.homography)
-        centre, beside = self.to_photo(self.side / 2 + np.array([[0, 0], [1, 0]]))
+        centre, beside = transfer(self.side / 2 + np.array([[0, 0], [1, 0]]), back)
         # Bilinear sampling alone would alias a large photo.
         if (factor := min(int(math.dist(centre, beside)), *image.size)) > 1:
             image = image.reduce(factor)

@@ -99,6 +99,7 @@ class MeshDecoder(nn.Module):
 class Backbone(nn.Module):
     """Any timm model, from RGB values of 0 to 255 to a (batch, channels, rows, columns) map."""
 
+    net: Any
     mean: Tensor
     std: Tensor
 
@@ -111,7 +112,7 @@ class Backbone(nn.Module):
             self.options["img_size"] = image_size
         dropping = {"drop_path_rate": drop_path} if drop_path else {}
         try:
-            self.net: Any = create_backbone(name, extra="hand", **self.options, **dropping)
+            self.net = create_backbone(name, extra="hand", **self.options, **dropping)
             for key in ("mean", "std"):
                 values = 255 * torch.tensor(self.net.pretrained_cfg[key]).reshape(3, 1, 1)
                 self.register_buffer(key, values, persistent=False)

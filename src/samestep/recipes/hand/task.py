@@ -240,7 +240,8 @@ class Hand(samestep.Task):
     def predict(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Joints and vertices relative to the root joint, in the axes of the photo's camera."""
         output = self(batch)
-        rows = {k: batch[k] for k in ("homography", "has_box", "has_intrinsics") if k in batch}
+        kept: list[str] = ["homography", "has_box", "has_intrinsics"]
+        rows = {name: batch[name] for name in kept if name in batch}
         rows["crop_pixels"] = output["uv"] * self.config.image_size
         with torch.autocast(batch["image"].device.type, enabled=False):
             for name in ("joints", "vertices"):

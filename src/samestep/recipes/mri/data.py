@@ -1,5 +1,6 @@
 """Datasets of prepared scans."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 import samestep
 from samestep.data import Collection, Files, Prepared, find_files, fingerprint, prepare
 from samestep.recipes.mri import grid, labels, splits
-from samestep.recipes.mri.cohort import bids_scans, read_cohort
+from samestep.recipes.mri.cohort import bids_scans, few, read_cohort
 from samestep.recipes.mri.scans import files_of, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
 
+log = logging.getLogger(__name__)
+
 SPLIT_FILE = "split.csv"
+_MOST_MISFIT = 4
 _AVERAGED_SCANS = 256
 
 
@@ -100,9 +104,25 @@ def new_scans(inputs: list[Path], config: Config) -> Scans:
 
 def _prepare(files: Files, config: Config) -> Prepared:
     def convert(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
-        volume, affine = grid.prepare(read_scan(path), config.size, config.span_mm)
+        scan = read_scan(path)
+        volume, affine = grid.prepare(scan, config.size, config.span_mm)
         volume = volume.astype(np.float16)
-        return volume, {"affine": affine.tolist(), "digest": fingerprint(volume)[:16]}
+        meta = {"affine": affine, "digest": fingerprint(volume)[:16], "extent_mm": scan.extent_mm}
+        return volume, meta
 
-    settings = {"version": 1, "size": config.size, "span_mm": config.span_mm}
-    return prepare(files, convert, name="scans", settings=settings, companions=files_of)
+    settings = {"version": 2, "size": config.size, "span_mm": config.span_mm}
+    volumes = prepare(files, convert, name="scans", settings=settings, companions=files_of)
+    extents = ((index, volumes.meta(index)["extent_mm"]) for index in volumes.readable)
+    misfits = [
+        f"{files.names[index]} ({mm:.4g} mm)"
+        for index, mm in extents
+        if mm and not 1 / _MOST_MISFIT < mm / config.span_mm < _MOST_MISFIT
+    ]
+    if misfits:
+        log.warning(
+            "These scans are far from span_mm=%g in size, so the network sees little of them: %s. "
+            "Check the voxel size and unit in their headers, or change span_mm.",
+            config.span_mm,
+            few(misfits),
+        )
+    return volumes

@@ -5,27 +5,26 @@ from pathlib import Path
 import numpy as np
 
 import samestep
-from samestep.data import write_csv
 
 _SHAPE = (44, 52, 48)
 _VOXEL_MM = 4.0
 
 
 def write_scans(folder: Path, subjects: int = 200, seed: int = 0) -> None:
-    """Write scans/ and labels.csv, which also gives each lesion's centre and radius in mm."""
+    """Write a BIDS tree. Its participants.tsv also gives each lesion's centre and radius in mm."""
     nibabel = samestep.require("nibabel", "mri")
-    (folder / "scans").mkdir(parents=True)
     rng = np.random.default_rng(seed)
-    rows = []
+    affine = np.diag([-_VOXEL_MM, _VOXEL_MM, _VOXEL_MM, 1])
+    affine[:3, 3] = -affine[:3, :3] @ np.divide(_SHAPE, 2)
+    rows = [["participant_id", "label", "x", "y", "z", "radius"]]
     for index in range(subjects):
         subject = f"sub-{index + 1:03}"
-        affine = np.diag([-_VOXEL_MM, _VOXEL_MM, _VOXEL_MM, 1])
-        affine[:3, 3] = -affine[:3, :3] @ np.divide(_SHAPE, 2)
         voxels, lesion = _head(rng, affine, has_lesion=index % 2 == 1)
-        nibabel.Nifti1Image(voxels, affine).to_filename(folder / "scans" / f"{subject}.nii.gz")
-        label = "lesion" if lesion else "healthy"
-        rows.append([f"scans/{subject}.nii.gz", subject, label, *(lesion or [""] * 4)])
-    write_csv(folder / "labels.csv", ["file", "subject", "label", "x", "y", "z", "radius"], rows)
+        path = folder / subject / "anat" / f"{subject}_T1w.nii.gz"
+        path.parent.mkdir(parents=True)
+        nibabel.Nifti1Image(voxels, affine).to_filename(path)
+        rows.append([subject, "lesion" if lesion else "healthy", *map(str, lesion or ["n/a"] * 4)])
+    (folder / "participants.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
 
 
 def _head(

@@ -29,6 +29,14 @@ class Scan:
     unit: str = "mm"
     """Of those coordinates: a key of `MM_PER_UNIT`."""
 
+    @property
+    def extent_mm(self) -> float | None:
+        """The length of the longest side."""
+        if self.affine is None:
+            return None
+        sides = np.linalg.norm(self.affine[:3, :3], axis=0) * self.voxels.shape
+        return float(sides.max()) * MM_PER_UNIT[self.unit]
+
 
 def read_scan(path: Path) -> Scan:
     """Raises `InputError` with the file's name, the cause and what to do."""
@@ -107,7 +115,8 @@ def _read_array(path: Path) -> Scan:
 
 def _read_image(path: Path) -> Scan:
     nibabel = samestep.require("nibabel", "mri")
-    image = nibabel.load(path)
+    is_ecat = path.suffix.lower() == ".v"  # which `nibabel.load` does not try
+    image = samestep.require("nibabel.ecat", "mri").load(path) if is_ecat else nibabel.load(path)
     if not isinstance(image, nibabel.spatialimages.SpatialImage):
         raise samestep.InputError(f"{path} holds surface data. Give a 3D volume instead.")
     shape = tuple(map(int, image.shape))

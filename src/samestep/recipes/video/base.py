@@ -110,7 +110,8 @@ class VideoTask(samestep.Task):
             self._footage[split] = _footage(Survey(part, config.fps), config) if part else None
         return self._footage[split]
 
-    def collate(self, samples: list[Any]) -> Any:
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         # An evaluation's samples may differ in their number of clips.
         ragged = {"frames"} if "path" in columns else set()
@@ -174,6 +175,10 @@ def fit_to_data(config: Any, source: Any, collection: Collection, length: int, u
 
     length: the frames of a training window. unit: what the batch size must be a multiple of.
     """
+    if source is not None and not isinstance(source, VideoConfig):
+        raise samestep.InputError(
+            f"init_from={config.init_from} is not a video run. Name one, or leave init_from out."
+        )
     config = inherit(config, source, ["backbone"])
     training = collection.split("train")
     if training is None:

@@ -17,7 +17,7 @@ from samestep.recipes.video import augment, base, datasets, layouts
 
 logger = logging.getLogger(__name__)
 
-_SMALL = {**base.SMALL, "stride": 2, "min_area": 0.5, "steps": 1500}
+_SMALL = {**base.SMALL, "stride": 2, "min_area": 0.5, "colour": True, "steps": 1500}
 _S3DG = {"backbone": "s3dg", "frames": 64, "size": 224, "evaluate": {"batch_size": 1}}
 
 
@@ -31,6 +31,8 @@ class Classify(base.VideoTask):
     class Config(base.VideoConfig):
         frozen: bool = False
         """Train the linear layer alone. The backbone stays as it is, BatchNorm statistics too."""
+        colour: bool = False
+        """Also train with pre-training's colour changes. It helps a small set to generalise."""
         classes: tuple[str, ...] = ()
         """Set from the data."""
         trained_on: str | None = None
@@ -102,7 +104,9 @@ class Classify(base.VideoTask):
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         config, frames, aspect = self.config, batch["frames"][:, 0], batch["aspect"]
-        clips = augment.random_view(frames, aspect, rng, config.size, config.min_area, config.flip)
+        clips = augment.random_view(
+            frames, aspect, rng, config.size, config.min_area, config.flip, config.colour
+        )
         return {"clips": clips, "target": batch["target"]}
 
     def forward(self, batch: Any) -> Tensor:

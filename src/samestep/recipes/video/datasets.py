@@ -113,7 +113,8 @@ class EncoderTest:
     def __init__(self, queries: SpreadClips, training: SpreadClips | None, config: Any) -> None:
         self._queries, self._training = queries, training or queries
         has_gallery = training is not None and len(queries.labelled()) > 0
-        self.gallery = self._training.labelled() if has_gallery else np.arange(0)
+        self._references = self._training.labelled() if has_gallery else np.arange(0)
+        self.gallery = range(len(queries), len(queries) + len(self._references))
         self._triples = max(LEAST_TRIPLES, len(queries))
         self._sampling = Sampling.two_speeds(config)
 
@@ -139,7 +140,7 @@ class EncoderTest:
             return "query", index, self._queries, index
         index -= len(self._queries)
         if index < len(self.gallery):
-            return "gallery", index, self._training, int(self.gallery[index])
+            return "gallery", index, self._training, int(self._references[index])
         index -= len(self.gallery)
         if index >= self._triples:
             raise IndexError("no such sample")

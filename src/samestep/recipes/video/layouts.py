@@ -88,12 +88,11 @@ def _names_any(lists: Iterable[Path], files: Files) -> bool:
 
 
 def _text_files(place: Path) -> Iterator[Path]:
-    """Those in `place`, and below its folders that are named like `ucfTrainTestlist`."""
+    """Those in `place`, and up to two levels into its folders that are named like `ucfTrainTestlist`."""
     for name in sorted(os.listdir(place)) if os.access(place, os.R_OK) else ():
-        if name.lower().endswith(".txt"):
-            found = [place / name]
-        else:
-            found = sorted((place / name).rglob("*.txt")) if _LIST_FOLDER.search(name) else []
+        found = [place / name] if name.lower().endswith(".txt") else []
+        if _LIST_FOLDER.search(name):
+            found += sorted([*(place / name).glob("*.txt"), *(place / name).glob("*/*.txt")])
         yield from (path for path in found if not path.name.startswith("."))
 
 

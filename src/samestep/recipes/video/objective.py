@@ -63,7 +63,8 @@ def rspnet_loss(
     query = vectors["query"][:, APPEARANCE] / temperature
     keys = torch.stack([vectors["same"][:, APPEARANCE], vectors["other"][:, APPEARANCE]], 1)
     positives = (query[:, None] * keys).sum(2)
-    negatives = (query @ queue.T).float()
+    with torch.autocast(query.device.type, enabled=False):  # as exact as the positives
+        negatives = query @ queue.T
     contrast = torch.logaddexp(positives, negatives.logsumexp(1, keepdim=True)) - positives
     appearance = contrast.sum(1).mean()
 
