@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -67,3 +68,22 @@ def toy(monkeypatch):
             monkeypatch.setenv(f"TOY_{name}", json.dumps(value))
 
     return set_switches
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `samestep ARGUMENTS` in this process, and returns its status, output and errors."""
+    from samestep.cli import main
+    from samestep.processes import STOP_SIGNALS
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["samestep", *map(str, arguments)])
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        with pytest.raises(SystemExit) as ending:
+            main()
+        for number, handler in handlers.items():  # A command that has trained ignores them.
+            signal.signal(number, handler)
+        return ending.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -48,6 +48,11 @@ def wait_until(condition, process=None, seconds=300):
     return result
 
 
+def listing(path):
+    """Changes when anything in `path` is written, made or removed."""
+    return {each: each.stat().st_mtime_ns for each in [Path(path), *Path(path).rglob("*")]}
+
+
 def summary(run):
     return json.loads(Path(run, "summary.json").read_text())
 

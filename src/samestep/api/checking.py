@@ -1,5 +1,8 @@
 """`check`: finds a task's faults in about a minute, before a long job does."""
 
+import bdb
+import logging
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +11,12 @@ from typing import Any
 import torch
 
 from samestep.api.opening import resolved
-from samestep.api.resolution import Request, TargetLike, layers_of, request
-from samestep.checks.finding import Finding, Verdict
+from samestep.api.resolution import TargetLike, layers_of, request
+from samestep.checks.finding import Finding, Level, Verdict
 from samestep.checks.samples import Survey
 from samestep.checks.steps import Trials
 from samestep.engine import choices as choosing
+from samestep.engine.memory import is_out_of_memory
 from samestep.engine.stepper import dataset_of
 from samestep.engine.weights import build
 from samestep.engine.workbench import choices_alone
@@ -20,9 +24,15 @@ from samestep.errors import InputError
 from samestep.optim.schedules import peak_rate
 from samestep.reporting.terminal import messages
 from samestep.settings import Config
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 8
-_RAISED = "It raised"
+_NOT_THE_TASK = (
+    str(Path(__file__).parents[1]),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
 
 
 def check(
@@ -30,69 +40,85 @@ def check(
 ) -> list[Finding]:
     """Examine a task and its data, without touching a run folder.
 
+    It ends early at a fault that every later finding would only echo.
+
     overfit: only try to overfit one batch, for so many steps.
     """
     if overfit is not None and overfit < 1:
         raise InputError(f"overfit={overfit} must be a number of steps, 1 or more.")
     with messages():
         asked = request(target, layers_of(words, settings))
-        config = _for_trials(asked)
-        task = build(asked.target.kind, config)
-        choices = choices_alone(task, {})
-        choices.channels_last = False
+        try:
+            config = asked.config if asked.saved else resolved(asked)
+        except OSError as error:
+            return [Finding("data", "fault", _explain(error))]
+        task = build(asked.target.kind, config.replace(run=None))
+        if overfit is not None:
+            return _examine_steps(task, dataset_of(task, "train"), overfit)
+        log.info("Reading the data.")
+        survey = Survey(task)
         findings = []
-        if overfit is None:
-            survey = Survey(task)
-            data = {
-                "data": survey.reads,
-                "repeatability": survey.repeats,
-                "overlap": survey.overlap,
-            }
-            findings = [_examine(name, examination) for name, examination in data.items()]
-            if any(finding.level == "fault" for finding in findings[:2]):
-                return findings  # Every later finding would only echo this one.
-        with choosing.applied(choices):
-            trials = Trials(asked.target.kind, config, dataset_of(task, "train"), choices)
-            if overfit is None:
-                findings.append(_examine("gradients", trials.gradients))
-                if findings[-1].message.startswith(_RAISED):
-                    return findings
-                steps = {
-                    "splitting": trials.splitting,
-                    "resume": trials.resume,
-                    "capture": trials.capture,
-                }
-                findings += [_examine(name, examination) for name, examination in steps.items()]
-            return [*findings, _examine("overfitting", lambda: trials.overfit(overfit))]
+        for name, examination in (("data", survey.reads), ("repeatability", survey.repeats)):
+            findings.append(_examine(name, examination))
+            if findings[-1].level == "fault":
+                return findings
+        findings.append(_examine("overlap", survey.overlap))
+        return findings + _examine_steps(task, survey.datasets["train"], None)
 
 
-def _for_trials(asked: Request) -> Config:
-    """A small batch in one pass, at full precision and at the peak rate from the first step."""
-    config = (asked.config if asked.saved else resolved(asked)).replace(
-        run=None,
-        precision="fp32",
-        deterministic=True,
-        microbatch="auto",
+def _examine_steps(task: Task, dataset: Any, overfit: int | None) -> list[Finding]:
+    choices = choices_alone(task, {})
+    choices.precision, choices.microbatch = "fp32", None
+    choices.deterministic, choices.channels_last = True, False
+    config = _for_trials(task)
+    log.info(f"Trying the step on batches of {config.batch_size}, on {choices.device}.")
+    trials = Trials(type(task), config, dataset, choices)
+    with choosing.applied(choices):
+        if choices.device.type == "cuda" and task.config.deterministic is not True:
+            # The run will not insist on repeatable kernels, so a lack of one is no fault.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        if overfit is not None:
+            return [_examine("overfitting", lambda: trials.overfit(overfit))]
+        gradients = _examine("gradients", trials.gradients)
+        if not trials.runs:
+            return [gradients]
+        return [
+            gradients,
+            _examine("splitting", trials.splitting),
+            _examine("resume", trials.resume),
+            _examine("capture", trials.capture, on_error="warning"),
+            _examine("overfitting", lambda: trials.overfit(None), on_error="warning"),
+        ]
+
+
+def _for_trials(task: Task) -> Config:
+    """A small batch of at least two groups, at the peak rate from the first step."""
+    config, group = task.config, task.group_size
+    wanted = _BATCH_SIZE if config.microbatch == "auto" else min(_BATCH_SIZE, config.microbatch)
+    return config.replace(
+        batch_size=min(config.batch_size, group * max(2, -(-wanted // group))),
+        optimizer={"lr": peak_rate(config), "reference_batch": None},
         schedule={"name": "constant", "warmup": 0},
     )
-    group_size = build(asked.target.kind, config).group_size
-    size = min(config.batch_size, group_size * max(2, -(-_BATCH_SIZE // group_size)))
-    return config.replace(
-        batch_size=size, optimizer={"lr": peak_rate(config), "reference_batch": None}
-    )
 
 
-def _examine(name: str, examination: Callable[[], Verdict]) -> Finding:
+def _examine(name: str, examination: Callable[[], Verdict], on_error: Level = "fault") -> Finding:
     try:
         return Finding(name, *examination())
-    except InputError as error:
-        return Finding(name, "fault", f"{_RAISED} an error. {error}")
+    except bdb.BdbQuit:
+        raise
     except Exception as error:
-        libraries = str(Path(torch.__file__).parent)
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if not f.filename.startswith(libraries)
-        ]
-        place = f"{frames[-1].filename}:{frames[-1].lineno}"
-        return Finding(name, "fault", f"{_RAISED} {type(error).__name__}: {error} Mend {place}.")
+        return Finding(name, on_error, _explain(error))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "Out of memory. Give microbatch=2 to check with smaller batches."
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_TASK)] or frames
+    return (
+        f"{own[-1].filename}:{own[-1].lineno} raised {type(error).__name__}: "
+        f"{str(error).rstrip('.')}. Mend that; `samestep train` shows the traceback."
+    )

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from samestep.api.resolution import layers_of, saved_request
@@ -19,15 +19,9 @@ from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
 from samestep.run.folder import RunFolder
 from samestep.run.metrics import read_metrics
+from samestep.task import overrides
 
 log = logging.getLogger(__name__)
-
-_STAGES = {
-    "data": "The batch itself holds non-finite values",
-    "forward": "The forward pass goes non-finite",
-    "loss": "The model's outputs are finite, but the loss is not",
-    "backward": "The loss is finite, but its gradient is not",
-}
 
 
 @dataclass
@@ -42,8 +36,11 @@ class Replay:
     culprits: list[int] = field(default_factory=list)
     """For a skipped step: the indices of the samples that went non-finite."""
     layer: str | None = None
-    """For a skipped step: the first module that did."""
+    """For a skipped step: the first module that did, or the task's own "forward" or "loss"."""
+    stage: str | None = None
+    """For a skipped step: "data", "forward", "loss" or "backward"."""
     diagnosis: str | None = None
+    """For a skipped step: all this in words."""
 
 
 def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: Any) -> Replay:
@@ -53,45 +50,42 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
     """
     with messages():
         asked = saved_request(run, layers_of(words, settings))
-        folder, record = asked.folder, asked.folder.read_record()
-        task = build(asked.target.kind, asked.config)
-        dataset = dataset_of(task, "train")
-        if record.samples is not None and identity_of(dataset) != (
-            record.samples,
-            record.fingerprint,
-        ):
+        folder, task = asked.folder, build(asked.target.kind, asked.config)
+        record, dataset = folder.read_record(), dataset_of(task, "train")
+        trained_on = (record.samples, record.fingerprint)
+        if record.samples is not None and identity_of(dataset) != trained_on:
             raise InputError(
                 f"The training data is not what {folder.path} trained on. Name that with data=."
             )
         order = order_of(task, dataset)
-        if not 1 <= step <= (total := total_steps(asked.config, order.steps_per_epoch)):
+        total = total_steps(asked.config, order.steps_per_epoch)
+        if not 1 <= step <= total:
             raise InputError(f"There is no step {step}. This run has steps 1 to {total}.")
+        skipped = any(r["step"] == step and r.get("skipped") for r in read_metrics(folder.metrics))
+        needs_state = skipped or overrides(task, "augment")
+        start = _nearest_checkpoint(folder, step) if needs_state else None
         choices = choices_alone(task, record.choices)
         with choosing.applied(choices):
-            skipped = any(
-                r["step"] == step and r.get("skipped") for r in read_metrics(folder.metrics)
-            )
-            start = _nearest_checkpoint(folder, step)
-            if skipped and start is None:
+            if needs_state and start is None:
                 give_first_weights(task)
             bench = Workbench(task, dataset, order, choices)
             if start is not None:
                 bench.state.load_state_dict(start.read())
-            found = None
-            if skipped:
-                done = start.progress["step"] if start else 0
-                for number in progress(range(done + 1, step), f"Training from step {done}"):
-                    bench.take(number)
-                found = diagnose(bench, step)
-            bench.divide(None)
-            indices = bench.read(step).indices
-            result = Replay(
-                step, indices, [source_of(dataset, i) for i in indices], bench.augmented(step)[0]
-            )
-        if found is not None:
-            result.culprits, result.layer = [indices[row] for row in found.rows], found.layer
-            result.diagnosis = _describe(found, result)
-        return result
+            if not skipped:
+                return _rebuild(bench, step)
+            done = start.progress["step"] if start else 0
+            for number in progress(range(done + 1, step), f"Training from step {done}"):
+                bench.take(number)
+            result = _rebuild(bench, step)
+            bench.divide(choices.microbatch)
+            return _explained(result, diagnose(bench, step))
+
+
+def _rebuild(bench: Workbench, step: int) -> Replay:
+    bench.divide(None)
+    indices = bench.read(step).indices
+    sources = [source_of(bench.dataset, index) for index in indices]
+    return Replay(step, indices, sources, bench.augmented(step)[0])
 
 
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:
@@ -103,19 +97,24 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:
     return None
 
 
-def _describe(found: Diagnosis, result: Replay) -> str:
-    if found.stage is None:
-        return (
-            f"Step {result.step} was skipped, but is finite when taken again here. The run used "
-            "other hardware or several processes, or its kernels are not repeatable."
+def _explained(result: Replay, found: Diagnosis | None) -> Replay:
+    if found is None:
+        return replace(
+            result,
+            diagnosis=f"Step {result.step} was skipped, but is finite when taken again here. The "
+            "code has changed, the run used other hardware or several processes, or its kernels "
+            "are not repeatable.",
         )
-    text = f"Step {result.step} was skipped. {_STAGES[found.stage]}."
-    if found.layer is not None:
-        text += f" The first layer affected is {found.layer}."
+    blamed = {result.indices[row]: result.sources[row] for row in found.rows}
+    text = f"Step {result.step} was skipped. {found}"
     if len(found.rows) == len(result.indices) > 1:
-        return f"{text} Every sample is affected, so look at the weights and the rate."
-    named = [
-        f"{result.indices[r]}{f' ({result.sources[r]})' if result.sources[r] else ''}"
-        for r in found.rows
-    ]
-    return f"{text} It starts with sample {', '.join(named)}." if named else text
+        suspects = "the data and augment" if found.stage == "data" else "the weights and the rate"
+        text += f" Every sample is affected, so look at {suspects}."
+    elif blamed:
+        named = (
+            f"{index} ({source})" if source else f"{index}" for index, source in blamed.items()
+        )
+        text += f" It starts with sample {', '.join(named)}."
+    return replace(
+        result, culprits=list(blamed), layer=found.layer, stage=found.stage, diagnosis=text
+    )

@@ -12,7 +12,3 @@ class Finding:
     name: str
     level: Level
     message: str
-
-
-def some(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,25 +1,29 @@
 """Examines the data: whether it reads, repeats, and keeps validation apart from training."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from samestep.checks.finding import Verdict, some
-from samestep.data.order import shuffle, source_of
+from samestep.checks.finding import Verdict
+from samestep.data.messages import some
+from samestep.data.order import Shares, shuffle, source_of
 from samestep.data.reading import SampleReader, Unreadable
+from samestep.engine.attributes import digest
 from samestep.engine.diagnosis import non_finite_rows
-from samestep.engine.stepper import dataset_of
+from samestep.engine.stepper import dataset_of, order_of
 from samestep.task import Task
 
 _SECONDS = 4.0  # For reading one split.
 _MOST = 100_000
+_REPEATED = 32
 _KEY = 0  # One key for all samples, so that two copies of one are augmented alike.
 
 
@@ -32,19 +36,21 @@ def _read(dataset: Any, seconds: float = _SECONDS) -> Iterator[tuple[int, Any]]:
             return
 
 
+def _unaugmented(dataset: Any) -> Any:
+    return dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
+
+
 def _arrays(sample: Any) -> list[Tensor]:
     leaves = tree_leaves(sample)
     numeric = [x for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"]
     return [x for x in leaves if isinstance(x, Tensor)] + [torch.tensor(x.copy()) for x in numeric]
 
 
-def _digest(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(tensor.detach().flatten().clone().view(torch.uint8).numpy())
-
-
 def _content(sample: Any) -> list[Any]:
+    if isinstance(sample, Unreadable):
+        return []
     plain = [repr(x) for x in tree_leaves(sample) if isinstance(x, int | float | str | np.generic)]
-    return [*map(_digest, _arrays(sample)), *plain]
+    return [*map(digest, _arrays(sample)), *plain]
 
 
 def _name(dataset: Any, index: int) -> str:
@@ -52,50 +58,52 @@ def _name(dataset: Any, index: int) -> str:
 
 
 class Survey:
-    """One pass over as much of each split as time allows."""
+    """`reads` comes first. It passes over as much of each split as time allows."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        found = {split: dataset_of(task, split) for split in ("train", "val")}
-        self.datasets = {split: dataset for split, dataset in found.items() if dataset is not None}
-        self._unreadable: list[str] = []
-        self._non_finite: list[str] = []
-        self._inputs: dict[str, dict[int, int]] = {}
-        self._counts = Counter[str]()
-        for split, dataset in self.datasets.items():
-            self._inputs[split] = {}
-            for index, sample in _read(dataset):
-                self._counts[split] += 1
-                if isinstance(sample, Unreadable):
-                    self._unreadable.append(f"{split} {sample}")
-                elif arrays := _arrays(sample):
-                    self._inputs[split][index] = _digest(max(arrays, key=Tensor.numel))
-                    if non_finite_rows(arrays, 1) is not None:
-                        self._non_finite.append(f"{split} {_name(dataset, index)}")
+        self.datasets: dict[str, Any] = {}
+        self._inputs: dict[str, dict[int, int]] = {"train": {}, "val": {}}
+        """A digest of the largest array of each sample that was read."""
 
     def reads(self) -> Verdict:
-        if self._unreadable:
-            tolerated = len(self._unreadable) <= self._task.config.faults.bad_samples
+        task, unreadable, non_finite, counts = self._task, [], [], Counter[str]()
+        found = {split: dataset_of(task, split) for split in self._inputs}
+        self.datasets = {split: dataset for split, dataset in found.items() if dataset is not None}
+        # These refuse what a run would: too large a batch, bad weights, or broken groups.
+        Shares(order_of(task, found["train"]).batch_size, task.group_size)
+        if found["val"] is not None and not len(found["val"]):
+            return "fault", "The validation set is empty. Without one, dataset() returns None."
+        for split, dataset in self.datasets.items():
+            for index, sample in _read(_unaugmented(dataset)):
+                counts[split] += 1
+                if isinstance(sample, Unreadable):
+                    unreadable.append(f"{split} {sample}")
+                elif arrays := _arrays(sample):
+                    self._inputs[split][index] = digest(max(arrays, key=Tensor.numel))
+                    if non_finite_rows(arrays, 1) is not None:
+                        non_finite.append(f"{split} {_name(dataset, index)}")
+        if unreadable:
+            tolerated = len(unreadable) <= task.config.faults.bad_samples
             return "warning" if tolerated else "fault", (
-                f"Cannot read {some(self._unreadable, 3)}. Mend or remove them; faults.bad_samples "
-                "says how many may be replaced."
+                f"Cannot read {some(unreadable, 3)}. Mend or remove them; faults.bad_samples says "
+                "how many may be replaced."
             )
-        if self._non_finite:
+        if non_finite:
             return "warning", (
-                f"{some(self._non_finite)} hold NaN or infinity. Unless the loss masks that out, "
+                f"There is NaN or infinity in {some(non_finite)}. Unless the loss masks that out, "
                 "their steps will be skipped; mend or remove them."
             )
-        counts = (f"{self._counts[s]} of {len(d)} {s}" for s, d in self.datasets.items())
-        return "ok", f"Read {' and '.join(counts)} samples."
+        read = (f"{counts[s]} of {len(d)} {s}" for s, d in self.datasets.items())
+        return "ok", f"Read {' and '.join(read)} samples."
 
     def repeats(self) -> Verdict:
         """A second dataset, read in the other order, stands for another worker or another start."""
         for split, dataset in self.datasets.items():
-            first = [pair for pair, _ in zip(_read(dataset, _SECONDS / 4), range(32), strict=False)]
+            first = [(i, _content(x)) for i, x in islice(_read(dataset, _SECONDS / 4), _REPEATED)]
             again = SampleReader(dataset_of(self._task, split))
-            for index, sample in reversed(first):
-                other = again.sample(index, _KEY)
-                if not isinstance(sample, Unreadable) and _content(sample) != _content(other):
+            for index, content in reversed(first):
+                if content != _content(again.sample(index, _KEY)):
                     return "fault", (
                         f"{split} {_name(dataset, index)} differs between two reads at the same "
                         "position, so a resume would see other data. Draw only from the global "
@@ -111,10 +119,12 @@ class Survey:
         gallery = {int(index) for index in getattr(val, "gallery", ())}
         queries = [index for index in range(min(len(val), _MOST)) if index not in gallery]
         files = _sources(train, range(min(len(train), _MOST * 10)))
-        shared = {index for name, index in _sources(val, queries).items() if name in files}
+        shared = {
+            i for name, i in _sources(val, queries).items() if name in files and _is_file(name)
+        }
         # An input that training has many times, such as silence, is no sign of a leak.
-        once = {digest for digest, n in Counter(self._inputs["train"].values()).items() if n == 1}
-        shared |= {i for i, digest in self._inputs["val"].items() if digest in once} - gallery
+        once = {value for value, n in Counter(self._inputs["train"].values()).items() if n == 1}
+        shared |= {i for i, value in self._inputs["val"].items() if value in once} - gallery
         if shared:
             return "fault", (
                 f"{len(shared)} validation sample(s) are also in the training data: "
@@ -131,3 +141,8 @@ def _sources(dataset: Any, indices: Sequence[int]) -> dict[str, int]:
         return {}
     found = {str(source_of(dataset, index)): index for index in indices}
     return found if len(found) > 1 else {}
+
+
+def _is_file(name: str) -> bool:
+    """A bare 0001.jpg may stand for one file in train/ and another in val/."""
+    return bool(os.path.dirname(name)) or os.path.exists(name)

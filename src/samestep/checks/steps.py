@@ -2,15 +2,21 @@
 
 import copy
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from samestep.checks.finding import Verdict, some
+from samestep.checks.finding import Verdict
+from samestep.data.messages import progress, some
+from samestep.engine.attributes import attributes, changed, digest, snapshot
 from samestep.engine.batches import tensors_in
-from samestep.engine.capture import changed_attributes, obstacle, python_state
+from samestep.engine.capture import obstacle
 from samestep.engine.choices import Choices
+from samestep.engine.diagnosis import diagnose
 from samestep.engine.stepper import order_of
 from samestep.engine.weights import build, give_first_weights
 from samestep.engine.workbench import Workbench
@@ -18,157 +24,187 @@ from samestep.settings import Config
 from samestep.task import Task
 
 _STEPS = 4
+_SEARCH_STEPS, _SEARCH_SECONDS = 100, 10.0  # For a parameter that few samples use.
+_SPLIT_BATCHES, _SPLIT_SECONDS = 4, 1.0  # In one batch, the parts may weigh the same by chance.
 _SPLIT_TOLERANCE = 2e-3  # Of the gradient's norm. Rounding in fp32 stays far below it.
 _OVERFIT_STEPS, _OVERFIT_SECONDS = 200, 10.0
 
+_Quiet = Callable[[nn.Module], bool]
+_RANDOM_OR_SHARED = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
+# Ways to turn dropout and batch statistics off: which modules go into eval mode. The last is for
+# models that return their losses only in training mode.
+_QUIET: tuple[_Quiet, ...] = (
+    lambda module: not isinstance(module, Task),
+    lambda module: True,
+    lambda module: isinstance(module, _RANDOM_OR_SHARED),
+)
+
 
 class Trials:
+    """`gradients` comes first. Each trial builds the task anew, so none sees another's traces."""
+
     def __init__(self, kind: type[Task], config: Config, dataset: Any, choices: Choices) -> None:
         self._kind, self._config, self._dataset, self._choices = kind, config, dataset, choices
-        first = build(kind, config)
-        give_first_weights(first)
-        self._weights = copy.deepcopy(first.state_dict())
+        self._weights: dict[str, Any] | None = None
+        self._set_by_initialize: list[str] = []
+        self.runs = False
+        """A step has been applied, so the other trials can tell something."""
 
     def _bench(self, on_device: bool = False, **changes: Any) -> Workbench:
         task = build(self._kind, self._config.replace(**changes))
-        task.load_state_dict(self._weights)
-        return Workbench(
-            task, self._dataset, order_of(task, self._dataset), self._choices, on_device
-        )
+        if self._weights is None or self._set_by_initialize:
+            before = snapshot(task)
+            give_first_weights(task)
+            self._set_by_initialize = changed(before, snapshot(task))
+            self._weights = copy.deepcopy(task.state_dict())
+        else:  # Initialising may be costly.
+            task.load_state_dict(self._weights)
+        return self._bench_for(task, on_device)
+
+    def _bench_for(self, task: Task, on_device: bool = False) -> Workbench:
+        order = order_of(task, self._dataset)
+        return Workbench(task, self._dataset, order, self._choices, on_device)
 
     def gradients(self) -> Verdict:
         bench = self._bench()
         trained = {n: p for n, p in bench.task.named_parameters() if p.requires_grad}
-        reached, moved, applied = set(), set(), 0
-        for number in range(1, _STEPS + 1):
-            applied += int(bench.take(number).applied)
-            reached |= {n for n, p in trained.items() if p.grad is not None}
-            moved |= {
-                n for n, p in trained.items() if p.grad is not None and p.grad.to_dense().any()
-            }
-        optimised = set(bench.state.updater.parameters)
+        missing, still, applied = dict(trained), dict(trained), False
+        for number in _within(_SEARCH_SECONDS, _SEARCH_STEPS, least=_STEPS):
+            if bench.take(number).applied:
+                applied = True
+                missing = {n: p for n, p in missing.items() if p.grad is None}
+                still = {n: p for n, p in still.items() if p.grad is None or _is_zero(p.grad)}
+            if number >= _STEPS and not (applied and still):
+                break
         if not applied:
             return "fault", (
-                f"The loss or its gradient is not finite in any of the first {_STEPS} steps. Look "
-                "for a division by zero, or a logarithm or root of zero."
+                f"None of the first {number} steps is finite. {diagnose(bench, 1) or ''} Look for "
+                "a division by zero, or a logarithm or root of zero."
             )
-        if missing := [name for name in trained if name not in reached]:
+        self.runs, optimised = True, set(bench.state.updater.parameters)
+        if missing:
             return "fault", (
-                f"{some(missing)} got no gradient in {_STEPS} steps. Use them in the loss, remove "
-                "them, or freeze them with requires_grad_(False)."
+                f"{some(missing)} got no gradient in {number} steps. Use them in the loss, "
+                "remove them, or freeze them with requires_grad_(False)."
             )
         if forgotten := [name for name, p in trained.items() if p not in optimised]:
-            return (
-                "fault",
+            return "fault", (
                 f"{some(forgotten)} would never be updated. Add them to parameter_groups(), or "
-                "freeze them.",
+                "freeze them."
             )
-        if still := [name for name in trained if name not in moved]:
-            return (
-                "warning",
-                f"The gradient of {some(still)} was zero in all {_STEPS} steps. Look for a dead "
-                "activation or a factor of zero.",
+        if loose := _unregistered(bench.task):
+            return "fault", (
+                f"The weights in {some(loose)} get a gradient, but are neither updated nor saved. "
+                "Keep them in an nn.ModuleList, nn.ModuleDict or nn.Parameter."
+            )
+        if still:
+            return "warning", (
+                f"The gradient of {some(still)} was zero in all {number} steps. Look for a "
+                "dead activation or a factor of zero."
             )
         return "ok", f"All {len(trained)} trained tensors get a gradient."
 
     def splitting(self) -> Verdict:
-        groups = self._config.batch_size // (size := self._bench().task.group_size)
-        if groups < 2:
+        task = build(self._kind, self._config)
+        if (groups := self._config.batch_size // task.group_size) < 2:
             return "ok", "A batch is one group, which is never split."
-        try:
-            whole, again, split = self._three_gradients(-(-groups // 2) * size, eval_mode=True)
-        except Exception:  # Some models return their losses only in training mode.
-            whole, again, split = self._three_gradients(-(-groups // 2) * size, eval_mode=False)
-        noise, change = (float((other - whole).norm() / whole.norm()) for other in (again, split))
-        if not noise <= _SPLIT_TOLERANCE:
+        microbatch = -(-groups // 3) * task.group_size
+        for quiet in _QUIET:
+            with suppress(Exception):  # The model has no loss in this mode.
+                whole = self._gradient(1, quiet)
+                if _distance(whole, self._gradient(1, quiet, masks=2)) <= _SPLIT_TOLERANCE:
+                    break
+        else:
             return "warning", (
                 "Cannot tell, since the gradient is random or not finite even with dropout off. "
                 "Draw random numbers in augment, from its rng, to have them on any process."
             )
-        if change > _SPLIT_TOLERANCE:
-            fix = (
-                "With whole_batch_loss, only `loss` may couple samples; set group_size if "
-                "`forward` or `augment` does."
-                if self._bench().task.whole_batch_loss
-                else "If the loss couples samples, set whole_batch_loss = True. If it is a mean over "
-                'tokens, a mask or class weights, return that denominator as "weight". If it is a '
-                "sum, make it a mean. If samples are mixed, set group_size."
-            )
-            return (
-                "fault",
-                f"Splitting the batch in two changes the gradient by {change:.1%}, so microbatches "
-                f"and processes would change the result. {fix}",
-            )
+        change = 0.0
+        for number in _within(_SPLIT_SECONDS, _SPLIT_BATCHES):
+            whole = whole if number == 1 else self._gradient(number, quiet)
+            if whole.isfinite().all():
+                change = max(change, _distance(whole, self._gradient(number, quiet, microbatch)))
+            if change > _SPLIT_TOLERANCE:
+                return "fault", _split_fault(change, task.whole_batch_loss)
         return "ok", f"Splitting the batch changes the gradient by {change:.0e} of its norm."
 
-    def _three_gradients(self, half: int, eval_mode: bool) -> list[Tensor]:
-        """Whole; whole with other dropout masks; in two microbatches."""
-        found = []
-        for microbatch, masks in ((None, 1), (None, 2), (half, 1)):
-            bench = self._bench(optimizer={"sam_rho": 0.0, "clip_norm": None, "name": "adam"})
-            bench.divide(microbatch)
-            random_or_shared = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
-            for module in bench.task.modules():
-                if eval_mode or isinstance(module, random_or_shared):
-                    module.training = False
-            batches = bench.batches(1)
-            bench.step.prepare(1)
-            bench.step.seeds.begin(masks)
+    def _gradient(
+        self, number: int, quiet: _Quiet, microbatch: int | None = None, masks: int = 1
+    ) -> Tensor:
+        """Of a step's batch at the first weights. `masks` seeds whatever dropout is left."""
+        bench = self._bench(optimizer={"sam_rho": 0.0, "clip_norm": None})
+        bench.divide(microbatch)
+        for module in filter(quiet, bench.task.modules()):
+            module.training = False
+        batches = bench.batches(number)
+        bench.step.prepare(number)
+        bench.step.seeds.begin(masks)
+        # cuDNN rounds to TF32, and its recurrent layers have no gradient in eval mode.
+        with torch.backends.cudnn.flags(enabled=False):
             bench.step.run(batches)
-            found.append(torch.cat([g.flatten() for g in bench.state.updater.gradients()]).double())
-        return found
+        parameters = bench.state.updater.parameters
+        found = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+        return torch.cat([gradient.flatten() for gradient in found])
 
     def resume(self) -> Verdict:
         straight, half = self._bench(), _STEPS // 2
-        attributes, tensors = python_state(straight.task), _unsaved_tensors(straight.task)
-        for number in range(1, half + 1):
-            straight.take(number)
-        resumed = self._bench()
-        resumed.state.load_state_dict(straight.state.copy())
-        for bench in (straight, resumed):
-            for number in range(half + 1, _STEPS + 1):
-                bench.take(number)
-        now = _unsaved_tensors(straight.task)
-        outside = changed_attributes(attributes, python_state(straight.task))
-        outside += [name for name in now if name in tensors and not _same(now[name], tensors[name])]
-        fix = "Keep state that changes in a buffer: self.register_buffer(name, tensor)."
-        ends = (tensors_in(bench.state.state_dict()) for bench in (straight, resumed))
-        if not all(_same(*pair) for pair in zip(*ends, strict=True)):
-            cause = f"{some(outside)} changes" if outside else "Something changes"
-            return (
-                "fault",
-                f"A resumed run ends with other weights. {cause} outside the state_dict. {fix}",
+        first = snapshot(straight.task)
+        _take(straight, 1, half)
+        saved, halfway = straight.state.copy(), snapshot(straight.task)
+        end = _take(straight, half + 1, _STEPS)
+        resumed = self._bench_for(build(self._kind, self._config))
+        resumed.state.load_state_dict(saved)
+        try:
+            exact = _take(resumed, half + 1, _STEPS) == end
+        except Exception:
+            if not self._set_by_initialize:
+                raise
+            exact = False
+        fix = "Keep such state in a buffer: self.register_buffer(name, tensor)."
+        if exact:
+            if outside := changed(snapshot(resumed.task), snapshot(straight.task)):
+                return "warning", (
+                    f"A resume loses {some(outside)}, which is outside the state_dict. That made "
+                    f"no difference in {_STEPS} steps, but may later. {fix}"
+                )
+            return "ok", "A resumed run ends with the same bits."
+        if self._set_by_initialize:
+            return "fault", (
+                f"initialize() or load_weights() sets {some(self._set_by_initialize)} outside the "
+                f"state_dict, and a resume calls neither. {fix}"
             )
-        if outside:
-            return (
-                "warning",
-                f"{some(outside)} changes outside the state_dict, and a resume would reset it. "
-                f"{fix}",
+        if _take(self._bench(), 1, _STEPS) != end:
+            return "fault" if self._choices.device.type == "cpu" else "warning", (
+                "Two runs from the same start end with other weights, so a resume would too. Look "
+                "for an unseeded generator, a clock, a global variable, or on a GPU a kernel that "
+                "is not repeatable."
             )
-        return "ok", "A resumed run ends with the same bits."
+        cause = some(changed(first, halfway)) or "Something"
+        return "fault", (
+            f"A resumed run ends with other weights. {cause} changes outside the state_dict. {fix}"
+        )
 
     def capture(self) -> Verdict:
         bench = self._bench(on_device=True)
         bench.take(1)  # A first step may set things up once, as it does in a rehearsal.
         steps = [(number, bench.batches(number)) for number in (2, 3)]
         if reason := obstacle(bench.step, bench.state, steps):
-            return (
-                "warning",
-                f"On a GPU the step would run without a CUDA graph, so more slowly: {reason}.",
-            )
+            return "warning", f"On a GPU the step would run without a CUDA graph: {reason}."
         return "ok", "Nothing was found that keeps the step from being one CUDA graph."
 
     def overfit(self, steps: int | None) -> Verdict:
         """Without `steps`, only until the loss has halved or a few seconds are up."""
-        bench, deadline = self._bench(), time.monotonic() + _OVERFIT_SECONDS
+        bench = self._bench()
         batches, losses = bench.batches(1), []
-        for _ in range(steps or _OVERFIT_STEPS):
+        brief = _within(_OVERFIT_SECONDS, _OVERFIT_STEPS)
+        for _ in progress(range(steps), "Overfitting") if steps else brief:
             bench.step.prepare(1)
             losses.append(float(bench.step.run(copy.deepcopy(batches)).loss))
-            halved = losses[-1] < losses[0] - abs(losses[0]) / 2
-            if steps is None and (halved or time.monotonic() > deadline):
+            halved = losses[-1] <= losses[0] - abs(losses[0]) / 2
+            if halved and not steps:
                 break
-        text = f"On one batch the loss went from {losses[0]:.4g} to {losses[-1]:.4g} in {len(losses)} steps."
+        change = f"from {losses[0]:.4g} to {losses[-1]:.4g}"
+        text = f"On one batch the loss went {change} in {len(losses)} steps."
         if halved:
             return "ok", text
         return "warning", (
@@ -177,17 +213,53 @@ class Trials:
         )
 
 
-def _unsaved_tensors(task: Task) -> dict[str, Tensor]:
-    found = {}
-    for prefix, module in task.named_modules():
-        hidden = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
-        for name, value in (vars(module) | hidden).items():
-            if isinstance(value, Tensor) and (
-                module is not task or name not in ("step", "progress")
-            ):
-                found[f"{prefix}.{name}".lstrip(".")] = value.detach().clone()
+def _within(seconds: float, most: int, least: int = 1) -> Iterator[int]:
+    """Counts from 1 for as long as there is time."""
+    deadline = time.monotonic() + seconds
+    for number in range(1, most + 1):
+        yield number
+        if number >= least and time.monotonic() > deadline:
+            return
+
+
+def _take(bench: Workbench, first: int, last: int) -> list[int]:
+    """Takes these steps, and returns a digest of each tensor that a checkpoint would hold."""
+    for number in range(first, last + 1):
+        bench.take(number)
+    return [digest(tensor) for tensor in tensors_in(bench.state.state_dict())]
+
+
+def _is_zero(gradient: Tensor) -> bool:
+    return not gradient.to_dense().any()
+
+
+def _unregistered(task: Task) -> list[str]:
+    """Attributes, such as a plain list of layers, with weights that the task does not know of."""
+    known, found = set(task.parameters()), []
+    for name, value in attributes(task):
+        leaves = tree_leaves(value)
+        weights = [p for x in leaves if isinstance(x, nn.Module) for p in x.parameters()]
+        weights += [x for x in leaves if isinstance(x, Tensor) and x.is_leaf]
+        if any(weight.grad is not None and weight not in known for weight in weights):
+            found.append(name)
     return found
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first != first)).all())
+def _distance(reference: Tensor, other: Tensor) -> float:
+    """As a share of the reference's norm. Infinite if either is not finite."""
+    share = (other - reference).norm() / reference.norm().clamp_min(1e-30)
+    return float(share.nan_to_num(torch.inf, torch.inf))
+
+
+def _split_fault(change: float, whole_batch_loss: bool) -> str:
+    effect = f"changes the gradient by {change:.1%}"
+    if change == torch.inf:
+        effect = "makes the gradient non-finite"
+    fix = (
+        "If the loss couples samples, set whole_batch_loss = True. If it is a mean over tokens, a "
+        'mask or class weights, return that denominator as "weight". If it is a sum, make it a '
+        "mean. If samples are mixed, set group_size."
+    )
+    if whole_batch_loss:
+        fix = "Only `loss` sees the whole batch; set group_size if `forward` or `augment` mixes."
+    return f"Splitting the batch {effect}, so microbatches and processes would too. {fix}"

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from samestep.engine.attributes import attributes, changed, snapshot
 from samestep.engine.state import State
 from samestep.engine.step import Step
 
@@ -29,8 +30,10 @@ _DATA_SHAPED = {
     "unique_dim",
     "unique_consecutive",
 }
+_CHECKED = {"_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_COPIES_TO_HOST = {Tensor.tolist, Tensor.numpy, Tensor.cpu}
+_COPIES_TO_HOST = {Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__, Tensor.__repr__}
+_DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _FROM_HOST = {torch.tensor, torch.as_tensor}
 _NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
@@ -38,20 +41,25 @@ _NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 def obstacle(step: Step, state: State, steps: Sequence[tuple[int, list[Any]]]) -> str | None:
     """Takes the given (number, microbatches) for real, and returns the first obstacle seen."""
     if not state.updater.built_in:
-        return "the task's own optimiser may keep state on the host"
+        return "the task's own optimiser may keep state on the host; optimizer.name's do not"
     for leaf in tree_leaves(steps[0][1]):
         if not (leaf is None or isinstance(leaf, Tensor | str | Path)):
-            return f"the batch holds a {type(leaf).__name__}, which a graph would never renew"
-    traces = []
+            return (
+                f"the batch holds a Python {type(leaf).__name__}, which a graph would never "
+                "renew; make it a tensor"
+            )
+    task, traces = state.task, []
     for number, batches in steps:
         step.prepare(number)
-        attributes = python_state(state.task)
-        with _Operations() as operations, _Calls(operations), step.seeds.watching() as draws:
+        before, held = snapshot(task, tensors=False), dict(attributes(task))
+        with _Operations(held) as operations, _Calls(operations), step.seeds.watching() as draws:
             step.run(batches)
         if operations.problem:
             return operations.problem
-        if changed := changed_attributes(attributes, python_state(state.task)):
-            return f"the step changes the Python attribute {changed[0]}; keep it in a buffer"
+        # A graph would go on reading the old tensor. One that is only written does no harm.
+        replaced = [n for n, v in attributes(task) if n in operations.read and v is not held[n]]
+        if names := changed(before, snapshot(task, tensors=False)) + replaced:
+            return f"the step changes the Python attribute {names[0]}; keep it in a buffer"
         if any(draws):
             return (
                 "the step draws from Python's or NumPy's generator; use torch's, or augment's rng"
@@ -64,28 +72,6 @@ def obstacle(step: Step, state: State, steps: Sequence[tuple[int, list[Any]]]) -
                 f"{second[0]}{second[1]}; keep shapes fixed and branch with torch.where"
             )
     return None
-
-
-def python_state(model: nn.Module) -> dict[str, Any]:
-    """The plain attributes of every module, as far as a change in them can be seen cheaply."""
-    found: dict[str, Any] = {}
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name in _MODULE_ATTRIBUTES:
-                continue
-            path = f"{prefix}.{name}".lstrip(".")
-            if isinstance(value, int | float | str):
-                found[path] = repr(value)
-            elif isinstance(value, list | dict | set):
-                found[path] = len(value)
-    return found
-
-
-_MODULE_ATTRIBUTES = set(vars(nn.Module()))
-
-
-def changed_attributes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    return [name for name in before if before[name] != after.get(name)]
 
 
 def _place() -> str:
@@ -103,8 +89,11 @@ def _describe(value: Any) -> Any:
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, held: dict[str, Any]) -> None:
         super().__init__()
+        self._names = {id(value): n for n, value in held.items() if isinstance(value, Tensor)}
+        self.read: set[str] = set()
+        """The names of those `held` tensors that an operation took."""
         self.trace: list[tuple[str, tuple[Any, ...], str]] = []
         self.problem: str | None = None
         self.excused = False
@@ -116,19 +105,25 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         if name in _READS:
-            self.report("reads a tensor's value on the host, as item() or `if tensor` does")
-        elif name in _DATA_SHAPED or (name in _INDEXING and any(map(_is_mask, args[1]))):
+            self.report("reads a tensor on the host, as item() and `if` do; keep it a tensor")
+        elif name in _CHECKED:
+            self.report("checks a factorisation on the host; use an _ex form, as linalg.inv_ex")
+        elif _is_shaped_by_data(name, args, kwargs or {}):
             self.report(
                 "makes a tensor whose shape depends on the data; multiply by a mask instead"
             )
         elif name == "lift_fresh" and args[0].ndim:
             self.report("makes a tensor from host values; keep it in a buffer")
-        self.trace.append((name, tuple(map(_describe, tree_leaves((args, kwargs)))), _place()))
+        inputs = tree_leaves((args, kwargs))
+        self.read.update(self._names[id(x)] for x in inputs if id(x) in self._names)
+        self.trace.append((name, tuple(map(_describe, inputs)), _place()))
         return func(*args, **(kwargs or {}))
 
 
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype == torch.bool
+def _is_shaped_by_data(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name in _INDEXING:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return name in _DATA_SHAPED or (name == "repeat_interleave" and "output_size" not in kwargs)
 
 
 class _Calls(TorchFunctionMode):
@@ -142,8 +137,11 @@ class _Calls(TorchFunctionMode):
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _COPIES_TO_HOST:
-            self._operations.report("copies a tensor to the host")
+        words = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, str)]
+        if func in _COPIES_TO_HOST or (func is Tensor.to and "cpu" in words):
+            self._operations.report("copies a tensor to the host; leave it on the device")
+        if func in _DRAWS and kwargs.get("device") is None:
+            self._operations.report("draws random numbers on the host; give it a device")
         to_device = func is Tensor.new_tensor or (func in _FROM_HOST and "device" in kwargs)
         if to_device and not isinstance(args[-1], Tensor):
             self._operations.report("makes a tensor from host values; use torch.full or a buffer")

@@ -1,68 +1,146 @@
 """Finds the sample and the layer at which a step goes non-finite."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from samestep.data.order import Span
 from samestep.engine.batches import tensors_in
 from samestep.engine.losses import read_loss
 from samestep.engine.workbench import Workbench
 
+_Place = tuple[str, str, Any]  # The stage, the layer, and what tells it from other places there.
+
+_METHODS = ("forward", "loss")
+_STAGES = {
+    "data": "The batch itself holds non-finite values",
+    "forward": "The forward pass goes non-finite",
+    "loss": "The model's outputs are finite, but the loss is not",
+    "backward": "The loss is finite, but its gradient is not",
+}
+
 
 class Diagnosis(NamedTuple):
-    stage: str | None
-    """"data", "forward", "loss" or "backward"; None if the step was finite this time."""
+    stage: str
+    """One of data, forward, loss and backward."""
     layer: str | None
+    """A module's name, or "forward" or "loss" for the task's own code in that method."""
     rows: list[int]
-    """Of the global batch."""
+    """Of the global batch. Empty if no sample in particular is to blame."""
+
+    def __str__(self) -> str:
+        place = f"{self.layer}()" if self.layer in _METHODS else f"the layer {self.layer}"
+        return f"{_STAGES[self.stage]}{f', first seen in {place}' if self.layer else ''}."
 
 
 def non_finite_rows(tree: Any, size: int) -> list[int] | None:
     """None if all is finite. Empty if what is not has no row for each of `size` samples."""
-    bad = [t for t in tensors_in(tree) if t.is_floating_point() and not t.isfinite().all()]
-    if not bad:
+    floats = (t.detach().to_dense() for t in tensors_in(tree) if t.is_floating_point())
+    if not (bad := [t for t in floats if not t.isfinite().all()]):
         return None
     masks = [~t.isfinite().reshape(size, -1).all(1) for t in bad if t.ndim and len(t) == size]
     return torch.stack(masks).any(0).nonzero().flatten().tolist() if masks else []
 
 
-def diagnose(bench: Workbench, number: int) -> Diagnosis:
-    """The bench holds the state before step `number`."""
-    task, before, sizes = bench.task, bench.state.copy(), bench.read(number).sizes
-    starts = [sum(sizes[:i]) for i in range(len(sizes))]
-    parts = zip(bench.augmented(number), sizes, starts, strict=True)
-    in_data = [start + row for b, size, start in parts for row in non_finite_rows(b, size) or ()]
-    found: list[tuple[str, list[int]]] = []
-    passes = 0
-
-    def look(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
-        nonlocal passes
-        part = passes % len(sizes)
-        if not found and (rows := non_finite_rows(output, sizes[part])) is not None:
-            found.append((name or "forward", [starts[part] + row for row in rows]))
-        passes += module is task
-
-    with ExitStack() as hooks:
-        for name, module in task.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(look, name)))
-        outcome = bench.take(number)
-    if outcome.applied:
-        return Diagnosis(None, None, [])
-    layer, rows = found[0] if found else (None, [])
-    stage = "data" if in_data else "forward" if found else "loss"
-    if stage == "loss" and outcome.loss.isfinite():
-        # The backward pass runs from the last layer to the first.
-        spoilt = [n for n, p in task.named_parameters() if non_finite_rows(p.grad, 1) is not None]
-        stage, layer = "backward", spoilt[-1].rpartition(".")[0] or spoilt[-1] if spoilt else None
+def diagnose(bench: Workbench, number: int) -> Diagnosis | None:
+    """The bench holds the state before step `number`. None if the step is finite this time."""
+    before = bench.state.copy()
+    watch = _Watch(bench, number)
+    if watch.outcome.applied:
+        return None
+    # Masks of minus infinity and labels of NaN are no cause, and a sound step has them too.
+    other = _Watch(bench, number + 1)
     bench.state.load_state_dict(before)
-    return Diagnosis(stage, layer, in_data or rows or _rows_that_fail_alone(bench, number))
+    usual = other.seen if other.outcome.applied else {}
+    seen = {place: rows for place, rows in watch.seen.items() if place not in usual} or watch.seen
+    if not seen:  # Every gradient is finite, but their norm overflows.
+        return Diagnosis("backward", None, [])
+    (stage, *_), rows = next(iter(seen.items()))
+    layer = next((layer for kind, layer, _ in seen if kind != "data"), None)
+    return Diagnosis(stage, layer, sorted(rows) or _rows_that_fail_alone(bench, number))
+
+
+class _Watch:
+    """Takes a step, and notes in order each place that gives a non-finite value."""
+
+    def __init__(self, bench: Workbench, number: int) -> None:
+        self.seen: dict[_Place, set[int]] = {}
+        """The rows affected."""
+        self._spans = list(pairwise(accumulate(bench.read(number).sizes, initial=0)))
+        self._whole_batch_loss = bench.task.whole_batch_loss
+        self._passes, self._open = -1, list[str]()
+        self._settled: set[_Place] = set()
+        self._nodes: set[Any] = set()
+        for span, batch in zip(self._spans, bench.augmented(number), strict=True):
+            for entry, tensor in enumerate(tensors_in(batch)):
+                self._note(("data", "", entry), span, tensor)
+        with ExitStack() as self._hooks, self._watching_loss(bench):
+            for name, module in bench.task.named_modules():
+                enter, leave = partial(self._enter, name or "forward"), self._leave
+                self._hooks.enter_context(module.register_forward_pre_hook(enter))
+                self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            self.outcome = bench.take(number)
+
+    @contextmanager
+    def _watching_loss(self, bench: Workbench) -> Iterator[None]:
+        plain: Callable[[Any, Any], Any] = bench.step.loss
+
+        def loss(output: Any, batch: Any) -> Any:
+            self._enter("loss", None, ())
+            returned = plain(output, batch)
+            read = read_loss(returned)
+            self._leave(None, (), None if read.weight == 0 else read.value)
+            return returned
+
+        bench.step.loss = loss
+        try:
+            yield
+        finally:
+            bench.step.loss = plain
+
+    def _enter(self, layer: str, _module: Any, inputs: Any) -> None:
+        if self._open:  # The inputs are the work of the layer that calls this one.
+            self._inspect(inputs, f"into {layer}")
+        elif layer == "forward":
+            self._passes += 1
+            if self._passes % len(self._spans) == 0:  # In SAM's second round, all rows are spoilt.
+                self._settled = set(self.seen)
+        self._open.append(layer)
+
+    def _leave(self, _module: Any, _inputs: Any, output: Any) -> None:
+        self._inspect(output, "out")
+        self._open.pop()
+
+    def _inspect(self, values: Any, where: str) -> None:
+        """Also claims the backward operations behind `values` that no layer has claimed yet."""
+        stage, layer = self._open[0], self._open[-1]
+        if stage not in _METHODS:  # A layer run by augment, or again by activation checkpointing.
+            return
+        span = self._spans[self._passes % len(self._spans)]
+        if stage == "loss" and self._whole_batch_loss:
+            span = 0, self._spans[-1][1]
+        self._note((stage, layer, where), span, values)
+        nodes = [tensor.grad_fn for tensor in tensors_in(values)]
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in self._nodes:
+                self._nodes.add(node)
+                note = partial(self._note, ("backward", layer, node.name()), span)
+                self._hooks.enter_context(node.register_hook(note))
+                nodes += [earlier for earlier, _ in node.next_functions]
+
+    def _note(self, place: _Place, span: Span, values: Any, *_: Any) -> None:
+        rows = non_finite_rows(values, span[1] - span[0])
+        if rows is not None and place not in self._settled:
+            self.seen.setdefault(place, set()).update(span[0] + row for row in rows)
 
 
 def _rows_that_fail_alone(bench: Workbench, number: int) -> list[int]:
-    task, size, rows = bench.task, bench.task.group_size, []
+    task, size, rows = bench.task, bench.task.group_size, list[int]()
     bench.divide(size)
     for module in task.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -73,6 +151,6 @@ def _rows_that_fail_alone(bench: Workbench, number: int) -> list[int]:
             loss = read_loss(task.loss(task(batch), batch))
             loss.value.backward()
             spoilt = non_finite_rows([loss.value, *(p.grad for p in task.parameters())], 1)
-            if spoilt is not None and (loss.weight is None or loss.weight != 0):
+            if spoilt is not None and loss.weight != 0:
                 rows += range(group * size, (group + 1) * size)
     return rows

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep.cluster.group import Group
-from samestep.data.loader import collate_of
+from samestep.data.loader import collate_of, load
 from samestep.data.order import Order, Shares
 from samestep.data.reading import Load, TrainingReader
 from samestep.engine.batches import to_device
@@ -18,11 +18,19 @@ from samestep.task import Task
 
 def choices_alone(task: Task, recorded: Mapping[str, Any]) -> Choices:
     """For one process, with a run's `recorded` choices if it trained on this kind of device."""
-    hardware = "1 ×" + recorded.get("hardware", "").partition("×")[2]
-    return choose(task, pick_device(task.config), Group(), {**recorded, "hardware": hardware})
+    processes, _, name = recorded.get("hardware", "1 × ").partition(" × ")
+    alone = {**recorded, "hardware": f"1 × {name}"}
+    choices = choose(task, pick_device(task.config), Group(), alone)
+    if choices.microbatch is None and int(processes) > 1 and not task.sync_batch_norm:
+        # A pass for each process: it fits in memory, and BatchNorm sees what it saw.
+        shares = Shares(task.config.batch_size, task.group_size, int(processes))
+        choices.microbatch = shares.of_processes()[0][1]
+    return choices
 
 
 class Workbench:
+    """Takes any step, in any order, on whatever state it holds."""
+
     def __init__(
         self, task: Task, dataset: Any, order: Order, choices: Choices, on_device: bool = False
     ) -> None:
@@ -38,9 +46,8 @@ class Workbench:
 
     def read(self, number: int) -> Load:
         tolerated, spans = self.task.config.faults.bad_samples, self._shares.of_microbatches(0)
-        loaded = TrainingReader(self.dataset, collate_of(self.task), self.order, spans, tolerated)(
-            number
-        )
+        reader = TrainingReader(self.dataset, collate_of(self.task), self.order, spans, tolerated)
+        (loaded,) = load(reader, [number], workers=0, pin=False)
         if not loaded.microbatches:
             raise too_many_unreadable(loaded.unreadable[-1], tolerated)
         return loaded

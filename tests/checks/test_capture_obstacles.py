@@ -1,0 +1,202 @@
+"""What keeps a step from being one CUDA graph, found on the CPU."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from tasks import Busy, Contrastive, Convolutional, Masked, Mixing, Plain
+from torch import nn
+
+import samestep
+from samestep.engine.capture import obstacle
+from samestep.engine.stepper import dataset_of, order_of
+from samestep.engine.weights import build
+from samestep.engine.workbench import Workbench, choices_alone
+
+
+def obstacle_of(kind, **settings):
+    task = build(kind, samestep.config(kind, device="cpu", **settings))
+    dataset = dataset_of(task, "train")
+    bench = Workbench(task, dataset, order_of(task, dataset), choices_alone(task, {}), True)
+    bench.take(1)
+    return obstacle(bench.step, bench.state, [(n, bench.batches(n)) for n in (2, 3)])
+
+
+def doing(extra):
+    """A task whose forward pass also calls `extra(x)`."""
+
+    class Task(Plain):
+        def forward(self, batch):
+            extra(batch["x"])
+            return self.net(batch["x"])
+
+    return Task
+
+
+LENGTHS = torch.full((8,), 3)
+OBSTACLES = {
+    "reads a tensor on the host": {
+        "item": lambda x: x.sum().item(),
+        "float": lambda x: float(x.sum()),
+        "if": lambda x: 1 if x.sum() > 0 else 0,
+        "equal": lambda x: torch.equal(x, x),
+        "a tensor as a bound": lambda x: x[: x.argmax()],
+        "one_hot": lambda x: F.one_hot(x.argmax(1)),
+        "packing": lambda x: nn.utils.rnn.pack_padded_sequence(x, LENGTHS, batch_first=True),
+    },
+    "copies a tensor to the host": {
+        "tolist": lambda x: x.tolist(),
+        "numpy": lambda x: x.numpy(),
+        "asarray": lambda x: np.asarray(x),
+        "cpu": lambda x: x.cpu(),
+        "to": lambda x: x.to("cpu"),
+        "print": lambda x: print(x),
+    },
+    "makes a tensor whose shape depends on the data": {
+        "mask": lambda x: x[x > 0],
+        "masked assignment": lambda x: x.clone().__setitem__(x > -99, x.flatten()),
+        "where": lambda x: torch.where(x > 0),
+        "unique": lambda x: x.unique(),
+        "repeat_interleave": lambda x: x.repeat_interleave(LENGTHS, 0),
+    },
+    "makes a tensor from host values": {
+        "tensor": lambda x: x * torch.tensor([1.0] * 6),
+        "scalar": lambda x: x * torch.tensor(2.0, device=x.device),
+        "new_tensor": lambda x: x.new_tensor(2.0),
+        "from_numpy": lambda x: torch.from_numpy(np.ones(6)),
+        "a list as an index": lambda x: x[:, [2, 0]],
+    },
+    "draws random numbers on the host": {"randperm": lambda x: torch.randperm(8).to(x.device)},
+    "checks a factorisation on the host": {"inv": lambda x: torch.linalg.inv(x[:6])},
+}
+
+
+@pytest.mark.parametrize(
+    ("cause", "extra"),
+    [pytest.param(c, f, id=name) for c, cases in OBSTACLES.items() for name, f in cases.items()],
+)
+def test_an_obstacle_is_named_with_its_line(cause, extra):
+    line = extra.__code__.co_firstlineno
+    assert str(obstacle_of(doing(extra))).startswith(f"test_capture_obstacles.py:{line} {cause}")
+
+
+def test_the_ways_around_those_obstacles_are_none():
+    def extra(x):
+        torch.where(x > 0, x, 0.0).masked_fill(x > 1, 1)
+        F.one_hot(x.argmax(1), 6)
+        x.repeat_interleave(2, 0).repeat_interleave(2, 1)
+        x.repeat_interleave(LENGTHS, 0, output_size=24)
+        x[torch.randperm(len(x), device=x.device)].to(x.device, torch.float64)
+        torch.full((), 2.0, device=x.device)
+        torch.linalg.inv_ex(x[:6])
+
+    assert obstacle_of(doing(extra)) is None
+
+
+@pytest.mark.parametrize("sam_rho", [0, 0.05])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_draw_from_a_host_generator_is_an_obstacle(draw, sam_rho):
+    reason = obstacle_of(doing(lambda x: draw()), optimizer={"sam_rho": sam_rho})
+    assert "Python's or NumPy's generator" in reason
+
+
+def test_shapes_that_change_are_an_obstacle():
+    class Task(Plain):
+        def collate(self, samples):
+            return super().collate(samples) | {"text": torch.ones(8, samples[0]["index"] + 1)}
+
+        def forward(self, batch):
+            return self.net(batch["x"]) * batch["text"].mean(1, keepdim=True)
+
+    assert re.match(r"two steps differ at test_capture_obstacles.py:\d+.*mean", obstacle_of(Task))
+
+
+def test_a_host_value_that_changes_is_an_obstacle():
+    factors = iter(range(2, 9))
+    assert "two steps differ" in obstacle_of(doing(lambda x: x * next(factors)))
+
+
+def test_a_branch_that_changes_is_an_obstacle():
+    turns = iter([torch.sin, torch.sin, torch.cos])
+    assert re.search("runs sin.*next cos", obstacle_of(doing(lambda x: next(turns)(x))))
+
+
+@pytest.mark.parametrize(
+    ("first", "change"),
+    [
+        (lambda: 0, lambda task: setattr(task, "kept", task.kept + 1)),
+        (list, lambda task: task.kept.append(1)),
+        (lambda: {"calls": 0}, lambda task: task.kept.update(calls=task.kept["calls"] + 1)),
+        (lambda: torch.zeros(()), lambda task: setattr(task, "kept", task.kept + 1)),
+        (np.random.default_rng, lambda task: task.kept.random()),
+    ],
+    ids=["counter", "list", "dict", "tensor", "generator"],
+)
+def test_python_state_that_changes_is_an_obstacle(first, change):
+    class Task(Plain):
+        def __init__(self, config):
+            super().__init__(config)
+            self.kept = first()
+
+        def after_step(self, output):
+            change(self)
+
+    assert "changes the Python attribute kept" in obstacle_of(Task)
+
+
+def test_a_tensor_that_each_step_makes_anew_is_no_state():
+    class Task(Plain):
+        def forward(self, batch):
+            self.latest = self.net(batch["x"])
+            return self.latest * 2
+
+    assert obstacle_of(Task) is None
+
+
+@pytest.mark.parametrize(("entry", "fine"), [(3, False), (np.ones(8), False), (["a.wav"], True)])
+def test_a_batch_may_hold_only_tensors_and_text(entry, fine):
+    class Task(Plain):
+        def collate(self, samples):
+            return super().collate(samples) | {"more": entry}
+
+    reason = obstacle_of(Task)
+    assert reason is None if fine else f"holds a Python {type(entry).__name__}" in reason
+
+
+def test_the_tasks_own_optimiser_is_an_obstacle():
+    class Task(Plain):
+        def make_optimizer(self, groups):
+            return torch.optim.RMSprop(groups)
+
+    assert "own optimiser" in obstacle_of(Task)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(
+            {"optimizer": {"name": n, "weight_decay": 0.1}}
+            for n in ("adamw", "adam", "sgd", "lars")
+        ),
+        {"optimizer": {"name": "sgd", "momentum": 0}},
+        {"optimizer": {"sam_rho": 0.05}},
+        {"optimizer": {"clip_norm": 0.1}},
+        {"optimizer": {"ema": 0.9}},
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+        {"microbatch": 3},
+    ],
+    ids=str,
+)
+def test_no_setting_of_the_engine_is_an_obstacle(settings):
+    assert obstacle_of(Busy, **settings) is None
+
+
+@pytest.mark.parametrize("microbatch", ["auto", 4])
+@pytest.mark.parametrize("task", [Masked, Contrastive, Mixing, Convolutional])
+def test_no_kind_of_loss_is_an_obstacle_with_everything_on(task, microbatch):
+    optimizer = {"name": "lars", "sam_rho": 0.05, "clip_norm": 1.0, "ema": 0.9}
+    assert obstacle_of(task, microbatch=microbatch, optimizer=optimizer, precision="fp16") is None
