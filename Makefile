@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint acceptance chaos bench docs
+
+demo: .venv/audio.installed  ## Train the audio recipe on generated sounds
+	$(BIN)/samestep demo
+
+test: .venv/dev.installed  ## Run the tests
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
+
+lint: .venv/dev.installed  ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+acceptance: .venv/dev.installed  ## Train every recipe in full, against its stated targets
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-2} $(BIN)/pytest -m full -s --timeout=3600 --durations=0 $(ARGS)
+
+chaos: .venv/dev.installed  ## Kill and signal runs at 200 random moments
+	SAMESTEP_CHAOS_ROUNDS=200 $(BIN)/pytest -s --timeout=0 tests/cluster/test_chaos.py
+
+bench: .venv/bench.installed  ## Measure samestep beside its peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/dev.installed  ## Write docs/settings.md from the code
+	$(BIN)/python docs/generate_settings.py > docs/settings.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
