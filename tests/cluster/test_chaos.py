@@ -1,0 +1,79 @@
+"""Kills and signals a run at seeded random moments. SAMESTEP_CHAOS_ROUNDS=200 is the long form."""
+
+import os
+import random
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from helpers import assert_all_end, assert_same_run, saved_steps, start, summary, wait_until
+from tasks import BUSY
+
+import samestep
+
+ROUNDS = int(os.environ.get("SAMESTEP_CHAOS_ROUNDS", 5))
+ROUNDS_A_RUN = 10
+SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+SETTINGS = [
+    "width=200",
+    "evaluate.every=7",
+    "checkpoint.every=2",
+    "optimizer.ema=0.9",
+    "device=cpu",
+]
+
+
+def starts(run):
+    return summary(run)["starts"] if Path(run, "summary.json").exists() else []
+
+
+def disturb(run, words, dice):
+    before, earlier_starts = max(saved_steps(run), default=0), len(starts(run))
+    job = start("train", BUSY, f"run={run}", f"workers={dice.randrange(3)}", *words)
+    moment = dice.choice(["starting", "training", "training", "saving", "saving"])
+    if moment == "starting":
+        wait_until(Path(run, ".lock").exists, job)
+    else:
+        wait_until(lambda: len(starts(run)) > earlier_starts, job)
+        assert starts(run)[-1]["step"] == before
+    time.sleep(dice.uniform(0, 0.3))
+    everyone = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
+    while moment == "saving" and not any(Path(run, "checkpoints").glob(".partial-*")):
+        assert job.poll() is None, job.output()
+    number, whom = dice.choice(SIGNALS), dice.choice(["first", "group", "any"])
+    print(f"{run}: {number.name} to {whom} while {moment}, from step {before}")
+    with suppress(psutil.NoSuchProcess):
+        if whom == "group":
+            os.killpg(job.pid, number)
+        elif whom == "any" and number == signal.SIGKILL:
+            everyone[int(dice.random() * len(everyone))].kill()
+        else:
+            job.send_signal(number)
+    status = job.wait(120)
+    assert_all_end(everyone)
+    assert max(saved_steps(run), default=0) >= before
+    assert not any(Path(run, "checkpoints").glob("damaged-*"))
+    if number != signal.SIGKILL:
+        assert status == 75 and "Traceback" not in job.output(), job.output()
+        if moment != "starting":
+            assert max(saved_steps(run), default=0) == summary(run)["step"]
+
+
+def test_no_interruption_loses_or_changes_anything():
+    dice = random.Random(0)
+    for number, first in enumerate(range(0, ROUNDS, ROUNDS_A_RUN)):
+        # A constant rate and a distant end, so that the run can be finished wherever it has got to.
+        words = [
+            *SETTINGS,
+            "steps=1000000",
+            "schedule.name=constant",
+            f"processes={1 if number % 4 else 2}",
+        ]
+        for _ in range(min(ROUNDS_A_RUN, ROUNDS - first)):
+            disturb(f"chaos{number}", words, dice)
+        end = max(saved_steps(f"chaos{number}"), default=0) + 10
+        for run in (f"chaos{number}", f"calm{number}"):
+            samestep.train(BUSY, *words, run=run, stop_after=end)
+        assert_same_run(f"calm{number}", f"chaos{number}")

@@ -1,0 +1,67 @@
+"""Two torchrun nodes, each in a network namespace of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import assert_same_run, records, saved_steps, start, summary, wait_until
+from tasks import BUSY
+
+import samestep
+
+SETTINGS = ["steps=120", "checkpoint.every=5", "device=cpu"]
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+@pytest.fixture
+def nodes(needs):
+    needs(os.geteuid() == 0 and shutil.which("ip"), "network namespaces need root and iproute2")
+    names = [f"samestep-{os.getpid()}-{node}" for node in (0, 1)]
+    added = subprocess.run(["ip", "netns", "add", names[0]], capture_output=True)
+    needs(added.returncode == 0, "this machine does not allow network namespaces")
+    try:
+        ip("netns", "add", names[1])
+        ip(*f"link add wire netns {names[0]} type veth peer wire netns {names[1]}".split())
+        for node, name in enumerate(names):
+            ip("-n", name, "address", "add", f"192.0.2.{node + 1}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def test_a_job_on_two_nodes_restarts_by_itself_after_a_worker_is_killed(nodes, toy):
+    Path("slow").touch()
+    toy(SLOW={"from": 7, "while": "slow"})
+    agents = [
+        start(
+            *["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-backend=c10d"],
+            *["--rdzv-endpoint=192.0.2.1:29400", f"--rdzv-conf=is_host={int(node == 0)}"],
+            f"--local-addr=192.0.2.{node + 1}",
+            *["-m", "samestep", "train", BUSY, "run=a", *SETTINGS],
+            command=["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run"],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
+        )
+        for node, name in enumerate(nodes)
+    ]
+    try:
+        wait_until(lambda: len(records("a")) > 7 and saved_steps("a"), agents[0])
+        psutil.Process(agents[1].pid).children()[0].kill()
+        os.remove("slow")
+        assert [agent.wait(400) for agent in agents] == [0, 0], [a.output() for a in agents]
+    finally:
+        for agent in agents:
+            agent.kill()
+    starts = summary("a")["starts"]
+    assert len(starts) == 2 and starts[1]["step"] >= 5 and starts[1]["processes"] == 2
+    samestep.train(BUSY, *SETTINGS, run="straight", processes=2)
+    assert_same_run("straight", "a")
