@@ -39,10 +39,7 @@ def submit(
             raise InputError(
                 "A job must import its task. Move the class to the top level of a file."
             )
-        if any(
-            (r.config.slurm, r.config.processes) != (config.slurm, config.processes)
-            for r in requests
-        ):
+        if len({(each.config.slurm, each.config.processes) for each in requests}) > 1:
             raise InputError(
                 "The tasks of a job array are alike, so slurm.* and processes cannot be swept."
             )

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -99,14 +100,23 @@ def demo(
     with signals.listening(owns_process=True):
         result = samestep.demo(recipe, *words)
     _show([result])
+    _say("\nTry next:")
+    for command in _next_steps(recipe, result):
+        _say(f"  samestep {command}")
+    _say(f"or open {_quoted(result.run / 'report.html')} in a browser.")
+
+
+def _next_steps(recipe: str, result: Any) -> Iterator[str]:
+    from samestep.api.opening import DEMO_DATA
+    from samestep.api.targets import recipes
+
     run = _quoted(result.run)
-    _say(
-        "\nTry next:\n"
-        f"  samestep evaluate {run}\n"
-        f"  samestep export {run} --out model.safetensors\n"
-        f"  samestep train {recipe} data=YOUR_DATA preset=small\n"
-        f"or open {run}/report.html in a browser."
-    )
+    yield f"evaluate {run}"
+    yield f"export {run} --out model.safetensors"
+    if f"{recipe}.classify" in recipes():
+        data = _quoted(result.run / DEMO_DATA)
+        yield f"train {recipe}.classify data={data} preset=demo init_from={run}"
+    yield f"train {recipe} data=YOUR_DATA{' preset=small' if recipe in recipes() else ''}"
 
 
 @app.command()
@@ -139,7 +149,7 @@ def evaluate(
     from samestep.reporting.terminal import describe_scores
 
     scores = samestep.evaluate(run, *settings or [], split=split, weights=weights)
-    print(json.dumps(scores) if as_json else "\n".join(describe_scores(scores)))
+    print(json.dumps(scores) if as_json else "\n".join(describe_scores(scores, details=True)))
 
 
 @app.command()
@@ -271,6 +281,6 @@ def _say(text: str) -> None:
 
 
 def _quoted(path: Path) -> str:
-    return shlex.quote(
-        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    )
+    from samestep.reporting.terminal import shortened
+
+    return shlex.quote(str(shortened(path)))

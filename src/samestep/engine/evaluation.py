@@ -112,10 +112,9 @@ class Evaluator:
                 task.config.seed,
             )
             left = numbers[len(parts) :]
+            loads = load(reader, left, choices.workers, pin=choices.device.type == "cuda")
             try:
-                with closing(
-                    load(reader, left, choices.workers, choices.device.type == "cuda")
-                ) as loads:
+                with closing(loads):
                     for number, loaded in zip(left, loads, strict=True):
                         if interrupted():
                             break

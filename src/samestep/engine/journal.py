@@ -38,9 +38,8 @@ class _Reading:
         self._arrived = None
         if outcome.loss.is_cuda:
             zero = torch.zeros_like(outcome.loss)
-            self._values = torch.stack([zero + v for v in self._values]).to(
-                "cpu", non_blocking=True
-            )
+            stacked = torch.stack([zero + value for value in self._values])
+            self._values = stacked.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.Event()
             self._arrived.record()
 
@@ -133,7 +132,7 @@ class Journal:
     def _count_bad_step(self, step: int, figures: Mapping[str, float]) -> None:
         self.progress.skipped_steps += 1
         self.progress.skipped_in_a_row = streak = self.progress.skipped_in_a_row + 1
-        terms = ", ".join(describe_scores(figures))
+        terms = ", ".join(describe_scores(figures, details=True))
         log.warning(f"Step {step} is not finite ({terms}), so its update is skipped.")
         if streak >= self._config.faults.bad_steps:
             raise RunError(

@@ -61,8 +61,8 @@ class Progress(pydantic.BaseModel):
             )
         self.validated, self.loss_sum, self.loss_count = self.step, 0.0, 0
         sign = -1 if direction == "min" else 1
-        unrivalled = self.best is None or criterion == "last"
-        if not (math.isfinite(value) and (unrivalled or sign * value > sign * self.best.value)):  # type: ignore[union-attr]
+        better = self.best is None or criterion == "last" or sign * value > sign * self.best.value
+        if not (better and math.isfinite(value)):
             self.stale_validations += 1
             return False
         defined = {key: score for key, score in scores.items() if math.isfinite(score)}

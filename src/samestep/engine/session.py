@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import ExitStack, closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +24,12 @@ from samestep.engine.rehearsal import needs_plain_layout, rehearse
 from samestep.engine.state import State
 from samestep.engine.stepper import Stepper, dataset_of, identity_of, order_of
 from samestep.engine.stopping import Stopping
-from samestep.engine.weights import (
-    give_first_weights,
-    load_checkpoint_weights,
-    misfit,
-    set_clock,
-)
+from samestep.engine.weights import give_first_weights, load_checkpoint_weights, misfit, set_clock
 from samestep.errors import InputError
 from samestep.processes import signals
+from samestep.reporting.terminal import shortened
 from samestep.run.checkpoints import Checkpoint, Saver, checkpoint_path, newest_sound
-from samestep.run.folder import RunFolder, Start, Summary
+from samestep.run.folder import RunFolder, Start, Status, Summary
 from samestep.run.lock import Lock
 from samestep.task import Task
 
@@ -112,10 +109,8 @@ class Session:
 
     def _compare_data(self, dataset: Any) -> None:
         record, (samples, fingerprint) = self._record, identity_of(dataset)
-        if self._folder.has_trained() and (samples, fingerprint) != (
-            record.samples,
-            record.fingerprint,
-        ):
+        same = (samples, fingerprint) == (record.samples, record.fingerprint)
+        if not same and self._folder.has_trained():
             how = (
                 f"it had {record.samples} samples and now has {samples}"
                 if samples != record.samples
@@ -130,12 +125,12 @@ class Session:
 
     def _checkpoint_to_resume(self) -> Checkpoint | None:
         checkpoint, summary = newest_sound(self._folder.checkpoints), self._summary
-        had_one = any(self._folder.checkpoints.glob("damaged-*")) or any(
-            s.step for s in summary.starts
+        had_one = (
+            any(self._folder.checkpoints.glob("damaged-*"))
+            or any(start.step for start in summary.starts)
+            or (summary.step and summary.status in ("stopped", "finished"))
         )
-        if checkpoint is None and (
-            had_one or (summary.step and summary.status in ("stopped", "finished"))
-        ):
+        if checkpoint is None and had_one:
             raise InputError(
                 f"{self._folder.path} had reached step {summary.step}, but its checkpoints are "
                 "gone. Put them back, or start again with --fresh, which keeps the old folder."
@@ -171,10 +166,9 @@ class Session:
             f"{parameters:,} parameters on {choices.hardware}, {torch.get_num_threads()} "
             f"thread(s): {choices}."
         )
-        log.info(
-            f"{'Resuming after step ' + str(progress.step) if progress.step else 'Training'}: "
-            f"{progress.steps} steps of {self._config.batch_size} samples, in {self._folder.path}"
-        )
+        action = f"Resuming after step {progress.step}" if progress.step else "Training"
+        length = f"{progress.steps} steps of {self._config.batch_size} samples"
+        log.info(f"{action}: {length}, in {shortened(self._folder.path)}")
         self._point_to_a_small_preset(step_seconds * (progress.steps - progress.step))
         summary.status, summary.error = "running", None
         summary.starts.append(
@@ -196,43 +190,29 @@ class Session:
 
     def _point_to_a_small_preset(self, seconds: float | None) -> None:
         """Once before the rehearsal, which may itself be slow, and once with its estimate."""
-        sized_for_a_gpu = "small" in self._task.presets and self._config.preset not in (
-            "small",
-            "demo",
-        )
-        if self._choices.device.type != "cpu" or not sized_for_a_gpu:
+        is_small = self._config.preset in ("small", "demo")
+        if self._choices.device.type != "cpu" or is_small or "small" not in self._task.presets:
             return
         if seconds is None:
             log.info("There is no GPU; preset=small is the one sized for a CPU. Timing a step.")
+            return
+        estimate = f"Without a GPU this will take about {describe_seconds(seconds)}."
+        if seconds > _LONG_ON_A_CPU_SECONDS:
+            log.warning(f"{estimate} Try preset=small.")
         else:
-            say = log.warning if seconds > _LONG_ON_A_CPU_SECONDS else log.info
-            say(
-                f"Without a GPU this will take about {describe_seconds(seconds)}. Try preset=small."
-            )
+            log.info(estimate)
 
-    def _train(self, stepper: Stepper, journal: Journal, step_seconds: float) -> Any:
-        """Returns the run's status."""
+    def _train(self, stepper: Stepper, journal: Journal, step_seconds: float) -> Status:
         progress, saver = journal.progress, None
         size = sum(t.numel() * t.element_size() for t in tensors_in(stepper.state.state_dict()))
         stopping = Stopping(self._config.time_limit, size, step_seconds)
-        trace = (
-            self._folder.path / "profile.json"
-            if self._config.log.profile and self._group.is_main
-            else None
-        )
+        traced = self._config.log.profile and self._group.is_main
+        trace = self._folder.path / "profile.json" if traced else None
         with ExitStack() as stack:
             stack.enter_context(journal.opened())
-            if (lock := self._lock) is not None:
-
-                def before_publishing() -> None:
-                    lock.check()
-                    journal.metrics.sync()
-                    if self._record.choices != self._choices.to_record():  # Memory ran out.
-                        self._write_record()
-
-                saver = stack.enter_context(
-                    closing(Saver(self._folder.checkpoints, before_publishing))
-                )
+            if self._lock is not None:
+                prepare = partial(self._before_publishing, self._lock, journal)
+                saver = stack.enter_context(closing(Saver(self._folder.checkpoints, prepare)))
             after_each_step = stack.enter_context(profiled(trace, progress.steps - progress.step))
             loop = Loop(
                 stepper, self._evaluator, journal, saver, stopping, self._criterion, after_each_step
@@ -247,6 +227,12 @@ class Session:
         if not finished:
             log.info(f"Stopped after step {progress.step}. The same command continues the run.")
         return "finished" if finished else "stopped"
+
+    def _before_publishing(self, lock: Lock, journal: Journal) -> None:
+        lock.check()
+        journal.metrics.sync()
+        if self._record.choices != self._choices.to_record():  # Memory ran out.
+            self._write_record()
 
     def _finish(self, state: State, loop: Loop, progress: Progress, stopping: Stopping) -> bool:
         """Leave the best weights in the task, score them and write their predictions."""

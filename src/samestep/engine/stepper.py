@@ -91,24 +91,21 @@ class Stepper:
         """The load of step `next + ahead`."""
         config, started = self.state.task.config, time.perf_counter()
         if self._loads is None:
-            spans, collate = (
-                self.shares.of_microbatches(self.group.rank),
-                collate_of(self.state.task),
-            )
-            reader = TrainingReader(
-                self._dataset, collate, self.order, spans, config.faults.bad_samples
-            )
-            # One past the end, since a rehearsal compares two steps.
-            steps = range(self.next, self.schedule.total + 2)
-            self._loads = load(
-                reader, steps, self.choices.workers, self.choices.device.type == "cuda"
-            )
+            self._loads = self._start_loading()
         while len(self._ahead) <= ahead:
             self._ahead.append(next(self._loads))
         self.waited += time.perf_counter() - started
         if not (loaded := self._ahead[ahead]).microbatches:
             raise too_many_unreadable(loaded.unreadable[-1], config.faults.bad_samples)
         return loaded
+
+    def _start_loading(self) -> Generator[Load, None, None]:
+        task, spans = self.state.task, self.shares.of_microbatches(self.group.rank)
+        tolerated = task.config.faults.bad_samples
+        reader = TrainingReader(self._dataset, collate_of(task), self.order, spans, tolerated)
+        # One past the end, since a rehearsal compares two steps.
+        steps = range(self.next, self.schedule.total + 2)
+        return load(reader, steps, self.choices.workers, pin=self.choices.device.type == "cuda")
 
     def borrow(self, ahead: int = 0) -> list[Any]:
         """A copy of a coming step's microbatches, on the device."""

@@ -136,7 +136,9 @@ def _over_seeds(group: list[Row]) -> dict[str, Any] | None:
 
 
 def score_names(rows: Sequence[Row]) -> list[str]:
-    return without_bounds(list(dict.fromkeys(name for row in rows for name in row["val"])))
+    """Without breakdowns, which are named `SCORE/PART` and may run to dozens."""
+    names = dict.fromkeys(name for row in rows for name in row["val"] if "/" not in name)
+    return without_bounds(list(names))
 
 
 def without_bounds(names: list[str]) -> list[str]:

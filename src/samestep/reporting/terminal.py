@@ -85,19 +85,28 @@ def copied_to(path: Path) -> Iterator[None]:
         log.removeHandler(handler)
 
 
-def describe_scores(scores: Mapping[str, float]) -> list[str]:
-    """`auc 0.95 [0.83, 0.99]` for `auc`, `auc_low` and `auc_high`."""
-    ranged = {name for name in scores if f"{name}_low" in scores and f"{name}_high" in scores}
-    bounds = {f"{name}_{end}" for name in ranged for end in ("low", "high")}
+def shortened(path: Path) -> Path:
+    """From the working folder, if it lies inside."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def describe_scores(scores: Mapping[str, float], details: bool = False) -> list[str]:
+    """One text for each score, with its `NAME_low`, `NAME_high` and `random_NAME` folded in.
+
+    Breakdowns, named `NAME/PART`, are left out unless `details` are asked for.
+    """
+    texts, folded = {}, set()
+    for name, value in scores.items():
+        low, high, random = f"{name}_low", f"{name}_high", f"random_{name}"
+        texts[name] = f"{name} {value:.4g}"
+        if low in scores and high in scores:
+            texts[name] += f" [{scores[low]:.3g}, {scores[high]:.3g}]"
+            folded |= {low, high}
+        if random in scores:
+            texts[name] += f" ({random} {scores[random]:.4g})"
+            folded.add(random)
     return [
-        f"{name} {value:.4g}"
-        + (
-            f" [{scores[f'{name}_low']:.3g}, {scores[f'{name}_high']:.3g}]"
-            if name in ranged
-            else ""
-        )
-        for name, value in scores.items()
-        if name not in bounds
+        text for name, text in texts.items() if name not in folded and (details or "/" not in name)
     ]
 
 

@@ -184,9 +184,8 @@ class Saver:
                 staged.mkdir()
                 entries = {part: _write_part(staged, part, *value) for part, value in parts.items()}
                 manifest = {"format": FORMAT, "progress": progress, "parts": entries}
-                (staged / _MANIFEST).write_text(
-                    json.dumps(manifest | {"checksum": _seal(manifest)})
-                )
+                manifest["checksum"] = _seal(manifest)
+                (staged / _MANIFEST).write_text(json.dumps(manifest))
                 sync(staged / _MANIFEST)
                 sync(staged)
                 self._before_publishing()

@@ -14,6 +14,7 @@ from samestep.run.files import unused_name, write_json, writing
 
 FORMAT = 1
 
+Status = Literal["running", "stopped", "finished", "failed"]
 Stored = TypeVar("Stored", bound=pydantic.BaseModel)
 
 
@@ -56,7 +57,7 @@ class BadSample(pydantic.BaseModel):
 class Summary(pydantic.BaseModel):
     """summary.json: where the run stands."""
 
-    status: Literal["running", "stopped", "finished", "failed"] = "running"
+    status: Status = "running"
     step: int = 0
     steps: int | None = None
     """The planned length."""
@@ -137,12 +138,9 @@ class RunFolder:
         write_json(self.path / "run.json", record.model_dump())
 
     def read_summary(self) -> Summary:
-        path = self.summary
-        return (
-            _read(path, Summary, "Delete it, and training rebuilds it")
-            if path.exists()
-            else Summary()
-        )
+        if not self.summary.exists():
+            return Summary()
+        return _read(self.summary, Summary, "Delete it, and training rebuilds it")
 
     def write_summary(self, summary: Summary) -> None:
         write_json(self.summary, summary.model_dump())
