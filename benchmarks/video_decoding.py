@@ -1,18 +1,14 @@
 """Pre-training windows decoded and augmented in a second of one core's time.
 
-    python benchmarks/video_decoding.py [FOLDER_OF_VIDEOS]
-
 The plain way decodes each whole video and augments both windows with torchvision, all in the
 worker. The recipe's worker decodes and scales only the frames needed, and the batch is augmented
-on the device. Both work at the published size, and no frame is cached. Without a folder, videos are
+on the device. Both work at the published size, and no frame is cached. Without `--data`, videos are
 generated in Kinetics's usual form: 300 frames of 340×256, in H.264 at x264's defaults.
 """
 
-import argparse
-import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -24,49 +20,55 @@ from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
 import samestep
+from benchmarks.figures import Row, Section, Spread, ratio
+from benchmarks.plan import Plan
+from benchmarks.trials import apart
 from samestep.data import Collection, find_files
 from samestep.recipes.video import Pretrain, augment, datasets, footage, windows
 
 
-def measure(folder: Path | None = None, videos: int = 4, rounds: int = 7) -> dict[str, float]:
-    """Median windows per CPU second and ratios to the plain way, with each ratio's range.
+def decoding(folder: Path, plan: Plan) -> Section:
+    """Video windows decoded and augmented in a second of one core's time."""
+    data = plan.data if plan.recipes == ("video",) else None
+    videos = plan.sized(4, 1)
+    seconds = apart(folder / "decoding", _time_a_window, data, videos, plan.rounds)
+    row = Row("Video windows per core, against whole videos augmented in the worker", "≥ 3×")
+    rows = [row, replace(row, measure="The same, with our augmentation on that core, not on a GPU")]
+    whole, *ours = seconds.values()
+    rows = [r.judge(ratio(whole, s), at_least=3) for r, s in zip(rows, ours, strict=True)]
+    rates = [[name, Spread.of([1 / s for s in each]).show("")] for name, each in seconds.items()]
+    return Section(rows, [["", "Windows in a second of one core"], *rates], seconds)
 
-    "worker" is all that a core does when a GPU trains. "total" augments on the same core too.
-    """
+
+def _time_a_window(
+    scratch: Path, data: Path | None, videos: int, rounds: int
+) -> dict[str, list[float]]:
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        if folder is None:
-            folder = Path(scratch)
-            for seed in range(videos):
-                _write_video(folder / f"{seed}.mp4", seed)
-        survey = footage.Survey(Collection(find_files(folder, "video")[:videos]), None)
-        paths = list(survey.collection.files)
-        task = Pretrain(Pretrain.Config(data=folder, backbone="tiny"))
-        size = survey.decoding_size(task.config.size)
-        sampling = datasets.Sampling.two_speeds(task.config)
+    if data is None:
+        data = scratch
+        for seed in range(videos):
+            _write_video(data / f"{seed}.mp4", seed)
+    survey = footage.Survey(Collection(find_files(data, "video")[:videos]), None)
+    paths = list(survey.collection.files)
+    task = Pretrain(Pretrain.Config(data=data, backbone="tiny"))
+    size = survey.decoding_size(task.config.image_size)
+    sampling = datasets.Sampling.two_speeds(task.config)
 
-        def worker(seed: int) -> dict:
-            generator = np.random.RandomState(seed)
-            sources = (survey.open(index, size) for index in range(len(paths)))
-            return default_collate([sampling.at_random(source, generator) for source in sources])
+    def worker(seed: int) -> dict:
+        generator = np.random.RandomState(seed)
+        sources = (survey.open(index, size) for index in range(len(paths)))
+        return default_collate([sampling.at_random(source, generator) for source in sources])
 
-        seconds = []
-        for seed in range(rounds + 1):
-            plain, _ = _cpu_seconds(_plain_worker, paths, seed)
-            reading, batch = _cpu_seconds(worker, seed)
-            rng = samestep.Rng(torch.arange(len(paths)) + 1000 * seed)
-            augmenting, _ = _cpu_seconds(task.augment, batch, rng)
-            seconds.append({"plain": plain, "worker": reading, "total": reading + augmenting})
-
-    seconds = seconds[1:]  # The first round warms up.
-    figures = {}
-    for name in ("plain", "worker", "total"):
-        figures[f"{name}_per_second"] = 2 * len(paths) / statistics.median(s[name] for s in seconds)
-    for name in ("worker", "total"):
-        ratios = [s["plain"] / s[name] for s in seconds]
-        figures[f"{name}_ratio"] = statistics.median(ratios)
-        figures[f"{name}_ratio_low"], figures[f"{name}_ratio_high"] = min(ratios), max(ratios)
-    return figures
+    seconds = []
+    for seed in range(rounds + 1):
+        plain, _ = _cpu_seconds(_plain_worker, paths, seed)
+        reading, batch = _cpu_seconds(worker, seed)
+        rng = samestep.Rng(torch.arange(len(paths)) + 1000 * seed)
+        augmenting, _ = _cpu_seconds(task.augment, batch, rng)
+        seconds.append([plain, reading, reading + augmenting])
+    names = "Whole videos, augmented in the worker", "Our worker", "Our worker and augmentation"
+    columns = np.transpose(seconds[1:]) / (2 * len(paths))  # The first round warms up.
+    return dict(zip(names, columns.tolist(), strict=True))
 
 
 def _cpu_seconds(function: Callable, *arguments: object) -> tuple[float, object]:
@@ -119,23 +121,3 @@ def _write_video(path: Path, seed: int) -> None:
             picture[80:200, 240 - t * 3 // 4 :][:, :90] = scene[t : t + 120, :90]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", nargs="?", type=Path, help="videos to use; default: generated")
-    parser.add_argument("--videos", type=int, default=4, help="how many, in each round")
-    parser.add_argument("--rounds", type=int, default=7)
-    figures = measure(**vars(parser.parse_args()))
-    print(f"{'Whole videos, augmented in the worker':44}{figures['plain_per_second']:7.1f} /s")
-    for name, title in (
-        ("worker", "The recipe's worker"),
-        ("total", "With augmentation on its core"),
-    ):
-        ratio, low, high = (figures[f"{name}_ratio{end}"] for end in ("", "_low", "_high"))
-        rate = figures[f"{name}_per_second"]
-        print(f"{title:44}{rate:7.1f} /s  {ratio:.2f}× ({low:.2f} to {high:.2f})")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Measures samestep beside its peers. `python -m benchmarks --help` lists the measures."""

@@ -1,0 +1,123 @@
+"""Measure samestep beside a plain loop, Lightning and Accelerate, and print Markdown tables."""
+
+import argparse
+import json
+import logging
+import sys
+import time
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from benchmarks import engine, figures, kills, recipes, trials, video_decoding
+from benchmarks.jobs import PEERS
+from benchmarks.plan import Plan
+from benchmarks.tasks import Tiny
+from benchmarks.workloads import WORKLOADS
+from samestep.engine.workbench import choices_alone
+from samestep.processes import usable_cores
+
+log = logging.getLogger("benchmarks")
+
+MEASURES = {
+    "gpu": recipes.gpu,
+    "decoding": video_decoding.decoding,
+    "small": recipes.small,
+    "tiny": engine.tiny,
+    "checkpoint": engine.checkpoint,
+    "resume": engine.resume,
+    "scaling": engine.scaling,
+    "help": engine.help_text,
+    "kill": kills.kill,
+}
+_OF_A_RECIPE = ("gpu", "decoding", "small")
+
+
+def main() -> int:
+    names, plan, out = _parse()
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
+    trials.preload("benchmarks.workloads", "timm", *(f"benchmarks.peers.{p}" for p in PEERS))
+    sections = {}
+    for name in names:
+        started = time.monotonic()
+        with trials.scratch() as folder:
+            try:
+                sections[name] = MEASURES[name](folder, plan)
+            except trials.Failed as failure:
+                log.warning("%s failed", name, exc_info=failure)
+                row = figures.Row(name, "", f"failed ({failure})")
+                sections[name] = figures.Section([row], failed=True)
+        log.info("%s took %.0f s", name, time.monotonic() - started)
+    if plan.quick:
+        for section in sections.values():
+            section.rows = [replace(row, met=None) for row in section.rows]
+    setting = _setting(plan)
+    print(setting, figures.report(list(sections.values())), sep="\n\n")
+    if out is not None:
+        measures = {name: asdict(section) for name, section in sections.items()}
+        out.write_text(json.dumps({"setting": setting, "measures": measures}, indent=1) + "\n")
+    return int(any(section.failed for section in sections.values()))
+
+
+def _parse() -> tuple[list[str], Plan, Path | None]:
+    listed = (f"  {name:12}{measure.__doc__.splitlines()[0]}" for name, measure in MEASURES.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(["measures:", *listed]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("measures", nargs="*", metavar="MEASURE", help="default: all, or all of a --recipe")
+    add("--recipe", action="append", choices=WORKLOADS, help="only this one; may be repeated")
+    add("--data", type=Path, help="that recipe's data, in place of generated files")
+    add("--rounds", type=int, help="how often each job is timed (5)")
+    add("--json", type=Path, metavar="FILE", help="also write each round's figures")
+    add("--quick", action="store_true", help="toy sizes, only to see that everything runs")
+    given = parser.parse_args()
+    if unknown := [name for name in given.measures if name not in MEASURES]:
+        parser.error(f"there is no measure {unknown[0]}; choose from {', '.join(MEASURES)}")
+    if given.rounds is not None and given.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if given.data is not None and len(given.recipe or ()) != 1:
+        parser.error("--data needs one --recipe")
+    for path in filter(None, (given.data, given.json and given.json.parent)):
+        if not path.exists():
+            parser.error(f"{path} does not exist")
+    plan = Plan(
+        recipes=tuple(dict.fromkeys(given.recipe or WORKLOADS)),
+        rounds=given.rounds or (1 if given.quick else 5),
+        gpu=torch.cuda.device_count() > 0,
+        data=given.data and given.data.absolute(),
+        quick=given.quick,
+    )
+    names = [name for name in MEASURES if name in _OF_A_RECIPE or not given.recipe]
+    if "video" not in plan.recipes:
+        names.remove("decoding")
+    return list(dict.fromkeys(given.measures)) or names, plan, given.json
+
+
+def _setting(plan: Plan) -> str:
+    def device(name: str) -> str:
+        return choices_alone(Tiny(Tiny.Config(device=name)), {}).hardware.partition(" × ")[2]
+
+    def version(package: str) -> str:
+        try:
+            return f"{package} {metadata.version(package)}"
+        except metadata.PackageNotFoundError:
+            return f"{package} missing"
+
+    versions = map(version, ("samestep", "torch", "lightning", "accelerate"))
+    return (
+        f"{device('cpu')}, {usable_cores()} cores, {torch.get_num_threads()} thread(s); "
+        f"{device('cuda') if plan.gpu else 'no GPU'}; {', '.join(versions)}. "
+        f"The median of {plan.rounds} round(s), with the lowest and the highest."
+        + (" These are toy sizes (--quick): no figure means anything." if plan.quick else "")
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

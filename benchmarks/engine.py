@@ -1,0 +1,145 @@
+"""The engine's own costs, on the CPU."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.figures import Row, Section, Spread, ratio
+from benchmarks.jobs import TRAINERS, Job
+from benchmarks.plan import Plan
+from benchmarks.tasks import Bulky, Tiny
+from benchmarks.trials import MISSING, Failed, Trial, apart, race
+from samestep.run.checkpoints import Saver, newest_sound
+from samestep.run.folder import RunFolder
+
+_SAME = 1.1
+"""Two times count as the same up to this ratio."""
+
+
+def tiny(folder: Path, plan: Plan) -> Section:
+    """The step of a tiny model at batch 32, loading included."""
+    jobs = {name: Job(Tiny, trainer=trainer, warm_up=200) for trainer, name in TRAINERS.items()}
+    result = race(jobs, folder, plan.rounds, lap_seconds=plan.sized(1, 0.05))
+    times, rows = result.per_step, []
+    for name, measure, target, most in (
+        ("plain loop", "CPU step of a tiny model, against a plain loop's time", "≤ 2×", 2),
+        ("Lightning", "The same, against Lightning's time", "< 1×", 1),
+        ("Accelerate", "The same, against Accelerate's time", "< 1×", 1),
+    ):
+        row = Row(measure, target)
+        if reason := result.absent.get("samestep") or result.absent.get(name):
+            rows.append(replace(row, result=reason))
+        else:
+            rows.append(row.judge(ratio(times["samestep"], times[name]), at_most=most))
+    return _section(rows, "Step of a tiny model, µs", 1e6, times, result.absent)
+
+
+def checkpoint(folder: Path, plan: Plan) -> Section:
+    """How long a 200 MB checkpoint holds training up.
+
+    Nothing pauses between saves, so a write that holds up a later step is counted too.
+    """
+    every, stalls, absent = plan.sized(500, 20), {}, {}
+    settings = {"megabytes": plan.sized(200, 20), "pause": 0.004, "checkpoint": {"every": every}}
+    for trainer, name in TRAINERS.items():
+        if (job := Job(Bulky, settings, trainer)).missing:
+            absent[name] = MISSING
+            continue
+        with Trial(job, folder / name, first=every - 10) as trial:
+            trial.wait()
+            steps = trial.lap(plan.rounds * every).seconds
+        stalls[name] = [stall(steps[i : i + every]) for i in range(0, len(steps), every)]
+    row = Row("Training stalled by a 200 MB checkpoint, against `torch.save`", "≤ 0.33×")
+    row = row.judge(ratio(stalls["samestep"], stalls["plain loop"]), at_most=1 / 3)
+    return _section([row], "Stall for a checkpoint, ms", 1e3, stalls, absent)
+
+
+def stall(steps: list[float]) -> float:
+    """The time lost in the slowest step, and in any other that took twice the usual."""
+    usual, slowest = statistics.median(steps), max(steps)
+    return sum(seconds - usual for seconds in steps if seconds >= min(2 * usual, slowest))
+
+
+def resume(folder: Path, plan: Plan) -> Section:
+    """The time to resume at step 1,000,000, and at step 10."""
+    steps = {f"At step {step:,}": step for step in (10, plan.sized(1_000_000, 1000))}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for name, step in steps.items():
+        apart(folder / name, _run_stopped_at, step)
+    for _ in range(plan.rounds):
+        for name, step in steps.items():
+            with Trial(Job(Tiny), folder / name, first=2) as trial:
+                times[name].append(sum(trial.wait().seconds))
+            if (found := RunFolder(folder / name / "run").read_summary().starts[-1].step) != step:
+                raise Failed(f"the run resumed at step {found}, not at {step}")
+    early, late = times.values()
+    row = Row("Time to resume at step 1,000,000, against step 10", "the same")
+    row = row.judge(ratio(late, early), at_most=_SAME)
+    return _section([row], "From `train` to the end of a step, ms", 1e3, times, {})
+
+
+def _run_stopped_at(folder: Path, step: int) -> None:
+    """Train for 10 steps, then renumber the checkpoint and write the log of a run that long."""
+    Job(Tiny, {"stop_after": 10}).run(folder)
+    run = RunFolder(folder / "run")
+    saved = newest_sound(run.checkpoints)
+    if step != saved.progress["step"]:
+        saver = Saver(run.checkpoints, before_publishing=lambda: None)
+        saver.save(saved.read(), saved.progress | {"step": step}, keep=lambda _: [step])
+        saver.wait()
+        saver.close()
+    record = json.loads(run.metrics.read_text().splitlines()[0])
+    with run.metrics.open("w") as log:
+        log.writelines(json.dumps(record | {"step": n}) + "\n" for n in range(10, step + 1, 10))
+    run.write_summary(run.read_summary().model_copy(update={"step": step}))
+
+
+def scaling(folder: Path, plan: Plan) -> Section:
+    """Time and memory with ten times the samples, or ten times the steps."""
+    samples, steps = plan.sized((1_000_000, 3_000), (1_000, 30))
+    sizes = (samples, steps), (10 * samples, steps), (samples, 10 * steps)
+    jobs = {
+        f"{count:,} samples, from step {first:,}": Job(Tiny, {"samples": count}, warm_up=first)
+        for count, first in sizes
+    }
+    # Short laps, so that each job stays near its step.
+    result = race(jobs, folder, 2 * plan.rounds, lap_seconds=0.1)
+    if result.absent:
+        raise Failed(*result.absent.values())
+    memory = {name: max(lap.megabytes for lap in laps) for name, laps in result.laps.items()}
+    (base, *larger), times, rows = jobs, result.per_step, []
+    for what, name in zip(("samples", "steps"), larger, strict=True):
+        row = Row(f"Time per step with ten times the {what}", "the same")
+        rows.append(row.judge(ratio(times[name], times[base]), at_most=_SAME))
+        # This dataset has no index. One byte for each further sample would be 9 MB.
+        grown = memory[name] - memory[base]
+        shown = f"{grown:+.1f} MB, on {memory[base]:.0f} MB"
+        rows.append(Row(f"Memory with ten times the {what}", "only the index", shown, grown < 8))
+    return _section(rows, "Step of a tiny model, µs", 1e6, times, {})
+
+
+def help_text(_folder: Path, plan: Plan) -> Section:
+    """`samestep --help`, beside `import torch`."""
+    commands = {"`samestep --help`": ["-m", "samestep", "--help"]}
+    commands["`import torch`"] = ["-c", "import torch"]
+    times: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(plan.rounds):
+        for name, arguments in commands.items():
+            started = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+            times[name].append(time.perf_counter() - started)
+    row = Row("`--help`, against `import torch`", "≤ 0.3×")
+    row = row.judge(ratio(*times.values()), at_most=0.3)
+    return _section([row], "A whole process, ms", 1e3, times, {})
+
+
+def _section(
+    rows: list[Row], title: str, scale: float, times: dict[str, list[float]], absent: dict[str, str]
+) -> Section:
+    shown = {name: Spread.of(each).show("", scale) for name, each in times.items()} | absent
+    failed = any(reason != MISSING for reason in absent.values())
+    return Section(rows, [["", title], *map(list, shown.items())], times, failed)

@@ -1,0 +1,1 @@
+"""Other ways to train a task. Each module has `train(work, folder)`."""

@@ -1,0 +1,124 @@
+"""Each recipe at its published size, and generated files in the form of its published data."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import samestep
+from benchmarks.peers.work import Habits
+from samestep.recipes import audio, grounding, hand, mri, video
+from samestep.recipes.grounding.clips import read_clip, write_clip
+from samestep.recipes.grounding.demo import write_relations
+from samestep.recipes.hand.demo import SIDE, write_hands
+from samestep.recipes.hand.meshes import FACES_FILE
+from samestep.recipes.hand.model import MANO_VERTICES
+from samestep.recipes.mri.demo import write_scans
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: type[samestep.Task]
+    write: Callable[[Path, int], None]
+    """Fills an empty folder with about so many samples."""
+    samples: int
+    published: dict[str, Any]
+    """One GPU's batch, and the steps that cover as many samples as the published run did."""
+    original: Habits
+    """Those of the authors' program."""
+    always: dict[str, Any] | None = None
+
+
+def _repeat_demo(kind: type[samestep.Task], folder: Path, samples: int) -> None:
+    kind.write_demo_data(folder)
+    files = sorted(folder.glob("train/*/*"))
+    for number, file in enumerate(islice(cycle(files), max(0, samples - len(files)))):
+        shutil.copy(file, file.with_stem(f"copy-{number}"))
+
+
+def _write_freihand(folder: Path, samples: int, side: int = 224) -> None:
+    """The demo's hands, with FreiHAND's size of photo and number of vertices."""
+    write_hands(folder, training=samples, evaluation=1)
+    (folder / FACES_FILE).unlink()
+    for photo in folder.glob("*/rgb/*.jpg"):
+        Image.open(photo).resize((side, side)).save(photo, quality=92)
+    for file in folder.glob("*_K.json"):
+        cameras = np.array(json.loads(file.read_text()))
+        cameras[:, :2] *= side / SIDE
+        file.write_text(json.dumps(cameras.tolist()))
+    for file in folder.glob("*_verts.json"):
+        meshes = json.loads(file.read_text())
+        file.write_text(json.dumps([list(islice(cycle(mesh), MANO_VERTICES)) for mesh in meshes]))
+
+
+def _write_activitynet(folder: Path, samples: int) -> None:
+    """The demo's clips, with the frames, proposals and widths of ActivityNet-SRL's GT5."""
+    write_relations(folder, {"train": samples, "val": 1})
+    generator, frames, proposals = np.random.default_rng(0), 10, 5
+    for file in sorted(folder.glob("clips/*.npz")):
+        clip = read_clip(file)
+        rows, columns = np.arange(frames) % clip.shape[0], np.arange(proposals) % clip.shape[1]
+        clip = replace(
+            clip,
+            boxes=clip.boxes[rows][:, columns],
+            valid=clip.valid[rows][:, columns],
+            features=generator.random((frames, proposals, 2048), np.float32),
+            scene=generator.random((frames, 3072), np.float32),
+            times=np.arange(frames, dtype=np.float32),
+        )
+        write_clip(file, vars(clip))
+
+
+_FP32 = Habits(tuned=False)
+_FP16 = replace(_FP32, half=torch.float16)
+_SCALED_FP16 = replace(_FP16, loss_scaling=True)
+
+WORKLOADS = {
+    "audio": Workload(
+        audio.Pretrain,
+        partial(_repeat_demo, audio.Pretrain),
+        samples=2048,
+        # 1,000 epochs, of 100,000 recordings by our choice.
+        published={"preset": "original", "batch_size": 256, "steps": 390_000},
+        original=_SCALED_FP16,
+    ),
+    "mri": Workload(
+        mri.Mri,
+        write_scans,
+        samples=200,
+        # 101 epochs, of 10,000 scans by our choice.
+        published={"preset": "minit", "batch_size": 24, "steps": 42_000},
+        original=_FP16,
+    ),
+    "video": Workload(
+        video.Pretrain,
+        partial(_repeat_demo, video.Pretrain),
+        samples=256,
+        # Kinetics's frames are decoded at this size.
+        published={"batch_size": 64, "steps": 750_000, "decode_size": (194, 146)},
+        original=_FP32,
+    ),
+    "hand": Workload(
+        hand.Hand,
+        _write_freihand,
+        samples=320,
+        published={"batch_size": 32, "steps": 409_600},
+        original=_SCALED_FP16,
+        always={"pretrained": False},
+    ),
+    "grounding": Workload(
+        grounding.Grounding,
+        _write_activitynet,
+        samples=1000,  # Four times what a process keeps in memory.
+        published={"steps": 159_520},
+        original=_FP32,
+    ),
+}
