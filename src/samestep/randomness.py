@@ -23,11 +23,15 @@ def derive(*place: int | str) -> int:
 
 def seed_host(key: int) -> None:
     """Seed Python's, NumPy's and PyTorch's CPU generators."""
+    seed_python_and_numpy(key)
+    # `torch.manual_seed` also visits every accelerator, at a hundred times the cost.
+    torch.default_generator.manual_seed(key)
+
+
+def seed_python_and_numpy(key: int) -> None:
     random.seed(key)
     # NumPy and PyTorch run the same algorithm on 32 bits of seed, so each gets other bits.
     np.random.seed(key >> 31)
-    # `torch.manual_seed` also visits every accelerator, at a hundred times the cost.
-    torch.default_generator.manual_seed(key)
 
 
 def seed_all(key: int, device: torch.device) -> None:

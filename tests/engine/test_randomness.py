@@ -6,6 +6,8 @@ import scipy.stats
 import torch
 
 import samestep
+from samestep.data.order import Order
+from samestep.data.reading import TrainingReader
 from samestep.randomness import seed_host
 
 
@@ -50,3 +52,22 @@ def test_numpy_and_torch_do_not_share_a_stream():
         *from_torch,
         *(random.getrandbits(32) % 2**16 for _ in range(8)),
     }
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random, np.random.normal])
+def test_a_dataset_that_seldom_draws_gives_the_same_wherever_reading_begins(draw):
+    class Seldom:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return draw() if index == 17 else 0.0
+
+    def reader():
+        return TrainingReader(Seldom(), list, Order(40, 4, seed=0), [(0, 4)], tolerated=0)
+
+    walking = reader()
+    walked = [walking(step).microbatches[0] for step in range(1, 31)]
+    assert not any(walked[0])
+    assert walked == [reader()(step).microbatches[0] for step in range(1, 31)]
+    assert len({value for batch in walked for value in batch}) == 4  # Zero, and one for each epoch.

@@ -100,8 +100,13 @@ class TrainingReader(_Reader):
         self._attempts = _ATTEMPTS if tolerated else 1
 
     def __call__(self, step: int) -> Load:
+        key = derive(self._order.seed, "sample", step)
+        read, bad = self._seed.sparingly(lambda: self._read(step, key))
+        return self._load(read, self._spans if read else [], bad, key)
+
+    def _read(self, step: int, step_key: int) -> tuple[list[tuple[int, Any]], list[Unreadable]]:
+        """Gives no samples at all if some place cannot be filled."""
         indices = self._order.indices(step)
-        step_key = derive(self._order.seed, "sample", step)
         read, bad = [], []
         for row in range(self._spans[0][0], self._spans[-1][1]):
             index, key = indices[row], (step_key + row * GOLDEN) % 2**63
@@ -111,9 +116,9 @@ class TrainingReader(_Reader):
                 bad.append(sample)
                 index = self._order.replacement(step, row, attempt)
             else:
-                return Load([], [], [], bad)
+                return [], bad
             read.append((index, sample))
-        return self._load(read, self._spans, bad, step_key)
+        return read, bad
 
 
 class EvaluationReader(_Reader):

@@ -1,18 +1,21 @@
 """Gives each sample its own randomness, whichever generator the dataset draws from."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from samestep.randomness import derive, seed_host
+from samestep.randomness import derive, seed_python_and_numpy
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _DEPTH = 6  # Enough for Subset(ConcatDataset([dataset with a Compose of transforms])).
 _WIDTH = 64  # A longer list holds samples, not transforms.
+_DRAWS_AFTER_ZERO = random.Random(0).random(), np.random.RandomState(0).random()
+
+Samples = TypeVar("Samples")
 
 
 class Seeder:
@@ -23,11 +26,45 @@ class Seeder:
 
     def __init__(self, dataset: Any) -> None:
         self._stored = list(_find_generators(dataset, _DEPTH, set()))
+        self._draws: bool | None = None
+        """Whether the dataset uses Python's or NumPy's global generator. None until it is known."""
+        self._sparing = False
+        self._key: int | None = None
 
     def __call__(self, key: int) -> None:
-        seed_host(key)
+        if not self._sparing:
+            seed_python_and_numpy(key)
+            self._key = key
+        torch.default_generator.manual_seed(key)
         for number, generator in enumerate(self._stored):
             _seed(generator, derive(key, number))
+
+    def sparingly(self, read: Callable[[], Samples]) -> Samples:
+        """The result of `read`, which seeds and reads the samples of a batch.
+
+        Seeding Python's and NumPy's generators takes longer than reading a small sample, so that
+        is left out while the dataset does not use them. If it does after all, `read` runs again.
+        """
+        if self._draws is False:
+            self(0)
+            self._sparing = True
+            try:
+                samples = read()
+            finally:
+                self._sparing = False
+            if _next_draws() == _DRAWS_AFTER_ZERO:
+                return samples
+            self._draws = True
+        samples = read()
+        if self._draws is None and self._key is not None:
+            drawn = _next_draws()
+            seed_python_and_numpy(self._key)
+            self._draws = drawn != _next_draws()
+        return samples
+
+
+def _next_draws() -> tuple[float, float]:
+    return random.random(), np.random.random()
 
 
 def _seed(generator: Any, key: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.errors import InputError
+from samestep.optim.adam import HostAdam
 from samestep.optim.lars import Lars
 from samestep.optim.schedules import peak_rate
 from samestep.settings import Optimizer
@@ -28,7 +29,7 @@ class Updater:
         own = task.make_optimizer([dict(group) for group in groups])
         self.built_in = own is None
         self.on_device = on_device and self.built_in
-        self.optimizer = _build(settings, groups, peak) if own is None else _checked(own)
+        self.optimizer = _build(settings, groups, peak, on_device) if own is None else _checked(own)
         self.groups = self.optimizer.param_groups
         self.parameters: list[Any] = [p for group in self.groups for p in group["params"]]
         self.names = [str(group.get("name", i)) for i, group in enumerate(self.groups)]
@@ -120,7 +121,9 @@ def _groups(task: Task, peak: float) -> list[dict[str, Any]]:
     return groups
 
 
-def _build(settings: Optimizer, groups: list[dict[str, Any]], peak: float) -> torch.optim.Optimizer:
+def _build(
+    settings: Optimizer, groups: list[dict[str, Any]], peak: float, on_device: bool
+) -> torch.optim.Optimizer:
     parameters = [p for group in groups for p in group["params"]]
     if settings.name == "lars":
         return Lars(groups, peak, settings.momentum, settings.weight_decay, settings.trust)
@@ -130,9 +133,11 @@ def _build(settings: Optimizer, groups: list[dict[str, Any]], peak: float) -> to
             # Left to itself, fused SGD keeps uninitialised memory here if step 1 is skipped.
             sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return sgd
-    kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-    fused = all(p.is_floating_point() for p in parameters)
-    adam = kind(groups, peak, betas=settings.betas, eps=settings.eps, fused=fused)
+    fused, decoupled = all(p.is_floating_point() for p in parameters), settings.name == "adamw"
+    kind = HostAdam if fused and parameters[0].is_cpu and not on_device else torch.optim.Adam
+    adam = kind(
+        groups, peak, settings.betas, settings.eps, fused=fused, decoupled_weight_decay=decoupled
+    )
     for parameter in parameters:
         adam.state[parameter] = {
             "step": torch.zeros((), device=parameter.device if fused else "cpu"),
