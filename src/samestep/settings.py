@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 from pydantic import (
@@ -18,6 +18,11 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from samestep import durations
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass as _ModelType
+else:
+    _ModelType = type(pydantic.BaseModel)
 
 
 class Free:
@@ -70,7 +75,7 @@ Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Auto = Literal["auto"]
 
 
-class _OverridesDefaults(type(pydantic.BaseModel)):  # type: ignore[misc]
+class _OverridesDefaults(_ModelType):
     """Lets a subclass give an inherited setting a new default, keeping its checks and its text.
 
     `batch_size: int = 256`, `steps = 500` and `optimizer = {"lr": 0.1}` all work.
@@ -97,7 +102,7 @@ class _OverridesDefaults(type(pydantic.BaseModel)):  # type: ignore[misc]
         for given, other in (("steps", "epochs"), ("epochs", "steps")):
             if engine and defaults.get(given) is not None and other not in defaults:
                 defaults[other] = None
-        model = super().__new__(cls, name, bases, body, **kw)
+        model: Any = super().__new__(cls, name, bases, body, **kw)
         for key, value in defaults.items():
             field = model.model_fields[key] = copy.copy(inherited[key])
             field.default, field.default_factory = value, None
@@ -316,7 +321,7 @@ class Config(Group):
 
 def flatten(group: Group, *, computed_only: bool = False) -> dict[str, Any]:
     """Settings by dotted key. With `computed_only`, those marked `Free` are left out."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, field in type(group).model_fields.items():
         if computed_only and Free in field.metadata:
             continue

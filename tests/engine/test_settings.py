@@ -160,6 +160,8 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         lambda text: text.encode("cp1252"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("  lr", "\tlr").encode(),
+        lambda text: text.replace("  ", "\t").encode(),
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: text.replace("batch_size", "Batch Size").replace("sgd", "SGD").encode(),
         lambda text: text.replace("a/b", "a\\b").replace("1e-3", "0,001").encode(),
         lambda text: (
@@ -171,9 +173,7 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
 def test_a_settings_file_reads_the_same_however_it_was_saved(save):
     text = f"task: {TYPED}\nname: 007é\nbatch_size: 4\ndata: a/b\n"
     text += "optimizer:\n  lr: 1e-3\n  name: sgd\n"
-    Path("a.yaml").write_bytes(
-        save(text) if b"\t" not in save(text) else save(text).replace(b"  name", b"\tname")
-    )
+    Path("a.yaml").write_bytes(save(text))
     config = samestep.config("a.yaml")
     assert (config.name, config.batch_size, config.data) == ("007é", 4, Path("a/b").absolute())
     assert (config.optimizer.lr, config.optimizer.name) == (0.001, "sgd")

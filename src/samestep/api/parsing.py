@@ -46,13 +46,18 @@ def from_words(words: Iterable[str]) -> list[dict[str, Any]]:
 
 
 def from_file(path: Path) -> dict[str, Any]:
-    text = read_text(path, limit=MAX_FILE_BYTES)
-    # YAML forbids tabs, which editors put in all the same.
-    text = re.sub(r"(?m)^[ \t]+|(?<=:)\t+", lambda found: found[0].expandtabs(4), text)
-    values = _parse_yaml(text, str(path))
+    values = _parse_yaml(_with_plain_spaces(read_text(path, limit=MAX_FILE_BYTES)), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} holds no settings. Write one on each line, as `key: value`.")
     return values
+
+
+def _with_plain_spaces(text: str) -> str:
+    """YAML takes neither the tabs of an editor nor the no-break spaces of a web page."""
+    gaps = re.compile(r"(?m)^[ \t\xa0]+|(?<=:)[\t\xa0]+")
+    text = gaps.sub(lambda gap: gap[0].replace("\xa0", " "), text)
+    level = min(map(len, re.findall(r"(?m)^ +(?=[^\s#])", text)), default=4)
+    return gaps.sub(lambda gap: gap[0].expandtabs(min(level, 8)), text)
 
 
 def _parse_yaml(text: str, name: str) -> Any:
@@ -68,7 +73,9 @@ def _parse_yaml(text: str, name: str) -> Any:
             yield event, build(event, events, depth + 1)
 
     def mapping(events: Iterator[Any], depth: int) -> dict[str, Any]:
-        items, inherited, own = list(children(events, depth)), {}, {}
+        items = list(children(events, depth))
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
         for (event, key), (_, value) in zip(items[::2], items[1::2], strict=True):
             if key == "<<" and isinstance(value, dict):
                 inherited |= value
@@ -90,7 +97,7 @@ def _parse_yaml(text: str, name: str) -> Any:
                 event, f"settings are limited to {MAX_VALUES:,} values, {MAX_DEPTH} levels deep"
             )
         if isinstance(event, yaml.AliasEvent):
-            return anchors[event.anchor][0]
+            return anchors[str(event.anchor)][0]
         if event.tag not in (None, "!"):
             raise fail(event, "tags such as !!python are not read; write plain values")
         if isinstance(event, yaml.ScalarEvent):
@@ -156,10 +163,8 @@ def _field_name(written: str, group: type[Group], prefix: str, rest: str) -> str
     for name in (written, plain):
         if name in group.model_fields:
             return name
-    keys, wanted = (
-        list(_all_keys(group)),
-        f"{plain}.{rest}".rstrip(".").replace("learning_rate", "lr"),
-    )
+    keys = list(_all_keys(group))
+    wanted = f"{plain}.{rest}".rstrip(".").replace("learning_rate", "lr")
     last = wanted.rpartition(".")[2]
     close = [key for key in keys if key.endswith(f".{last}")]
     close = difflib.get_close_matches(wanted, close or keys, 1, cutoff=0)
@@ -253,7 +258,8 @@ def validated(group: type[Group], values: Mapping[str, Any]) -> Any:
 
 
 def explained(error: pydantic.ValidationError, group: type[Group]) -> InputError:
-    keys, problems = set(_all_keys(group)), {}
+    keys = set(_all_keys(group))
+    problems: dict[str, tuple[str, list[str]]] = {}
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         known = (".".join(path[:n]) for n in range(len(path), 0, -1))
@@ -263,6 +269,6 @@ def explained(error: pydantic.ValidationError, group: type[Group]) -> InputError
             head, message = f"The setting {key} is required", f"add {key}=…"
         else:
             head = f"{key}={problem['input']!r:.80} is wrong" if key else "The settings are wrong"
-        problems.setdefault(key, (head, []))[1].append(message)  # type: ignore[var-annotated]
+        problems.setdefault(key, (head, []))[1].append(message)
     lines = (f"{head}: {', or '.join(dict.fromkeys(texts))}." for head, texts in problems.values())
     return InputError("\n".join(lines))

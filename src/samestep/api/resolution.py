@@ -114,7 +114,8 @@ def saved_request(
 def _request(
     target: Target, layers: Sequence[Layer], complete: bool, base: Layer | None = None
 ) -> Request:
-    kind, given = target.kind.Config, {}
+    kind = target.kind.Config
+    given: dict[str, Any] = {}
     for layer in layers:
         given = merge(given, typed(layer, kind))
     name = given.get("preset", None if base else kind.model_fields["preset"].default)

@@ -70,14 +70,11 @@ def refuse_during_import() -> None:
         raise _ReachedTheScript
 
 
-def of_class(kind: Any) -> Target:
-    _check(kind, repr(kind))
+def of_class(given: Any) -> Target:
+    kind = _check(given, repr(given))
     file = _file_of(kind)
     for name, entry in recipes().items():
-        if (
-            entry.module in sys.modules
-            and getattr(sys.modules[entry.module], entry.attr, None) is kind
-        ):
+        if getattr(sys.modules.get(entry.module), entry.attr, None) == kind:
             return Target(kind, name, file)
     installed = file is None or _root(file).name in ("site-packages", "dist-packages")
     return Target(kind, f"{kind.__module__ if installed else file}:{kind.__qualname__}", file)
@@ -101,14 +98,14 @@ def find(reference: str, snapshot: Path | None = None, base: Path = Path()) -> T
             "the class to the top level of a file, or pass it: samestep.load(run, task=TheClass)."
         )
     try:
-        kind = reduce(getattr, qualname.split("."), module)
+        found = reduce(getattr, qualname.split("."), module)
     except AttributeError:
         tasks = [n for n, v in vars(module).items() if isinstance(v, type) and issubclass(v, Task)]
         raise InputError(
             f"{place} has no {qualname!r}. Its tasks: {', '.join(tasks) or 'none'}."
         ) from None
     file = getattr(module, "__file__", None)
-    return Target(_check(kind, reference), reference, Path(file).absolute() if file else None)
+    return Target(_check(found, reference), reference, Path(file).absolute() if file else None)
 
 
 def _check(kind: Any, name: str) -> type[Task]:

@@ -71,10 +71,9 @@ def disagreement(
         ]
         figures = outcome.loss, outcome.grad_norm, torch.stack(moves).norm()
         results.append(torch.tensor([float(figure) for figure in figures], dtype=torch.float64))
-    close = torch.isclose(*results, rtol=0 if exact else _TOLERANCE, atol=0, equal_nan=True)
+    eager, replayed = results
+    close = torch.isclose(eager, replayed, rtol=0 if exact else _TOLERANCE, atol=0, equal_nan=True)
     for place, name in enumerate(("loss", "gradient norm", "size of the update")):
         if not close[place]:
-            return (
-                f"its {name} is {results[1][place]:.6g}, the eager step's {results[0][place]:.6g}"
-            )
+            return f"its {name} is {replayed[place]:.6g}, the eager step's {eager[place]:.6g}"
     return None

@@ -189,7 +189,7 @@ class Journal:
         summary.step, summary.steps = progress.step, progress.steps
         summary.skipped_steps, summary.bad_samples = progress.skipped_steps, progress.bad_samples
         if summary.status != "finished":  # Then it holds the last evaluation, of all samples.
-            summary.best_step = progress.best and progress.best.step
+            summary.best_step = progress.best.step if progress.best else None
             summary.val = progress.best.scores if progress.best else {}
         summary.seconds = {name: round(seconds, 3) for name, seconds in self._seconds.items()}
         self._summarised = time.monotonic()

@@ -221,7 +221,7 @@ class Session:
             finished = loop.run()
             stepper.close()
             with journal.timing("checkpoint"):
-                self._group.from_main(lambda: saver and saver.wait())
+                self._group.from_main(saver.wait if saver else lambda: None)
         with journal.timing("evaluate"):
             finished = finished and self._finish(stepper.state, loop, progress, stopping)
         if not finished:

@@ -262,7 +262,7 @@ class Step:
             self._after_update(first, applied)
         else:
             self._undo.restore(before)
-        search = state.scale and state.scale.update(first.loss.isfinite(), applied)
+        search = state.scale.update(first.loss.isfinite(), applied) if state.scale else None
         return Outcome(first.loss, norm, applied, search, first.weight, first.figures)
 
     def _after_update(self, first: _Pass, applied: Tensor) -> None:
