@@ -170,10 +170,13 @@ def test_the_first_stage_equals_the_plain_layers_in_values_gradients_and_statist
     nn.init.normal_(ours.norm.bias)
     twin = copy.deepcopy(ours)
     plain = nn.Sequential(twin.conv, twin.norm, nn.ReLU(), nn.MaxPool2d(2))
+    switched_off = copy.deepcopy(ours)
+    switched_off.rewritten = False
     x, direction = 2 + torch.randn(3, 1, 8, 12).double(), torch.randn(3, 6, 4, 6).double()
     found, expected = ours(x), plain(x)
     ((found + expected) * direction).sum().backward()
     torch.testing.assert_close(found, expected)
+    assert torch.equal(switched_off(x), expected)
     torch.testing.assert_close(ours.state_dict(), twin.state_dict())
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (ours, twin)))
 

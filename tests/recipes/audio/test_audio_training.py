@@ -1,5 +1,4 @@
 import csv
-import re
 import shutil
 from pathlib import Path
 
@@ -177,7 +176,8 @@ def test_the_published_models_take_a_step_and_point_a_cpu_to_small(tones, preset
     settings = {"data": tones / "train" / "low", "batch_size": 4, "steps": 1, "workers": 0}
     size = {"preset": preset, "projector_width": 64} if preset else {}
     result = samestep.train("audio", **settings, **size, device="cpu")
-    assert re.search("will take about .*preset=small", (result.run / "log.txt").read_text())
+    log = (result.run / "log.txt").read_text()
+    assert "preset=small is the one" in log and "will take about" in log
     (record,) = records(result.run)
     assert record["loss"] > 0 and record["grad_norm"] > 0 and not record.get("skipped")
 

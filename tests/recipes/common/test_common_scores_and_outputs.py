@@ -142,3 +142,15 @@ def test_settings_are_inherited_only_from_a_run_that_has_them():
     assert inherit(Config(seed=3), Config(width=2), ["width"]) == Config(seed=3, width=2)
     with pytest.raises(samestep.InputError, match="another recipe"):
         inherit(Config(), samestep.Config(), ["width"])
+
+
+def test_output_names_are_as_short_as_they_can_be():
+    names = {
+        "a/x.jpg": "a/x.jpg",
+        "b/x.jpg": "b/x.jpg",
+        "a/y.jpg": "y.jpg",
+        "a/Y.png": "Y.png",
+        "b/z.1.png": "z.1",
+    }
+    found = outputs.output_names(Path("photos", name) for name in names)
+    assert found == list(names.values())

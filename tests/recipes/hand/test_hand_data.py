@@ -1,3 +1,4 @@
+import contextlib
 import json
 import pickle
 import shutil
@@ -8,7 +9,7 @@ from PIL import Image
 
 import samestep
 from samestep.recipes.hand import Hand, labels
-from samestep.recipes.hand.data import Crops, hold_out
+from samestep.recipes.hand.data import Crops, NewPhotos, hold_out
 from samestep.recipes.hand.layouts import find_splits
 
 
@@ -97,13 +98,13 @@ def test_the_evaluation_set_validates_unless_it_has_no_labels(own_hands):
         return [len(task.dataset(split)) for split in ("train", "val", "test")]
 
     assert lengths() == [24, 6, 6]
-    assert lengths(val_share=0.125) == [21, 3, 6]
+    assert lengths(holdout=0.125) == [21, 3, 6]
     (own_hands / "evaluation_xyz.json").unlink()
     assert lengths() == [23, 1, 6]
 
 
 def test_other_data_is_evaluated_whole(own_hands, sidecars):
-    config = resolved(own_hands, val_share=0.25)
+    config = resolved(own_hands, holdout=0.25)
     assert len(Hand(config.replace(data=sidecars / "images" / "training")).dataset("val")) == 24
 
 
@@ -188,3 +189,27 @@ def test_a_damaged_list_is_refused_unless_it_is_still_valid_json(hands, tmp_path
             assert "K.json" in str(error)
         else:
             np.testing.assert_array_equal(found, np.float32(json.loads(damaged)))
+
+
+@pytest.mark.parametrize("name", ["eval.json", "images/evaluation/00000000.json"])
+def test_damaged_sidecars_and_lists_of_photos_are_read_or_refused(sidecars, name):
+    photo = sidecars / "images/evaluation/00000000.jpg"
+    content = json.loads(photo.with_suffix(".json").read_text())
+    kept = {
+        "box": [20, 15, 110, 120],
+        "K": content["K"],
+        "xyz": np.round(content["xyz"], 2).tolist(),
+    }
+    for sidecar in photo.parent.glob("*.json"):
+        sidecar.write_text(json.dumps(kept))
+    sound, random, whole = (sidecars / name).read_bytes(), np.random.default_rng(0), 0
+    inserts = [b"", b"-", b"[", b'"', b"null", b"e99", b"\\u0000", b"\xff"]
+    for _ in range(60):
+        at, insert = random.integers(120), inserts[random.integers(len(inserts))]
+        (sidecars / name).write_bytes(sound[:at] + insert + sound[at + random.integers(2) :])
+        with contextlib.suppress(samestep.InputError):
+            crops = Crops(read(sidecars, "val"), 32, mesh=False)
+            for sample in (crops[0], NewPhotos([photo], 32, None, None)[0]):
+                assert np.isfinite(sample["homography"]).all()
+            whole += len(crops) == 6
+    assert 0 < whole < 60

@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 import samestep
 from samestep.recipes.common.images import read_image
 from samestep.recipes.hand.camera import project
-from samestep.recipes.hand.outputs import output_names
 
 RANDOM = {"dropout": 0.1, "drop_path": 0.1, "augment": {"mirror": True, "rotation": 180}}
 
@@ -157,18 +156,6 @@ def test_every_odd_image_gets_a_prediction(trained, real_data):
     assert len(names) == 21
     assert {"Portrait_6.json", "hopper.jpg.json", "hopper.gif.json", "hopper.webp.json"} <= names
     assert Image.open("out/Portrait_6.overlay.jpg").size == (1200, 1800)
-
-
-def test_output_names_are_as_short_as_they_can_be():
-    names = {
-        "a/x.jpg": "a/x.jpg",
-        "b/x.jpg": "b/x.jpg",
-        "a/y.jpg": "y.jpg",
-        "a/Y.png": "Y.png",
-        "b/z.1.png": "z.1",
-    }
-    found = output_names([Path("photos", name).absolute() for name in names])
-    assert [Path(name).as_posix() for name in found] == list(names.values())
 
 
 def test_joints_alone_train_also_from_a_mesh_model(tiny, trained, own_hands, photo):

@@ -47,7 +47,7 @@ def tiny(study):
     model = {"block": 4, "patch": 2, "width": 8, "depth": 2, "heads": 2, "mlp": 12}
     return {
         "data": study,
-        "size": 8,
+        "grid_size": 8,
         "model": model | {"layer_drop": 0.25},
         "batch_size": 4,
         "steps": 6,

@@ -15,7 +15,7 @@ from samestep.recipes.mri.splits import divide
 
 
 def config(data, **settings):
-    return Mri.Config(data=data, size=16, **settings)
+    return Mri.Config(data=data, grid_size=16, **settings)
 
 
 def task(data, **settings):
@@ -71,6 +71,22 @@ def test_a_bids_tree_matches_participants_exactly_and_names_those_skipped(bids, 
     assert listed(bids / "participants.tsv", label="sex", modality="T2w") == [
         ("sub-1/anat/sub-1_T2w.nii.gz", "sub-1", "F")
     ]
+
+
+def test_a_damaged_participants_table_is_read_or_refused(bids):
+    path, random, refused = bids / "participants.tsv", np.random.default_rng(0), 0
+    sound, inserts = path.read_bytes(), [b"", b"\t", b"\n", b'"', b"\0", b"\xff", b"0", b"sub-"]
+    for _ in range(100):
+        at, insert = random.integers(len(sound)), inserts[random.integers(len(inserts))]
+        path.write_bytes(sound[:at] + insert + sound[at + random.choice([0, 1, 99]) :])
+        try:
+            scans = listed(bids, label="sex")
+        except samestep.InputError as error:
+            assert str(bids) in str(error)
+            refused += 1
+        else:
+            assert all(name.startswith(f"{subject}/") and sex for name, subject, sex in scans)
+    assert 0 < refused < 100
 
 
 def test_of_a_bids_tree_only_the_modality_is_predicted(bids):

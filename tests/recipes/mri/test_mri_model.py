@@ -165,7 +165,7 @@ def test_pairs_mix_at_the_stated_rates_and_their_targets_follow_their_voxels():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"size": 40}, "size=40 must be a multiple of model.block=16"),
+        ({"grid_size": 40}, "grid_size=40 must be a multiple of model.block=16"),
         ({"model": {"heads": 7}}, "model.width=256 must be a multiple of model.heads=7"),
         ({"mixing": {"mixup": 0.9}}, "add up to at most 1"),
     ],

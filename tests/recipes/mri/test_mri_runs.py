@@ -117,7 +117,7 @@ def test_the_published_rate_rises_to_its_peak_and_falls_once(preset, warmup_step
 
 
 def test_the_demo_generates_a_bids_tree_and_trains_on_it():
-    result = samestep.demo("mri", steps=2, size=16, workers=0)
+    result = samestep.demo("mri", steps=2, grid_size=16, workers=0)
     assert result.task.config.classes == ("healthy", "lesion")
     assert len(subjects_in(result.run / "split.csv", "train")) == 160
     assert "auc" in result.metrics

@@ -94,6 +94,7 @@ def test_lists_of_another_set_beside_the_data_are_ignored():
         ({"clap_test_split1.txt": "a.avi 3\n", "clap/a.avi": "x"}, "does not end in 0"),
         ({"clap_test_split1.txt": "a.avi 1\na.avi 2\n", "clap/a.avi": "x"}, "both train and test"),
         ({"trainlist01.txt": "Run/b.avi 1\n", "Run/a.avi": "x"}, "names no video"),
+        (UCF101 | {"testlist01.txt": "\n"}, "testlist01.txt lists no video"),
     ],
 )
 def test_a_faulty_list_is_refused_with_the_cause(files, message):

@@ -56,12 +56,12 @@ def test_the_smallest_clip_that_is_allowed_is_the_smallest_that_works(name, fram
     with torch.device("meta"):
         backbone = build_backbone(name).eval()
         backbone(torch.empty(1, 3, frames, size, size))
-        Pretrain.Config(data=".", backbone=name, frames=frames, size=size)
+        Pretrain.Config(data=".", backbone=name, frames=frames, image_size=size)
         for t, side in ((frames - 1, size), (frames, size - 1)):
             with pytest.raises(RuntimeError):
                 backbone(torch.empty(1, 3, t, side, side))
-            with pytest.raises(ValueError, match=f"at least frames={frames} and size={size}"):
-                Pretrain.Config(data=".", backbone=name, frames=t, size=side)
+            with pytest.raises(ValueError, match=f"at least frames={frames} and image_size={size}"):
+                Pretrain.Config(data=".", backbone=name, frames=t, image_size=side)
 
 
 def results_and_gradients(function, x, *parameters):

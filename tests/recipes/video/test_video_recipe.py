@@ -16,7 +16,7 @@ from samestep.recipes.video.retrieval import search
 TINY = {
     "preset": "small",
     "frames": 4,
-    "size": 16,
+    "image_size": 16,
     "clips": 2,
     "batch_size": 8,
     "steps": 4,
@@ -58,7 +58,7 @@ def few_triples(monkeypatch):
 
 def tiny_task(**settings):
     config = Pretrain.Config(
-        data=".", backbone="tiny", frames=4, size=16, queue_size=20, **settings
+        data=".", backbone="tiny", frames=4, image_size=16, queue_size=20, **settings
     )
     task = Pretrain(config)
     frames = torch.randint(256, (8, 2, 6, 20, 20, 3), dtype=torch.uint8)
@@ -102,6 +102,7 @@ def test_a_step_moves_the_key_encoder_and_queues_the_keys_of_the_other_speed():
     [
         (None, 0.4, 112),
         ("resnet18", 0.4, 112),
+        ("resnet34", 0.4, 112),
         ("resnet50", 0.2, 112),
         ("c3d", 0.2, 112),
         ("r2plus1d", 0.1, 112),
@@ -111,7 +112,11 @@ def test_a_step_moves_the_key_encoder_and_queues_the_keys_of_the_other_speed():
 def test_a_published_preset_scales_its_rate_with_the_global_batch(preset, peak, size):
     config = Pretrain.Config(data=".", **Pretrain.presets.get(preset, {}))
     rate = config.optimizer.lr * config.batch_size / config.optimizer.reference_batch
-    assert (config.backbone, rate, config.size) == (preset or "resnet18", pytest.approx(peak), size)
+    assert (config.backbone, rate, config.image_size) == (
+        preset or "resnet18",
+        pytest.approx(peak),
+        size,
+    )
     assert (config.optimizer.name, config.optimizer.weight_decay) == ("sgd", 1e-4)
 
 
@@ -154,7 +159,7 @@ def test_the_frame_cache_does_not_change_the_weights(data, encoder, few_triples,
 def test_a_probe_keeps_the_pre_trained_backbone(encoder, probe_run):
     kept, given = (run.task.backbone.state_dict() for run in (probe_run, encoder))
     torch.testing.assert_close(kept, given, rtol=0, atol=0)
-    assert set(probe_run.metrics) == {"loss", "accuracy", "top5_accuracy"}
+    assert set(probe_run.metrics) == {"loss", "accuracy", "macro_f1", "top5_accuracy"}
 
 
 def test_fine_tuning_starts_from_the_backbone_and_changes_it(data, encoder):

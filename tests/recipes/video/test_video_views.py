@@ -111,7 +111,7 @@ def test_a_fifth_of_views_are_grey_and_half_are_mirrored():
 
 @pytest.mark.parametrize("speed", [2, 4])
 def test_the_query_and_one_key_share_a_speed_and_half_are_fast(speed, monkeypatch):
-    def unchanged(frames, *_):
+    def unchanged(frames, *_, **__):
         return frames.permute(0, 4, 1, 2, 3)
 
     monkeypatch.setattr(augment, "random_view", unchanged)

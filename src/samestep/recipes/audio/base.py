@@ -2,25 +2,23 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-import pydantic
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import find_files
 from samestep.recipes.audio import data, demo
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
+from samestep.recipes.common.datasets import collate
+from samestep.recipes.common.settings import CollectionConfig, Rate, required
 from samestep.recipes.common.transfer import load_encoder
 
-logger = logging.getLogger(__name__)
-
-Probability = Annotated[float, pydantic.Field(ge=0, lt=1)]
+log = logging.getLogger(__name__)
 
 ENCODER_SETTINGS = ("encoder", "channels", "width")
 SMALL_ENCODER = {"channels": 32, "width": 128}
@@ -37,16 +35,8 @@ _WINDOWS_AT_ONCE = 32
 _RECORDINGS_FOR_STATISTICS = 256
 
 
-class AudioConfig(samestep.Config):
-    data: Path
-    """A folder (flat, by class, or with train/, val/ and test/) or a label table."""
-    label: str | None = None
-    """The table's column of labels. null finds it by its usual names."""
-    path_column: str | None = None
-    """The table's column of files. null finds it by its usual names."""
-    group_column: str | None = None
-    """The table's column of groups, such as speakers, that a held-out split never divides."""
-    holdout: Probability = 0.2
+class AudioConfig(CollectionConfig):
+    holdout: Rate = 0.2
     """The share of labelled recordings that is kept for validation, where there is no val split."""
     encoder: Literal["cnn", "efficientnet"] = "cnn"
     """cnn is BYOL-A's three convolutions and two linear layers; efficientnet is B0."""
@@ -54,7 +44,7 @@ class AudioConfig(samestep.Config):
     """For cnn: the channels of each convolution."""
     width: PositiveInt = 2048
     """For cnn: the length of an embedding. That of efficientnet is 1280."""
-    dropout: Probability = 0.3
+    dropout: Rate = 0.3
     """For cnn: between its linear layers."""
 
     evaluate = {"batch_size": 16}  # type: ignore[assignment]
@@ -80,17 +70,16 @@ class AudioTask(samestep.Task):
             self._splits[split] = self.read_split(self.config, split)
         return self._splits[split]
 
-    def collate(self, samples: list[Any]) -> Any:
-        # Recordings differ in their number of windows, so those stay a list.
-        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-        return {k: v if k == "windows" else default_collate(v) for k, v in columns.items()}
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return collate(samples, ragged={"windows"})
 
     def initialize(self) -> None:
         self.features.fit(self.typical_windows())
 
     def typical_windows(self) -> Tensor:
         """The middles of evenly spaced training recordings, on the device, to take statistics."""
-        sounds = required(self.recordings("train"), self.config).sounds
+        sounds = required(self.recordings("train"), self.config, "recording").sounds
         count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
         chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
         middles = [data.window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
@@ -101,7 +90,7 @@ class AudioTask(samestep.Task):
         if "features.mean" in state:
             load_encoder(self.features, state, prefix="features.")
         else:
-            logger.warning("init_from has no spectrogram statistics; using those of this data.")
+            log.warning("init_from has no spectrogram statistics; using those of this data.")
 
     def embed(self, recordings: list[Tensor], encoder: nn.Module | None = None) -> Tensor:
         """The mean embedding of each recording's windows. recordings: (windows, 15,200) each."""
@@ -131,32 +120,3 @@ class _FromWaveform(nn.Module):
 
     def forward(self, waveform: Tensor) -> Tensor:
         return self.head(self.encoder(self.features.standardise(self.features(waveform))))
-
-
-def required(training: Any, config: Any) -> Any:
-    """The training split, which a run cannot do without."""
-    if training is None:
-        raise samestep.InputError(
-            f"{config.data} has no training recordings. Add a train/ folder, or rows whose split "
-            "is train."
-        )
-    return training
-
-
-def fit_batch(config: Any, recordings: int, multiple: int = 1) -> Any:
-    """`config` with a batch that so many training recordings can fill."""
-    least = max(2, multiple)
-    if recordings < least:
-        raise samestep.InputError(
-            f"{config.data} has {recordings} readable training recording(s), and these settings "
-            f"need at least {least}. Add recordings, or cut long ones into parts."
-        )
-    if config.batch_size < least:
-        raise samestep.InputError(
-            f"batch_size={config.batch_size} is too small: give {least} or more."
-        )
-    if config.batch_size <= recordings:
-        return config
-    batch_size = recordings - recordings % multiple
-    logger.info("Lowering batch_size to %d, for %d training recordings.", batch_size, recordings)
-    return config.replace(batch_size=batch_size)

@@ -1,26 +1,19 @@
 """`audio.classify`: a linear layer on an encoder, which is fine-tuned or frozen."""
 
-import json
-import logging
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.audio import base, data, views
 from samestep.recipes.audio.model import Head
-from samestep.recipes.common import outputs, pictures, scores
+from samestep.recipes.common.classifier import Classifier, require_classes, with_classes
+from samestep.recipes.common.settings import fit_batch, required
 from samestep.recipes.common.transfer import inherit
 
-logger = logging.getLogger(__name__)
 
-
-class Classify(base.AudioTask):
+class Classify(base.AudioTask, Classifier):
     """Learn the labels of recordings, from `init_from=RUN` or from scratch."""
 
     class Config(base.AudioConfig):
@@ -58,26 +51,22 @@ class Classify(base.AudioTask):
     @classmethod
     def read_split(cls, config: Any, split: str) -> data.Recordings | None:
         collection = data.list_recordings(config, keep_unlabelled=False)
-        if not collection.classes:
-            raise _no_labels(config)
+        require_classes(config, collection, "recording")
         if collection.splits is None and collection.fingerprint != config.trained_on:
-            part = collection  # other data, given to `evaluate`: none of it needs holding out
-        else:
-            part = collection.hold_out(config.holdout).split(split)
+            # Other data, given to `evaluate`: none of it needs holding out.
+            return data.Recordings(collection, config.classes)
+        part = collection.hold_out(config.holdout).split(split)
         return None if part is None else data.Recordings(part, config.classes)
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config = inherit(config, source, base.ENCODER_SETTINGS)
-        if config.frozen and config.init_from is None:
-            logger.warning("frozen=true without init_from keeps the encoder's random weights.")
         collection = data.list_recordings(config, keep_unlabelled=False)
-        if len(collection.classes) < 2:
-            raise _no_labels(config)
-        config = config.replace(classes=collection.classes, trained_on=collection.fingerprint)
+        config = with_classes(config, collection, "recording")
         if collection.hold_out(config.holdout).split("val") is None:
             config = config.replace(evaluate={"best": "last"})
-        return base.fit_batch(config, len(base.required(cls.read_split(config, "train"), config)))
+        training = required(cls.read_split(config, "train"), config, "recording")
+        return fit_batch(config, len(training), "recording", least=2)
 
     def dataset(self, split: str) -> Any:
         recordings = self.recordings(split)
@@ -108,45 +97,8 @@ class Classify(base.AudioTask):
     def forward(self, batch: Any) -> Tensor:
         return self.head(self.encoder(batch["view"]))
 
-    def loss(self, output: Tensor, batch: Any) -> dict[str, Tensor]:
-        correct = output.argmax(1) == batch["target"]
-        return {
-            "loss": F.cross_entropy(output, batch["target"]),
-            "accuracy": correct.float().mean(),
-        }
-
-    def predict(self, batch: Any) -> dict[str, Any]:
-        rows = {key: batch[key] for key in ("path", "label", "target") if key in batch}
-        return rows | {"logits": self.head(self.embed(batch["windows"])).float()}
-
-    def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
-        predicted, targets = rows["logits"].argmax(1), rows["target"]
-        return {
-            "loss": F.cross_entropy(rows["logits"], targets).item(),
-            "accuracy": scores.accuracy(predicted, targets),
-            "macro_f1": scores.macro_f1(predicted, targets),
-        }
-
-    def prediction_name(self, split: str) -> str:
-        return f"{split}.csv"
-
-    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
-        truth = {"true_label": rows["label"]} if "label" in rows else {}
-        probabilities = rows["logits"].softmax(1)
-        outputs.write_labels(out, rows["path"], probabilities, self.config.classes, truth)
-
-    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        classes = self.config.classes
-        counts = scores.confusion_matrix(rows["logits"].argmax(1), rows["target"], len(classes))
-        pictures.draw_confusion_matrix(folder / "confusion.png", counts, classes)
+    def logits(self, batch: Any) -> Tensor:
+        return self.head(self.embed(batch["windows"]))
 
     def inference_network(self) -> samestep.InferenceNetwork:
-        names = json.dumps(self.config.classes, ensure_ascii=False)
-        return self.network(self.head, "logits", f" Their softmax is over the classes {names}.")
-
-
-def _no_labels(config: Any) -> samestep.InputError:
-    return samestep.InputError(
-        f"A classifier needs recordings of two or more classes, which {config.data} does not have. "
-        "Give a folder with one subfolder for each class, or a table with path and label columns."
-    )
+        return self.network(self.head, "logits", self.describe_logits())

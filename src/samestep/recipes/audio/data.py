@@ -12,6 +12,7 @@ from torch import Tensor
 from samestep.data import Collection, Files, prepare, read_collection
 from samestep.recipes.audio.decoding import read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
+from samestep.recipes.common.datasets import LabelledFiles
 
 MOST_WINDOWS = 1024
 """A recording longer than so many windows (16 minutes) is sampled evenly instead of covered."""
@@ -55,42 +56,21 @@ def covering_windows(sound: np.ndarray) -> Tensor:
     return torch.stack([window(sound, int(start)) for start in starts])
 
 
-class Recordings:
+class Recordings(LabelledFiles):
     """The readable recordings of a collection, decoded once into the cache.
 
-    A sample has "windows" (count, 15,200) int16, "path", and "label", which is "" for none.
-    With `classes` it also has "target", the label's place among them.
+    A sample has "windows" (count, 15,200) int16, and what `describe` gives.
     """
 
     def __init__(self, collection: Collection, classes: Sequence[str] | None = None) -> None:
         sounds = prepare(
             collection.files, _decode, name="audio", settings={"version": 1, "rate": SAMPLE_RATE}
         )
+        super().__init__(collection.take(sounds.readable), classes)
         self.sounds = sounds.take(sounds.readable)
-        self.collection = collection.take(sounds.readable)
-        self.targets = None if classes is None else self.collection.targets(classes)
-
-    def __len__(self) -> int:
-        return len(self.collection)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        labels = self.collection.labels
-        return {
-            "windows": covering_windows(self.sounds[index]),
-            "path": self.source(index),
-            "label": labels[index] if labels else "",
-            **self.target(index),
-        }
-
-    def target(self, index: int) -> dict[str, int]:
-        return {} if self.targets is None else {"target": int(self.targets[index])}
-
-    def source(self, index: int) -> str:
-        return str(self.collection.files[index])
-
-    def labelled(self) -> np.ndarray:
-        """The indices of the recordings that have a label."""
-        return np.flatnonzero([bool(label) for label in self.collection.labels or ()])
+        return {"windows": covering_windows(self.sounds[index]), **self.describe(index)}
 
 
 class RandomWindows:

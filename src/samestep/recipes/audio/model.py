@@ -35,7 +35,11 @@ class Cnn(nn.Module):
 
 
 class Stage(nn.Module):
-    """Convolution, BatchNorm, ReLU and max-pooling."""
+    """Convolution, BatchNorm, ReLU and max-pooling. `rewritten = False` keeps that order."""
+
+    rewritten = True
+    conv: Any
+    norm: Any
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -45,8 +49,9 @@ class Stage(nn.Module):
         self.conv.bias.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(self.conv(x))
         # ReLU commutes with a maximum, and has a quarter of the work after it.
-        return F.max_pool2d(self.norm(self.conv(x)), 2).relu()
+        return F.max_pool2d(x, 2).relu() if self.rewritten else F.max_pool2d(x.relu(), 2)
 
 
 class FirstStage(Stage):
@@ -58,7 +63,8 @@ class FirstStage(Stage):
 
     def forward(self, x: Tensor) -> Tensor:
         # Statistics over several processes are the engine's business, and a GPU is slow in float64.
-        if not self.training or x.device.type != "cpu" or torch.distributed.is_initialized():
+        alone_on_a_cpu = x.device.type == "cpu" and not torch.distributed.is_initialized()
+        if not (self.rewritten and self.training and alone_on_a_cpu):
             return super().forward(x)
         conv, norm = self.conv, self.norm
         patches = F.pad(x[:, 0].double(), (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)

@@ -14,11 +14,12 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.audio import base, data, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
-from samestep.recipes.common import outputs, pictures, scores
-from samestep.recipes.common.baseline import RandomEncoder
+from samestep.recipes.common import outputs, scores
+from samestep.recipes.common.baseline import RandomEncoder, draw_beside_random
+from samestep.recipes.common.settings import Rate, fit_batch, required
 from samestep.recipes.common.transfer import inherit
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _WARMUP_EPOCHS = 10
 _LARS_RATE, _LARS_RATE_1D = 0.2, 0.0048
@@ -49,7 +50,7 @@ class Pretrain(base.AudioTask):
         level: loudness, tone colour, noise and a mild crop, which suits small sets."""
         projector_width: PositiveInt = 2048
         """The loss compares projections of this length. Only the encoder is used afterwards."""
-        projector_dropout: base.Probability = 0.5
+        projector_dropout: Rate = 0.5
         """Before the projector."""
         off_diagonal_weight: NonNegativeFloat = 0.0051
         """The weight of decorrelating the values, against that of making the views agree."""
@@ -102,8 +103,8 @@ class Pretrain(base.AudioTask):
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config = inherit(config, source, base.ENCODER_SETTINGS)
-        count = len(base.required(cls.read_split(config, "train"), config))
-        config = base.fit_batch(config, count, _group_size(config))
+        count = len(required(cls.read_split(config, "train"), config, "recording"))
+        config = fit_batch(config, count, "recording", multiple=_group_size(config), least=2)
         steps_per_epoch = count // config.batch_size
         steps = config.steps or config.epochs * steps_per_epoch
         is_short = _WARMUP_EPOCHS * steps_per_epoch > steps / 10
@@ -121,9 +122,7 @@ class Pretrain(base.AudioTask):
         if not len(recordings.labelled()):
             return recordings
         if training is None or not len(training.labelled()):
-            logger.warning(
-                "The %s split cannot be scored: no training recording has a label.", split
-            )
+            log.warning("The %s split cannot be scored: no training recording has a label.", split)
             return recordings
         return data.QueriesAndGallery(recordings, training)
 
@@ -134,7 +133,7 @@ class Pretrain(base.AudioTask):
         if all(key in found and found[key].shape == needed[key].shape for key in needed):
             self.projector.load_state_dict({key: found[key] for key in needed})
         else:
-            logger.info("init_from has no projector of this size; starting a new one.")
+            log.info("init_from has no projector of this size; starting a new one.")
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         weights, one_dimensional = super().parameter_groups()
@@ -145,12 +144,12 @@ class Pretrain(base.AudioTask):
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         raw, standardise = self.features(batch["waveform"]), self.features.standardise
         if self.config.views == "level":
-            pair = (standardise(views.mild_crop(views.vary_level(raw, rng), rng)) for _ in range(2))
+            pair = [standardise(views.mild_crop(views.vary_level(raw, rng), rng)) for _ in range(2)]
         elif self.config.views == "mixup":
             mixed = (views.random_mixup(standardise(raw), rng, distance) for distance in (1, 2))
-            pair = (views.random_resized_crop(view, rng) for view in mixed)
+            pair = [views.random_resized_crop(view, rng) for view in mixed]
         else:
-            pair = (standardise(raw), views.spec_augment(standardise(raw), rng))
+            pair = [standardise(raw), views.spec_augment(standardise(raw), rng)]
         return dict(zip(("first", "second"), pair, strict=True))
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
@@ -171,7 +170,7 @@ class Pretrain(base.AudioTask):
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
         if "is_query" not in rows:
             return {}
-        _, labels = _number(rows["label"])
+        _, labels = scores.number_labels(rows["label"])
         queries, gallery = rows["is_query"] & (labels >= 0), ~rows["is_query"]
         if not (queries.any() and gallery.any()):
             return {}
@@ -193,12 +192,8 @@ class Pretrain(base.AudioTask):
         outputs.write_embeddings(out, paths, rows["embedding"][kept], **labels)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        if "random_embedding" not in rows:
-            return
-        kept, (classes, labels) = _queries(rows), _number(rows["label"])
-        maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
-        maps = {title: embeddings[kept] for title, embeddings in maps.items()}
-        pictures.draw_embedding_maps(folder / "embeddings.png", maps, labels[kept], classes)
+        if "random_embedding" in rows:
+            draw_beside_random(rows, _queries(rows), folder)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         return self.network(nn.Identity(), "embedding")
@@ -210,13 +205,6 @@ def _group_size(config: Any) -> int:
 
 def _queries(rows: Mapping[str, Any]) -> Tensor:
     """The indices of the rows that are not the gallery's."""
-    return (
-        rows["is_query"].nonzero()[:, 0] if "is_query" in rows else torch.arange(len(rows["path"]))
-    )
-
-
-def _number(labels: list[str]) -> tuple[list[str], Tensor]:
-    """The classes in order, and each label's place among them, or -1 for none."""
-    classes = sorted(set(labels) - {""})
-    places = {name: place for place, name in enumerate(classes)}
-    return classes, torch.tensor([places.get(label, -1) for label in labels])
+    if "is_query" not in rows:
+        return torch.arange(len(rows["path"]))
+    return rows["is_query"].nonzero()[:, 0]

@@ -1,9 +1,14 @@
 """The untrained encoder that a pre-trained one has to beat."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from samestep.recipes.common.pictures import draw_embedding_maps
+from samestep.recipes.common.scores import number_labels
 
 
 class RandomEncoder:
@@ -31,3 +36,11 @@ class RandomEncoder:
             rows = run(self._encoder.to(device)).float().cpu()
             self._known.update(zip(keys, rows, strict=True))
         return torch.stack([self._known[key] for key in keys])
+
+
+def draw_beside_random(rows: Mapping[str, Any], shown: Tensor, folder: Path) -> None:
+    """Map the "random_embedding" and the "embedding" of some rows, coloured by "label"."""
+    classes, labels = number_labels(rows["label"])
+    maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
+    maps = {title: embeddings[shown] for title, embeddings in maps.items()}
+    draw_embedding_maps(folder / "embeddings.png", maps, labels[shown], classes)

@@ -3,6 +3,8 @@
 A score over no samples is NaN, which the engine leaves out.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -84,3 +86,10 @@ def probe_predict(queries: Tensor, gallery: Tensor, gallery_labels: Tensor) -> T
 
         optimizer.step(objective)
     return classes[F.linear((queries - mean) / deviation, weight.detach(), bias.detach()).argmax(1)]
+
+
+def number_labels(labels: Sequence[str]) -> tuple[list[str], Tensor]:
+    """The classes in order, and each label's place among them, or -1 for none."""
+    classes = sorted(set(labels) - {""})
+    places = {name: place for place, name in enumerate(classes)}
+    return classes, torch.tensor([places.get(label, -1) for label in labels])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import samestep
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def inherit(config: Any, source: Any, names: Sequence[str]) -> Any:
@@ -22,7 +22,7 @@ def inherit(config: Any, source: Any, names: Sequence[str]) -> Any:
         )
     taken = {name: getattr(source, name) for name in names}
     if changed := [f"{k}={v}" for k, v in taken.items() if v != getattr(config, k)]:
-        logger.info("Using the settings of init_from: %s", " ".join(changed))
+        log.info("Using the settings of init_from: %s", " ".join(changed))
     return config.replace(**taken)
 
 

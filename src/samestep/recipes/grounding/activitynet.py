@@ -85,9 +85,8 @@ def frame_times(start: float, end: float) -> np.ndarray:
 def oracle_five(boxes: np.ndarray, scores: np.ndarray, annotations: np.ndarray) -> list[int]:
     """GT5 on one frame: the best match of each annotation, then the top scorers."""
     matched = iou(annotations[:, None], boxes).argmax(1)
-    return list(dict.fromkeys([*matched.tolist(), *np.argsort(-scores, kind="stable").tolist()]))[
-        :5
-    ]
+    best_first = np.argsort(-scores, kind="stable")
+    return list(dict.fromkeys([*matched.tolist(), *best_first.tolist()]))[:5]
 
 
 class _Importer:

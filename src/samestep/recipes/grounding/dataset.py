@@ -43,7 +43,7 @@ class Samples:
         self.sampler = None
         if distracting:
             self.peers = np.flatnonzero(corpus.splits == corpus.splits[members[0]])
-            self.sampler = Sampler([corpus.query(i) for i in self.peers])
+            self.sampler = Sampler([corpus.query(i) for i in self.peers.tolist()])
         self._cache: dict[str, Clip] = {}
 
     def __len__(self) -> int:

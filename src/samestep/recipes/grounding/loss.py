@@ -20,8 +20,10 @@ def positives(
     """(F, P): which (F, P, 4) proposals match one of a role's (K, 4) boxes on its (K,) frames."""
     matches = iou(proposals[:, :, None], boxes, inclusive=True) > MATCH
     if "any_frame" in faults:
-        return matches[..., :ORIGINAL_BOXES].any(-1)
-    return (matches & (frames == np.arange(len(proposals))[:, None, None])).any(-1)
+        matches = matches[..., :ORIGINAL_BOXES]
+    else:
+        matches &= frames == np.arange(len(proposals))[:, None, None]
+    return np.logical_or.reduce(matches, axis=-1)
 
 
 def grounding_loss(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn import functional as F
 
 from samestep.recipes.grounding.boxes import CANVAS
 from samestep.recipes.grounding.settings import Config, Network, Setting
@@ -47,8 +47,10 @@ class BiLstm(nn.Module):
         """(B, T, inputs) to (B, T, 2 × width). Positions past a length hold nothing of use."""
         t = torch.arange(x.shape[1], device=x.device)
         mirrored = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
-        reverse = pick(self.reverse(pick(x, mirrored))[0], mirrored)
-        return torch.cat([self.onward(x)[0], reverse], -1)
+        # Autocast asks oneDNN for a bfloat16 LSTM even on a CPU that has none.
+        with torch.autocast("cpu", enabled=False):
+            reverse = pick(self.reverse(pick(x, mirrored))[0], mirrored)
+            return torch.cat([self.onward(x)[0], reverse], -1)
 
 
 class Language(nn.Module):
@@ -56,7 +58,8 @@ class Language(nn.Module):
 
     def __init__(self, words: int, sizes: Network) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(words + 2, sizes.embedding, padding_idx=words + 1)
+        self.padding = words + 1
+        self.embedding = nn.Embedding(words + 2, sizes.embedding, padding_idx=self.padding)
         self.layers = nn.ModuleList(
             [BiLstm(sizes.embedding, sizes.lstm), BiLstm(2 * sizes.lstm, sizes.lstm)]
         )
@@ -66,7 +69,7 @@ class Language(nn.Module):
 
     def forward(self, words: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
         """The roles' vectors (B, R, encoder), and the top layer's final states (B, 2 × lstm)."""
-        lengths = (words != self.embedding.padding_idx).sum(1)
+        lengths = (words != self.padding).sum(1)
         x = self.embedding(words)
         for layer in self.layers:
             x = layer(self.dropout(x), lengths)
@@ -97,7 +100,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, real: Tensor) -> Tensor:
         """x: (N, L, width). positions: (N, L, 5). real: (N, L), false for padding."""
-        attended = functional.scaled_dot_product_attention(
+        attended = F.scaled_dot_product_attention(
             self._split(self.query(x)),
             self._split(self.key(x)),
             self._split(self.value(x)),
@@ -113,9 +116,9 @@ class Layer(nn.Module):
     def _split(self, x: Tensor) -> Tensor:
         """(N, heads, L, ·). Zeros fill the narrower last head, and align all for fused kernels."""
         if missing := HEADS * self.head_width - self.width:
-            x = functional.pad(x, (0, missing))
+            x = F.pad(x, (0, missing))
         x = x.unflatten(-1, (HEADS, self.head_width)).transpose(1, 2)
-        return functional.pad(x, (0, -self.head_width % 8)) if self.head_width % 8 else x
+        return F.pad(x, (0, -self.head_width % 8)) if self.head_width % 8 else x
 
     def _bias(self, positions: Tensor, real: Tensor) -> Tensor | None:
         bias = None

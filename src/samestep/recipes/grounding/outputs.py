@@ -19,7 +19,7 @@ COLOURS = ("#ffd60a", "#00e5ff", "#ff5ce1", "#69ff47", "#ff8a3d")
 TILE, COLUMNS, LINE = 400, 4, 20
 """A frame's longer side in a picture, the frames in a row, and the height of a line of text."""
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def records(rows: Mapping[str, Any], corpus: Corpus, threshold: float) -> Iterator[dict[str, Any]]:
@@ -109,5 +109,5 @@ def _pictures(clip: Clip, width: int, height: int) -> np.ndarray | None:
         nearest = np.abs(video.times - clip.times[:, None]).argmin(1)
         return video.read(nearest, (width, height))
     except samestep.InputError as error:
-        logger.warning("Drawing boxes without their frames: %s", error)
+        log.warning("Drawing boxes without their frames: %s", error)
         return None

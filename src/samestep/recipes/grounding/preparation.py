@@ -116,11 +116,12 @@ def read_plans(path: Path) -> list[Plan]:
     assert rows.splits is not None
     names = clip_names(rows.files.names)
 
+    probe_once = cache(probe)
     plans: dict[tuple[str, range], Plan] = {}
     for row in progress(range(len(table)), "Checking rows"):
         where, cells = table.source(row), {name: float(numbers[name][row]) for name in NUMBERS}
         try:
-            video = probe(rows.files[row])
+            video = probe_once(rows.files[row])
         except samestep.InputError as error:
             raise samestep.InputError(f"{where}, column video: {error}") from error
         span = _span(video, cells, where)

@@ -100,7 +100,8 @@ _QUERY, _ABOUT = TypeAdapter(Query), TypeAdapter(About)
 
 def read_queries(path: Path) -> tuple[list[Query], list[int]]:
     """The checked queries, and the line of each."""
-    queries, lines = [], []
+    queries: list[Query] = []
+    lines: list[int] = []
     by_id: dict[str, int] = {}
     for line, record in read_jsonl(path):
         query = as_query(record, f"{path}, line {line}")

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 import samestep
+from samestep.recipes.common.settings import Rate, Share
 
 Setting = Literal["svsq", "sep", "temp", "spat"]
 Fault = Literal["any_frame", "no_verb_loss", "frame_as_clip", "empty_roles", "padding"]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Network(samestep.Group):
@@ -25,9 +25,9 @@ class Network(samestep.Group):
     """Role slots. Later roles of a sentence get no box, and count as wrong."""
     words: PositiveInt = 20
     """The most words that are read, over all roles of a sentence."""
-    dropout: Dropout = 0.2
+    dropout: Rate = 0.2
     """In the transformer layers."""
-    language_dropout: Dropout = 0.1
+    language_dropout: Rate = 0.1
     """Before, between and after the LSTM layers."""
 
 
@@ -56,15 +56,15 @@ class Config(samestep.Config):
     network: Network = Network()
     keep_faults: tuple[Fault, ...] = ()
     """Faults of the original program to reproduce. preset=original keeps all five."""
-    threshold: Annotated[Annotated[float, Field(ge=0, le=1)] | None, samestep.Free] = None
+    threshold: Annotated[Share | None, samestep.Free] = None
     """The score above which a box is claimed. null is 0 in svsq and sep; in temp and spat it is
     0.2 for a model trained on up to five proposals a frame, and 0.1 for more."""
     sentence: Annotated[str | None, samestep.Free] = None
     """For predict on videos: what to find, as "[ARG0: a man] [V: rides] [ARG1: a bike]"."""
     clip_shape: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] | None = None
-    """Frames, proposals, feature width and scene width. Read from the data."""
+    """Set from the data: frames, proposals, feature width and scene width."""
     extraction: Extraction | None = None
-    """How `prepare` made the clips, so that predict can do the same. Read from the data."""
+    """Set from the data: how `prepare` made the clips, so that predict can do the same."""
     vocabulary: tuple[str, ...] | None = None
     """The known words. null takes them from the data."""
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 import samestep
+from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.grounding import outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet
@@ -30,7 +31,7 @@ from samestep.recipes.grounding.sentences import EXAMPLE
 PICTURES = 4
 EMBEDDING = "net.language.embedding.weight"
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Grounding(samestep.Task):
@@ -96,30 +97,27 @@ class Grounding(samestep.Task):
         if words is None:
             words = sorted({word for q in queries for role in q.roles for word in q.words(role)})
         if beyond := sum(any(r.boxes for r in q.roles[config.network.roles :]) for q in queries):
-            logger.warning("%d queries have boxes in roles past network.roles.", beyond)
+            log.warning("%d queries have boxes in roles past network.roles.", beyond)
         changes: dict[str, Any] = {
             "clip_shape": folder.shape,
             "extraction": folder.about.extraction,
             # The words of init_from keep their rows.
             "vocabulary": tuple(dict.fromkeys([*getattr(source, "vocabulary", ()), *words])),
-            "batch_size": min(config.batch_size, len(train)),
         }
         validates = any(
             r.boxes for i in _members(folder, "val", config) for r in folder.query(i).roles
         )
         if not validates and config.evaluate.best == "max:accuracy":
-            logger.warning("No val query has a box, so the last weights will count as the best.")
+            log.warning("No val query has a box, so the last weights will count as the best.")
             changes["evaluate"] = {"best": "last"}
-        return config.replace(**changes)
+        return fit_batch(config.replace(**changes), len(train), "sentence")
 
     @cached_property
     def folder(self) -> Folder:
         folder = Folder(self.config.data)
         self._require_same_features(folder)
         if folder.about.oracle:
-            logger.warning(
-                "These proposals were chosen from the annotations: scores are an oracle's."
-            )
+            log.warning("These proposals were chosen from the annotations: scores are an oracle's.")
         return folder
 
     def dataset(self, split: str) -> Samples | None:
@@ -141,9 +139,9 @@ class Grounding(samestep.Task):
         queries = [corpus.query(index) for index in samples.members]
         words = {word for query in queries for role in query.roles for word in query.words(role)}
         if unknown := sorted(words - samples.rows.keys()):
-            logger.warning("Words that training never saw: %s", ", ".join(unknown[:20]))
+            log.warning("Words that training never saw: %s", ", ".join(unknown[:20]))
         if any(len(query.roles) > self.config.network.roles for query in queries):
-            logger.warning("Only the first %d roles get boxes.", self.config.network.roles)
+            log.warning("Only the first %d roles get boxes.", self.config.network.roles)
         return samples
 
     def _corpus_of(self, inputs: list[Path]) -> Corpus:
@@ -172,6 +170,7 @@ class Grounding(samestep.Task):
 
     def _require_same_features(self, corpus: Corpus) -> None:
         ours, theirs = self.config.extraction, corpus.about.extraction
+        pairs: list[tuple[str, Any, Any]]
         pairs = [("feature and scene widths", self.clip_shape[2:], corpus.shape[2:])]
         if ours is not None and theirs is not None:
             pairs.append(("features of", ours.backbone, theirs.backbone))
@@ -256,7 +255,7 @@ class Grounding(samestep.Task):
             folder = out.with_name(f"{out.stem}-frames")
             for record, index in zip(found, samples.indices, strict=True):
                 _draw(record, dataset, index, folder / f"{record['clip']}.png")
-            logger.info("Drew the boxes in %s", folder)
+            log.info("Drew the boxes in %s", folder)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         dataset: Any = samples.dataset
@@ -294,7 +293,8 @@ def _members(folder: Folder, split: str, config: settings.Config) -> np.ndarray:
     if split != "train" or learns_negatives:
         return members
     slots = config.network.roles
-    return members[[any(role.boxes for role in folder.query(i).roles[:slots]) for i in members]]
+    queries = map(folder.query, members.tolist())
+    return members[[any(role.boxes for role in query.roles[:slots]) for query in queries]]
 
 
 def _draw(record: Mapping[str, Any], dataset: Samples, index: int, out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ import samestep
 from samestep.data import Files, Prepared, find_files, fingerprint, prepare, read_json
 from samestep.recipes.hand.labels import as_label, read_list, unit_of
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 VERSIONS = 4
 """FreiHAND shows each training sample on this many backgrounds."""
@@ -162,7 +163,7 @@ def _read_folder(folder: Path) -> Photos:
 def _read_listed(listing: Path) -> Photos:
     """The photos that a JSON list names, also when it was written before they were moved."""
     names = read_json(listing) if listing.suffix.lower() == ".json" else None
-    if not (names and isinstance(names, list) and all(isinstance(n, str) and n for n in names)):
+    if not (names and isinstance(names, list) and all(map(_is_path, names))):
         raise samestep.InputError(f"{listing} is not a JSON list of paths to photos. {_LAYOUTS}")
     root = Path(os.path.abspath(listing.parent))
     paths = [PurePosixPath(name.replace("\\", "/")).parts for name in names]
@@ -174,6 +175,13 @@ def _read_listed(listing: Path) -> Photos:
     raise samestep.InputError(
         f"None of the photos in {listing} exists, such as {names[0]}. "
         "Give paths that are absolute, or relative to the list's folder."
+    )
+
+
+def _is_path(name: Any) -> bool:
+    """JSON can hold characters that no file's name can, and a photo's path ends in its name."""
+    return (
+        isinstance(name, str) and bool(name) and not re.search(r"[\0\ud800-\udfff]|[./\\]$", name)
     )
 
 
@@ -223,7 +231,7 @@ def _checked(photos: Photos, where: Path | None) -> Photos:
         return photos
     unit, metres = unit_of(photos.joints, where)
     if metres != 1:
-        logger.info("The labels of %s are in %s. They are converted to metres.", where, unit)
+        log.info("The labels of %s are in %s. They are converted to metres.", where, unit)
     if np.median(photos.joints[..., 2]) * metres < 0.05:
         raise samestep.InputError(
             f"The joints of {where} are not in front of the camera. Give them in the camera's "

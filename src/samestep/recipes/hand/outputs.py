@@ -2,9 +2,7 @@
 
 import json
 import logging
-import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,26 +14,27 @@ from torch.utils.data import Subset
 import samestep
 from samestep.data import read_json, replacing
 from samestep.recipes.common.images import read_image
+from samestep.recipes.common.outputs import output_names
 from samestep.recipes.hand.camera import transfer
 from samestep.recipes.hand.data import spread
 from samestep.recipes.hand.drawing import draw_skeleton, mesh_picture
 from samestep.recipes.hand.meshes import write_obj
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Rows = Mapping[str, Any]
 
 _ENDINGS = (".json", ".obj", ".overlay.jpg")
 
 
-def write_pred_json(rows: Rows, samples: Subset, out: Path) -> None:
+def write_pred_json(rows: Rows, samples: Any, out: Path) -> None:
     """`[joints, vertices]`, with one entry in each for every photo of the dataset, in its order.
 
     FreiHAND's scorer goes by position, so a photo that could not be read keeps its place, as null.
     """
     columns: list[list[Any]] = []
     for name in ("joints", "vertices"):
-        column: list[Any] = [None] * len(samples.dataset)  # type: ignore[arg-type]
+        column: list[Any] = [None] * len(samples.dataset)
         for row, index in enumerate(samples.indices):
             column[index] = rows[name][row] if name in rows else []
         columns.append(column)
@@ -44,9 +43,9 @@ def write_pred_json(rows: Rows, samples: Subset, out: Path) -> None:
         json.dump(columns, file, default=_rounded, separators=(",", ":"))
 
 
-def write_for_each_photo(rows: Rows, samples: Subset, faces: np.ndarray | None, out: Path) -> None:
+def write_for_each_photo(rows: Rows, samples: Any, faces: np.ndarray | None, out: Path) -> None:
     """Write NAME.json, NAME.obj and NAME.overlay.jpg into the folder `out`."""
-    photos = [Path(os.path.abspath(path)) for path in samples.dataset.files]  # type: ignore[attr-defined]
+    photos = samples.dataset.files
     names = output_names(photos)
     _refuse_to_overwrite(out, names)
     pillow = samestep.require("PIL.Image", "hand")
@@ -67,20 +66,6 @@ def write_for_each_photo(rows: Rows, samples: Subset, faces: np.ndarray | None, 
         draw_skeleton(picture, pixels)
         picture.save(overlay, quality=92, subsampling=0)
     _say_what_was_assumed(rows, faces)
-
-
-def output_names(photos: Sequence[Path]) -> list[str]:
-    """Each photo's stem; its whole name where stems collide; its folders too where names do."""
-    top = os.path.commonpath([photo.parent for photo in photos])
-    choices = [[os.path.relpath(photo, top), photo.name, photo.stem] for photo in photos]
-    while True:
-        # Some file systems ignore case.
-        counts = Counter(names[-1].casefold() for names in choices)
-        clashing = [n for n in choices if counts[n[-1].casefold()] > 1 and len(n) > 1]
-        if not clashing:
-            return [names[-1] for names in choices]
-        for names in clashing:
-            names.pop()
 
 
 def _refuse_to_overwrite(out: Path, names: list[str]) -> None:
@@ -110,11 +95,11 @@ def _say_what_was_assumed(rows: Rows, faces: np.ndarray | None) -> None:
         ("has_intrinsics", "no intrinsics=, so a centred camera is assumed."),
     ):
         if count := total - int(rows[column].sum()):
-            logger.warning("%d of %d photos have %s", count, total, message)
+            log.warning("%d of %d photos have %s", count, total, message)
     if "vertices" not in rows:
-        logger.info("This model was trained without meshes, so each OBJ holds the 21 joints.")
+        log.info("This model was trained without meshes, so each OBJ holds the 21 joints.")
     elif faces is None:
-        logger.info("No faces are known, so each OBJ holds points. Give faces=FILE for a surface.")
+        log.info("No faces are known, so each OBJ holds points. Give faces=FILE for a surface.")
 
 
 def draw_examples(rows: Rows, samples: Subset, faces: np.ndarray | None, out: Path) -> None:

@@ -13,6 +13,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import find_files
+from samestep.recipes.common.settings import Rate, fit_batch
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.hand import demo, outputs
 from samestep.recipes.hand.camera import pinhole
@@ -25,13 +26,12 @@ from samestep.recipes.hand.regressor import fit_regressor
 from samestep.recipes.hand.samples import MARGIN, Augment, change_colours
 from samestep.recipes.hand.skeleton import ROOT
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 WEIGHT_3D = 10
-DEFAULT_VAL_SHARE = 0.05
+DEFAULT_HOLDOUT = 0.05
 REGRESSOR_SAMPLES = 2000
 
-_Rate = Annotated[float, Field(ge=0, lt=1)]
 _Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 _Box = Annotated[tuple[float, float, float, float], _Commas]
 _Intrinsics = Annotated[tuple[PositiveFloat, PositiveFloat, float, float], _Commas]
@@ -54,17 +54,18 @@ class Hand(samestep.Task):
     class Config(samestep.Config):
         data: Path
         """FreiHAND as downloaded, or photos that each have a JSON file of labels beside them."""
-        val_share: _Rate | None = None
-        """Training samples held out. null is 0 if there is a labelled evaluation set, else 0.05."""
+        holdout: Rate | None = None
+        """The share of training samples that is kept for validation. null is 0 if there is a
+        labelled evaluation set, else 0.05."""
         backbone: str = "fastvit_ma36.apple_in1k"
         """The name of any timm model."""
         pretrained: bool | Path = True
         """true downloads the backbone's weights, a file supplies them, false starts at random."""
         image_size: Annotated[int, Field(ge=32, le=1024)] = 224
         """The side of the crop, in pixels."""
-        drop_path: _Rate = 0.2
+        drop_path: Rate = 0.2
         """Stochastic depth in the backbone."""
-        dropout: _Rate = 0.1
+        dropout: Rate = 0.1
         """Attention dropout and stochastic depth in the mesh decoder."""
         head_gain: PositiveFloat = 1.0
         """Scales the 2D and 3D outputs. Below 1 they start small and settle sooner."""
@@ -74,7 +75,7 @@ class Hand(samestep.Task):
         vertices: NonNegativeInt | None = None
         """Vertices in the mesh. null is as many as the data has; 0 predicts joints alone."""
         trained_on: str | None = None
-        """The fingerprint of the training data. It is set when the run is created."""
+        """Set from the data: a fingerprint of the photos that the run was started with."""
 
         faces: Annotated[Path | None, samestep.Free] = None
         """An OBJ or MANO file to take the faces from. null is the data's faces.obj, if any."""
@@ -130,20 +131,17 @@ class Hand(samestep.Task):
             )
         vertices = photos.vertex_count if config.vertices is None else config.vertices
         if not vertices:
-            logger.info("There are no meshes to learn from, so the model predicts joints alone.")
-        share = config.val_share
+            log.info("There are no meshes to learn from, so the model predicts joints alone.")
+        share = config.holdout
         if share is None:
             labelled = "val" in splits and splits["val"]().joints is not None
-            share = 0.0 if labelled else DEFAULT_VAL_SHARE
+            share = 0.0 if labelled else DEFAULT_HOLDOUT
         training, held = hold_out(photos, share)
         if len(held):
-            logger.info("%d of %d photos are held out for validation.", len(held), len(photos))
-        config = config.replace(vertices=vertices, val_share=share, trained_on=photos.fingerprint)
+            log.info("%d of %d photos are held out for validation.", len(held), len(photos))
+        config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
         _faces(config)
-        if len(training) < config.batch_size and not config.with_replacement:
-            logger.info("batch_size is lowered to the %d training photos.", len(training))
-            config = config.replace(batch_size=len(training))
-        return config
+        return config if config.with_replacement else fit_batch(config, len(training), "photo")
 
     def initialize(self) -> None:
         pretrained = self.config.pretrained
@@ -156,7 +154,7 @@ class Hand(samestep.Task):
             _, joints, vertices = map(np.stack, zip(*map(photos.labels, chosen), strict=True))
             weights, error_mm = fit_regressor(vertices, joints)
             self.net.regressor.copy_(torch.from_numpy(weights))
-            logger.log(
+            log.log(
                 logging.INFO if error_mm < 1 else logging.WARNING,
                 "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones.",
                 len(chosen),
@@ -166,10 +164,9 @@ class Hand(samestep.Task):
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take a hand model's weights. If its mesh is another one, the decoder starts anew."""
         regressor = state.get("net.regressor")
-        if "net.head.weight" in state and self.net.vertices != (
-            0 if regressor is None else regressor.shape[1]
-        ):
-            logger.info("init_from predicts another mesh, so only its 2D part is taken.")
+        vertices = 0 if regressor is None else regressor.shape[1]
+        if "net.head.weight" in state and vertices != self.net.vertices:
+            log.info("init_from predicts another mesh, so only its 2D part is taken.")
             own = ("net.decoder.stages.", "net.decoder.position.", "net.regressor")
             state = {k: v for k, v in state.items() if not k.startswith(own)}
             state |= {k: v for k, v in self.state_dict().items() if k.startswith(own)}
@@ -183,25 +180,25 @@ class Hand(samestep.Task):
             return None
         mesh = photos.vertex_count == self.net.vertices
         if photos.joints is None:
-            logger.warning("The %s photos have no labels: no scores, and no hand boxes.", split)
+            log.warning("The %s photos have no labels: no scores, and no hand boxes.", split)
         elif self.net.vertices and not mesh:
-            logger.warning("The %s photos lack the model's mesh, so only joints count.", split)
+            log.warning("The %s photos lack the model's mesh, so only joints count.", split)
         augment = self.config.augment if split == "train" else None
         return Crops(photos, self.config.image_size, mesh, augment)
 
     def _photos(self, split: str) -> Photos | None:
         config = self.config
         if split == "train":
-            return hold_out(_training_photos(config.data), config.val_share or 0)[0]
+            return hold_out(_training_photos(config.data), config.holdout or 0)[0]
         splits = find_splits(config.data)
         if split == "test":
             read = splits.get("test") or splits.get("val")
             return read() if read else None
-        if "val" in splits and not config.val_share:
+        if "val" in splits and not config.holdout:
             return splits["val"]()
         photos = splits["train"]() if "train" in splits else None
         if photos and config.trained_on in (None, photos.fingerprint):
-            return hold_out(photos, config.val_share or 0)[1]
+            return hold_out(photos, config.holdout or 0)[1]
         # The run never saw this data, so none of it need be held back.
         read = splits.get("val") or splits.get("test")
         return read() if read else photos
@@ -240,15 +237,14 @@ class Hand(samestep.Task):
     def predict(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Joints and vertices relative to the root joint, in the axes of the photo's camera."""
         output = self(batch)
-        kept: list[str] = ["homography", "has_box", "has_intrinsics"]
-        rows = {name: batch[name] for name in kept if name in batch}
+        kept = batch.keys() & {"homography", "has_box", "has_intrinsics"}
+        rows = {name: batch[name] for name in sorted(kept)}
         rows["crop_pixels"] = output["uv"] * self.config.image_size
+        root = output["joints"][:, ROOT, None]
         with torch.autocast(batch["image"].device.type, enabled=False):
             for name in ("joints", "vertices"):
                 if name in output:
-                    rows[name] = (output[name] - output["joints"][:, ROOT, None]) @ batch[
-                        "rotation"
-                    ]
+                    rows[name] = (output[name] - root) @ batch["rotation"]
                     if name in batch:
                         rows[f"true_{name}"] = batch[name] @ batch["rotation"]
         if "joints" in batch:

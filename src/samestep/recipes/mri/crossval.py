@@ -50,10 +50,11 @@ def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | 
     runs, folds = [folder / f"fold-{fold}" for fold in range(count)], []
     for fold, run in enumerate(runs):
         print(f"Fold {fold} ({fold + 1} of {count}): {run}", file=sys.stderr)
-        result = samestep.train("mri", *settings, **keywords | {"fold": fold, "run": run})
+        keywords |= {"fold": fold, "run": run}
+        result = samestep.train("mri", *settings, **keywords)
         if result.status != "finished":
             return None
-        if result.task.config.cohort != splits.cohort_fingerprint(cohort):
+        if result.task.config.trained_on != splits.cohort_fingerprint(cohort):
             raise samestep.InputError(
                 f"{config.data} has changed since {run} was trained, so the folds would overlap. "
                 "Restore the data, or name another folder with run=."

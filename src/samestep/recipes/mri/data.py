@@ -17,6 +17,7 @@ from samestep.recipes.mri.settings import Config
 log = logging.getLogger(__name__)
 
 SPLIT_FILE = "split.csv"
+_BIDS_FILES = ("participants.tsv", "dataset_description.json")
 _MOST_MISFIT = 4
 _AVERAGED_SCANS = 256
 
@@ -53,7 +54,7 @@ class Scans:
 class Study:
     """All labelled scans of `config.data`, prepared and divided."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Any) -> None:
         self.config = config
         self.cohort = read_cohort(config)
         self.fingerprint = splits.cohort_fingerprint(self.cohort)
@@ -70,7 +71,8 @@ class Study:
             for index in range(len(self.cohort))
         ]
         self.splits: list[Any]
-        if self.fingerprint != config.cohort and config.run and (config.run / SPLIT_FILE).exists():
+        is_other_data = self.fingerprint != config.trained_on
+        if is_other_data and config.run and (config.run / SPLIT_FILE).exists():
             self.splits = splits.recall(config.run / SPLIT_FILE, self.cohort, self.digests)
         else:
             self.splits = splits.divide(self.cohort, config)
@@ -93,9 +95,7 @@ def new_scans(inputs: list[Path], config: Config) -> Scans:
     """Unlabelled files and folders. Of a BIDS tree, only the scans of `config.modality`."""
     paths = []
     for path in inputs:
-        is_bids = (path / "participants.tsv").exists() or (
-            path / "dataset_description.json"
-        ).exists()
+        is_bids = any((path / name).exists() for name in _BIDS_FILES)
         names = bids_scans(path, config.modality) if is_bids else []
         paths += [path / name for name in names] or [path]
     files = one_per_scan(find_files(paths, "volume"))
@@ -105,12 +105,12 @@ def new_scans(inputs: list[Path], config: Config) -> Scans:
 def _prepare(files: Files, config: Config) -> Prepared:
     def convert(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
         scan = read_scan(path)
-        volume, affine = grid.prepare(scan, config.size, config.span_mm)
+        volume, affine = grid.prepare(scan, config.grid_size, config.span_mm)
         volume = volume.astype(np.float16)
         meta = {"affine": affine, "digest": fingerprint(volume)[:16], "extent_mm": scan.extent_mm}
         return volume, meta
 
-    settings = {"version": 2, "size": config.size, "span_mm": config.span_mm}
+    settings = {"version": 2, "grid_size": config.grid_size, "span_mm": config.span_mm}
     volumes = prepare(files, convert, name="scans", settings=settings, companions=files_of)
     extents = ((index, volumes.meta(index)["extent_mm"]) for index in volumes.readable)
     misfits = [

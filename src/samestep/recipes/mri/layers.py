@@ -4,8 +4,8 @@ Tokens are (cubes, tokens, width), the class token first.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 ALIGNMENT = 32
 """A GPU's fast matrix kernels need aligned widths; the published 309 and 234 are not."""
@@ -20,10 +20,10 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width)
         self.dropout = nn.Dropout(dropout)
 
-    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (cubes, heads, tokens, head width)."""
-        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        return tuple(part.transpose(1, 2) for part in parts)
+        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         mixed = F.scaled_dot_product_attention(*self._project(x))
@@ -56,6 +56,7 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor, aligned: bool = False) -> Tensor:
         """With `aligned`, hidden units of zero weight are added, which change nothing."""
+        bias: Tensor
         expand, bias, reduce = self.expand.weight, self.expand.bias, self.reduce.weight
         if aligned and (extra := -len(bias) % ALIGNMENT):
             expand = F.pad(expand, (0, 0, 0, extra))

@@ -1,7 +1,5 @@
 """Attention maps on a scan's own voxels, as NIfTI and as pictures."""
 
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import samestep
 from samestep.recipes.common.pictures import figure
 from samestep.recipes.mri import grid
 from samestep.recipes.mri.data import Scans
-from samestep.recipes.mri.scans import Scan, read_scan, stem
+from samestep.recipes.mri.scans import Scan, read_scan
 
 _VIEWS = (("Sagittal", "P", "A"), ("Coronal", "L", "R"), ("Axial", "L", "R"))
 
@@ -22,14 +20,6 @@ def on_scan(dataset: Scans, index: int, patches: Tensor) -> tuple[Scan, np.ndarr
     scan = read_scan(dataset.scans.files[index])
     affine, size = np.array(dataset.volumes.meta(index)["affine"]), len(dataset.volumes[index])
     return scan, grid.restore((patches / patches.max()).numpy(), affine, size, scan)
-
-
-def names_for(paths: Sequence[str]) -> list[str]:
-    """Each file's stem, with its row number in front where stems repeat."""
-    stems = [stem(Path(path).name) for path in paths]
-    if max(Counter(name.casefold() for name in stems).values()) == 1:
-        return stems
-    return [f"{row}-{name}" for row, name in enumerate(stems, 1)]
 
 
 def write_nifti(out: Path, scan: Scan, attention: np.ndarray) -> None:

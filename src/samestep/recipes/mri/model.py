@@ -3,6 +3,8 @@
 Both map volumes (batch, size, size, size) to (batch, outputs).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -34,6 +36,8 @@ class NiT(nn.Module):
     rewritten: bool = True
     """Align the MLP's width, and let the last layer compute only what the pooling reads.
     False runs the plain layers on the same parameters."""
+
+    layers: Any
 
     def __init__(self, model: Model, size: int, outputs: int) -> None:
         super().__init__()

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from samestep.data import progress, write_csv
-from samestep.recipes.common.outputs import write_labels
+from samestep.recipes.common.outputs import output_names, write_labels
 from samestep.recipes.common.pictures import draw_confusion_matrix, figure
 from samestep.recipes.mri import labels, maps, scores
+from samestep.recipes.mri.scans import stem
 from samestep.recipes.mri.settings import Config
 
 Rows = Mapping[str, Tensor]
@@ -29,7 +30,7 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
     paths = [str(path) for path in scans.files]
     more = {"subject": scans.groups, "true_label": scans.labels} if scans.labels else {}
     if "attention" in rows:
-        more["attention"] = _write_maps(rows, samples, maps.names_for(paths), out, config)
+        more["attention"] = _write_maps(rows, samples, output_names(scans.files, stem), out, config)
     if config.regression:
         values = (f"{value:.6g}" for value in rows["answer"].tolist())
         write_csv(out, ["path", "label", *more], zip(paths, values, *more.values(), strict=True))
@@ -67,9 +68,9 @@ def title(name: str, answer: Tensor, config: Config) -> str:
 def _write_maps(rows: Rows, samples: Any, names: list[str], out: Path, config: Config) -> list[str]:
     """Returns the NIfTI files, relative to the folder of `out`."""
     folder = out.with_name(f"{out.stem}-attention")
-    folder.mkdir(exist_ok=True)
     for row, name in enumerate(progress(names, "Writing attention maps")):
         scan, heat = maps.on_scan(samples.dataset, samples.indices[row], rows["attention"][row])
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         maps.write_nifti(folder / f"{name}.nii.gz", scan, heat)
         maps.draw(folder / f"{name}.png", scan, heat, title(name, rows["answer"][row], config))
     return [f"{folder.name}/{name}.nii.gz" for name in names]

@@ -162,7 +162,7 @@ def _check_length(image: Any) -> None:
 
 def _intensities(data: Any) -> np.ndarray:
     """Colours become their mean, and complex numbers their magnitude."""
-    array = np.asarray(data)
+    array: Any = np.asarray(data)
     if array.dtype.names:
         array = np.mean([array[name] for name in array.dtype.names[:3]], axis=0, dtype=np.float32)
     if array.dtype.kind not in "biufc":

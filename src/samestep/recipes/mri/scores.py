@@ -8,8 +8,10 @@ from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
+import torch
 
 import samestep
+from samestep.recipes.common.scores import confusion_matrix
 
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
@@ -34,9 +36,9 @@ def by_subject(
 
 
 def confusion(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Counts, with a row for each true class and a column for each predicted one."""
-    n = probabilities.shape[1]
-    return np.bincount(labels * n + probabilities.argmax(1), minlength=n * n).reshape(n, n)
+    """`confusion_matrix` of the likeliest classes."""
+    predicted = torch.tensor(probabilities.argmax(1))
+    return confusion_matrix(predicted, torch.tensor(labels), probabilities.shape[1]).numpy()
 
 
 def classification(

@@ -7,9 +7,7 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 import samestep
-
-Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
-DropRate = Annotated[float, pydantic.Field(ge=0, lt=1)]
+from samestep.recipes.common.settings import Rate, Share
 
 
 class Model(samestep.Group):
@@ -29,18 +27,18 @@ class Model(samestep.Group):
     """Hidden units in each layer's MLP."""
     pooling: Literal["class", "mean"] = "class"
     """Whether the head reads the class token or the mean of all tokens."""
-    dropout: DropRate = 0.07
+    dropout: Rate = 0.07
     """Inside the layers."""
-    embedding_dropout: DropRate = 0.016
+    embedding_dropout: Rate = 0.016
     """Before the first layer."""
-    layer_drop: DropRate = 0.0
+    layer_drop: Rate = 0.0
     """The chance that a training scan skips a layer. Evaluation runs every layer."""
 
 
 class Mixing(samestep.Group):
-    mixup: Probability = 0.149
+    mixup: Share = 0.149
     """The chance that a pair of training scans is blended."""
-    cutmix: Probability = 0.36
+    cutmix: Share = 0.36
     """The chance that a pair swaps a box instead."""
     alpha: PositiveFloat = 0.98
     """The share that each scan keeps is drawn from Beta(alpha, alpha)."""
@@ -71,7 +69,7 @@ class Config(samestep.Config):
     """How many folds cross-validation has, unless the table has a fold column."""
     fold: Annotated[int, pydantic.Field(ge=0)] | None = None
     """Test on this fold, from 0. samestep mri cross-validate sets it."""
-    size: Annotated[int, pydantic.Field(ge=2, le=512)] = 64
+    grid_size: Annotated[int, pydantic.Field(ge=2, le=512)] = 64
     """Scans are resampled to a cubic grid of this many voxels a side."""
     span_mm: PositiveFloat = 224.0
     """The side of that grid. It is the same for every scan, which preserves head size."""
@@ -88,7 +86,7 @@ class Config(samestep.Config):
     """Set from the data, for regression."""
     label_deviation: PositiveFloat = 1.0
     """Set from the data, for regression."""
-    cohort: str | None = None
+    trained_on: str | None = None
     """Set from the data: a fingerprint of the scans that the run was started with."""
 
     epochs = 101
@@ -101,10 +99,10 @@ class Config(samestep.Config):
         model = self.model
         cuts = [("model.width", model.width, "model.heads", model.heads)]
         if model.name == "minit":
-            cuts.append(("size", self.size, "model.block", model.block))
+            cuts.append(("grid_size", self.grid_size, "model.block", model.block))
             cuts.append(("model.block", model.block, "model.patch", model.patch))
         else:
-            cuts.append(("size", self.size, "model.patch", model.patch))
+            cuts.append(("grid_size", self.grid_size, "model.patch", model.patch))
         for whole_name, whole, part_name, part in cuts:
             if whole % part:
                 raise ValueError(f"{whole_name}={whole} must be a multiple of {part_name}={part}")
@@ -114,7 +112,7 @@ class Config(samestep.Config):
 
 
 _SMALL: dict[str, Any] = {
-    "size": 32,
+    "grid_size": 32,
     "model": {
         "width": 64,
         "depth": 2,

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
+from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_encoder
 from samestep.recipes.mri import (
     crossval,
@@ -48,9 +49,9 @@ class Mri(samestep.Task):
         super().__init__(config)
         # Before `resolve` has seen the data there are no classes; two is the published size.
         count = 1 if config.regression else len(config.classes) or 2
-        self.net = model.build(config.model, config.size, count)
+        self.net = model.build(config.model, config.grid_size, count)
         # The average training scan, which attention maps measure evidence against.
-        self.register_buffer("reference", torch.zeros((config.size,) * 3))
+        self.register_buffer("reference", torch.zeros((config.grid_size,) * 3))
         self.group_size = 2 if config.mixing.enabled else 1
         self._positive = (
             config.classes.index(config.positive) if config.positive in config.classes else 1
@@ -61,18 +62,15 @@ class Mri(samestep.Task):
     @classmethod
     def resolve(cls, config: settings.Config, source: Any) -> settings.Config:
         rates = config.model.model_dump(include={"dropout", "embedding_dropout", "layer_drop"})
-        config = inherit(config, source, ["size", "span_mm", "model"]).replace(model=rates)
+        config = inherit(config, source, ["grid_size", "span_mm", "model"]).replace(model=rates)
         cohort = read_cohort(config)
         train = cohort.take(np.flatnonzero(np.equal(splits.divide(cohort, config), "train")))
         if not train:
             raise samestep.InputError(f"{config.data} has no scan in the split train. Add some.")
         config = config.replace(
-            cohort=splits.cohort_fingerprint(cohort), **labels.describe(cohort, train, config)
+            trained_on=splits.cohort_fingerprint(cohort), **labels.describe(cohort, train, config)
         )
-        if config.batch_size > len(train):
-            config = config.replace(batch_size=len(train) // 2 * 2)
-            log.info("%d training scans: using batch_size=%d.", len(train), config.batch_size)
-        return config
+        return fit_batch(config, len(train), "scan", multiple=2 if config.mixing.enabled else 1)
 
     def initialize(self) -> None:
         self.reference.copy_(self._training_scans().average())
@@ -164,23 +162,22 @@ class Mri(samestep.Task):
         config, scans = self.config, samples.dataset
         outputs.draw_agreement(rows, folder, config)
         # The scan with the highest answer, where there is most to point at.
-        row = int(
-            (rows["answer"] if config.regression else rows["answer"][:, self._positive]).argmax()
-        )
+        answers = rows["answer"] if config.regression else rows["answer"][:, self._positive]
+        row = int(answers.argmax())
         index = samples.indices[row]
         patches = self._attention(scans[index]["volume"][None])[0].cpu()
         title = outputs.title(Path(scans.source(index)).name, rows["answer"][row], config)
         maps.draw(folder / "attention.png", *maps.on_scan(scans, index, patches), title)
 
     def inference_network(self) -> samestep.InferenceNetwork:
-        config = self.config
+        config, side = self.config, self.config.grid_size
         answer = "value" if config.regression else "probabilities"
         meaning = "in the label's unit" if config.regression else f"of {list(config.classes)}"
         return samestep.InferenceNetwork(
             _Inference(self.net, config),
             {"volume": torch.zeros(2, *self.reference.shape)},
             [answer],
-            f"volume is float32 (batch, {config.size}, {config.size}, {config.size}), its axes "
+            f"volume is float32 (batch, {side}, {side}, {side}), its axes "
             "running to the right, anterior and superior. Set non-finite voxels to zero. Resample "
             f"the scan, with anti-aliasing, to a cube of {config.span_mm:g} mm around the centroid "
             "of the voxels above its mean. Clip to the 0.5 and 99.5 percentiles of the voxels "

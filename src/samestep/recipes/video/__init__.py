@@ -1,4 +1,4 @@
-"""Self-supervised video encoders (RSPNet), retrieval and action recognition. See docs/video.md."""
+"""Self-supervised video encoders (RSPNet), retrieval and action recognition."""
 
 from samestep.recipes.video.classify import Classify
 from samestep.recipes.video.pretrain import Pretrain

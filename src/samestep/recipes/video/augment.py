@@ -9,7 +9,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import functional as F
 
 import samestep
 
@@ -29,11 +29,11 @@ def random_view(
     rng: samestep.Rng,
     size: int,
     min_area: float,
-    flip: bool,
+    mirror: bool,
     colour: bool = False,
 ) -> Tensor:
     """A training view: a random crop, perhaps mirrored, perhaps with colour changes."""
-    x = resize(windows, random_boxes(aspect, min_area, rng), size, rng.uniform() < 0.5 * flip)
+    x = resize(windows, random_boxes(aspect, min_area, rng), size, rng.uniform() < 0.5 * mirror)
     if colour:
         greyed = _each((rng.uniform() < _GREY_SHARE).float())
         grey = _grey(x).mul_(greyed)
@@ -85,9 +85,7 @@ def resize(windows: Tensor, boxes: Tensor, size: int, mirrored: Tensor) -> Tenso
     x = torch.where(mirrored[:, None], x.flip(1), x)
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), 3)
     planes = windows.permute(0, 4, 1, 2, 3).to(torch.float32, memory_format=torch.contiguous_format)
-    planes = functional.grid_sample(
-        planes.flatten(1, 2), grid, padding_mode="border", align_corners=False
-    )
+    planes = F.grid_sample(planes.flatten(1, 2), grid, padding_mode="border", align_corners=False)
     return planes.view(batch, 3, frames, size, size).div_(255)
 
 

@@ -8,16 +8,17 @@ import pydantic
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
+from samestep.recipes.common.datasets import collate
+from samestep.recipes.common.settings import CollectionConfig, Rate, fit_batch, required
 from samestep.recipes.common.transfer import inherit, load_encoder
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts
 from samestep.recipes.video.footage import Footage, Survey
 from samestep.recipes.video.layers import MaxPool, Stem
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CropArea = Annotated[float, pydantic.Field(gt=0, le=1)]
 Side = Annotated[int, pydantic.Field(ge=2, le=2048)]
@@ -25,26 +26,20 @@ Side = Annotated[int, pydantic.Field(ge=2, le=2048)]
 SMALL = {
     "backbone": "tiny",
     "frames": 8,
-    "size": 48,
+    "image_size": 48,
     "batch_size": 16,
     "optimizer": {"name": "adamw", "lr": 2e-3, "reference_batch": None},
     "evaluate": {"every": "25%", "batch_size": 16},
 }
 
 
-class VideoConfig(samestep.Config):
+class VideoConfig(CollectionConfig):
     data: Path
     """A folder of videos or of frame folders (flat, by class, or with train/ and val/), a label
     table, or Kinetics, UCF101 or HMDB51 as downloaded."""
-    label: str | None = None
-    """The table's column of labels. null finds it by its usual names."""
-    path_column: str | None = None
-    """The table's column of files. null finds it by its usual names."""
-    group_column: str | None = None
-    """The table's column of groups, such as people, that a held-out split never divides."""
     official_split: PositiveInt = 1
     """For UCF101 and HMDB51: which of their three splits."""
-    holdout: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.1
+    holdout: Rate = 0.1
     """The share of videos that is kept for validation, where there is no val or test split."""
     backbone: backbones.Name = "resnet18"
     """One of RSPNet's six, or tiny for a CPU. With init_from=RUN it is that run's."""
@@ -54,14 +49,14 @@ class VideoConfig(samestep.Config):
     """A clip takes every so-manyth frame."""
     fps: Annotated[PositiveFloat, pydantic.Field(le=1000)] | None = None
     """Convert videos to this frame rate first. null keeps each video's own."""
-    size: Side = 112
+    image_size: Side = 112
     """The side of a clip, in pixels."""
     decode_size: tuple[Side, Side] | None = None
     """The width and height to which frames are scaled while decoding, before they are cropped.
-    null is the median video's shape, with at most the area of a square of 1.5 × size."""
+    null is the median video's shape, with at most the area of (1.5 × image_size)²."""
     min_area: CropArea = 0.4
     """The smallest training crop, as a share of the frame."""
-    flip: bool = True
+    mirror: bool = True
     """Mirror half of the training clips. Turn it off where left and right matter."""
     clips: Annotated[PositiveInt, samestep.Free] = 10
     """Evaluation and prediction average so many evenly spread clips of a video."""
@@ -74,8 +69,10 @@ class VideoConfig(samestep.Config):
     @pydantic.model_validator(mode="after")
     def _fits_the_backbone(self) -> "VideoConfig":
         frames, size = {"c3d": (8, 16), "s3dg": (5, 17)}.get(self.backbone, (0, 0))
-        if self.frames < frames or self.size < size:
-            raise ValueError(f"{self.backbone} needs at least frames={frames} and size={size}")
+        if self.frames < frames or self.image_size < size:
+            raise ValueError(
+                f"{self.backbone} needs at least frames={frames} and image_size={size}"
+            )
         return self
 
 
@@ -112,10 +109,8 @@ class VideoTask(samestep.Task):
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         # An evaluation's samples may differ in their number of clips.
-        ragged = {"frames"} if "path" in columns else set()
-        return {k: v if k in ragged else default_collate(v) for k, v in columns.items()}
+        return collate(samples, ragged={"frames"} if "path" in samples[0] else ())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         # As published, BatchNorm and biases decay too.
@@ -129,7 +124,7 @@ class VideoTask(samestep.Task):
         backbone = self.backbone if backbone is None else backbone
         count = len(videos[0])
         aspects = aspect[:, None].expand(-1, count).flatten()
-        clips = augment.central_view(torch.cat(videos), aspects, self.config.size)
+        clips = augment.central_view(torch.cat(videos), aspects, self.config.image_size)
         return backbone.features(clips).float().unflatten(0, (-1, count)).mean(1)
 
     def predict_dataset(self, inputs: list[Path]) -> datasets.NewVideos:
@@ -137,15 +132,15 @@ class VideoTask(samestep.Task):
 
     def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
         """The path from clips through the backbone and `head`."""
-        config = self.config
+        config, side = self.config, self.config.image_size
         rate = f" at {config.fps:g} frames a second" if config.fps else ""
         preprocessing = (
             f"A clip is {config.frames} frames at stride {config.stride}{rate}. Take the largest "
-            f"central square of each and resize it to {config.size}×{config.size}. `clips` is "
+            f"central square of each and resize it to {side}×{side}. `clips` is "
             "float32 (clips, 3, frames, height, width), RGB in [0, 1]. Average the outputs of "
             f"{config.clips} clips spread evenly over a video.{meaning}"
         )
-        inputs = {"clips": torch.zeros(2, 3, config.frames, config.size, config.size)}
+        inputs = {"clips": torch.zeros(2, 3, config.frames, side, side)}
         module = _FromPixels(self.backbone, head)
         return samestep.InferenceNetwork(module, inputs, [output], preprocessing)
 
@@ -170,60 +165,46 @@ def with_validation(collection: Collection, holdout: float) -> Collection:
     return collection if collection.split("test") else collection.hold_out(holdout)
 
 
-def fit_to_data(config: Any, source: Any, collection: Collection, length: int, unit: int) -> Any:
+def fit_to_data(
+    config: Any, source: Any, collection: Collection, length: int, multiple: int
+) -> Any:
     """The part of `resolve` that both tasks need.
 
-    length: the frames of a training window. unit: what the batch size must be a multiple of.
+    length: the frames of a training window. multiple: what must divide the batch size.
     """
     if source is not None and not isinstance(source, VideoConfig):
         raise samestep.InputError(
             f"init_from={config.init_from} is not a video run. Name one, or leave init_from out."
         )
     config = inherit(config, source, ["backbone"])
-    training = collection.split("train")
-    if training is None:
+    if config.batch_size % multiple:
         raise samestep.InputError(
-            f"{config.data} has no training videos. Add a train/ folder, or rows whose split is "
-            "train."
+            f"batch_size={config.batch_size} must be a multiple of {multiple}, which is twice "
+            "norm_groups."
         )
-    survey = Survey(training, config.fps)
-    config = config.replace(decode_size=config.decode_size or survey.decoding_size(config.size))
+    survey = Survey(required(collection.split("train"), config, "video"), config.fps)
+    config = config.replace(decode_size=_decode_size(survey, config))
     _report_short_videos(survey, (length - 1) * config.stride + 1)
     if collection.split("val") is None and config.evaluate.best != "last":
-        logger.info("Without a val split the last weights are kept: test scores choose nothing.")
+        log.info("Without a val split the last weights are kept: test scores choose nothing.")
         config = config.replace(evaluate={"best": "last", "patience": None})
-    if config.backbone != "tiny" and not torch.cuda.is_available() and config.device != "mps":
-        logger.warning("%s is sized for a GPU. preset=small trains in minutes.", config.backbone)
-    return _fit_batch(config, len(_footage(survey, config)), unit)
+    return fit_batch(config, len(_footage(survey, config)), "video", multiple=multiple, least=2)
+
+
+def _decode_size(survey: Survey, config: Any) -> tuple[int, int]:
+    return config.decode_size or survey.decoding_size(config.image_size)
 
 
 def _footage(survey: Survey, config: Any) -> Footage:
-    return Footage(survey, config.decode_size or survey.decoding_size(config.size))
+    return Footage(survey, _decode_size(survey, config))
 
 
 def _report_short_videos(survey: Survey, span: int) -> None:
     if short := int((survey.frames < span).sum()):
         shortest = int(survey.frames.argmin())
-        logger.warning(
+        log.warning(
             "%d of %d training videos are shorter than a window of %d frames, and are taken at a "
             "smaller stride or looped. The shortest is %s, with %d.",
             *(short, len(survey.frames), span),
             *(survey.collection.source(shortest), survey.frames[shortest]),
         )
-
-
-def _fit_batch(config: Any, videos: int, unit: int) -> Any:
-    least = max(2, unit)
-    if config.batch_size % unit or config.batch_size < least:
-        rule = f"a multiple of {unit}, which is twice norm_groups" if unit > 1 else "2 or more"
-        raise samestep.InputError(f"batch_size={config.batch_size} must be {rule}.")
-    if videos < least:
-        raise samestep.InputError(
-            f"{config.data} has {videos} readable training video(s), and these settings need at "
-            f"least {least}. Add videos, or cut long ones into parts."
-        )
-    if config.batch_size <= videos:
-        return config
-    batch_size = videos - videos % unit
-    logger.info("Lowering batch_size to %d, for %d training videos.", batch_size, videos)
-    return config.replace(batch_size=batch_size)

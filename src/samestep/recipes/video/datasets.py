@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from samestep.data import Files
+from samestep.recipes.common.datasets import LabelledFiles
 from samestep.recipes.video import windows
 from samestep.recipes.video.footage import Footage, Source, open_source
 
@@ -50,35 +51,16 @@ class Sampling:
         }
 
 
-class SpreadClips:
-    """Evenly spread clips of each video, with its "path", its "label" ("" for none), and
-    "target", the label's place in `classes`, if those are given."""
+class SpreadClips(LabelledFiles):
+    """Evenly spread clips of each video, with what `describe` gives."""
 
     def __init__(self, footage: Footage, config: Any, classes: Sequence[str] | None = None) -> None:
+        super().__init__(footage.collection, classes)
         self.footage = footage
-        self.targets = None if classes is None else footage.collection.targets(classes)
         self._sampling = Sampling.plain(config, config.clips)
 
-    def __len__(self) -> int:
-        return len(self.footage)
-
     def __getitem__(self, index: int) -> dict[str, Any]:
-        labels = self.footage.collection.labels
-        return {
-            **self._sampling.spread(self.footage[index]),
-            **self.target(index),
-            "path": self.source(index),
-            "label": labels[index] if labels else "",
-        }
-
-    def target(self, index: int) -> dict[str, int]:
-        return {} if self.targets is None else {"target": int(self.targets[index])}
-
-    def source(self, index: int) -> str:
-        return self.footage.collection.source(index)
-
-    def labelled(self) -> np.ndarray:
-        return np.flatnonzero([bool(label) for label in self.footage.collection.labels or ()])
+        return self._sampling.spread(self.footage[index]) | self.describe(index)
 
 
 class RandomWindows:
@@ -86,7 +68,7 @@ class RandomWindows:
 
     def __init__(self, videos: SpreadClips, sampling: Sampling, evaluation: Any) -> None:
         self._videos, self._sampling, self._evaluation = videos, sampling, evaluation
-        self.fingerprint = videos.footage.collection.fingerprint
+        self.fingerprint = videos.collection.fingerprint
 
     def __len__(self) -> int:
         return len(self._videos)

@@ -15,7 +15,7 @@ import samestep
 from samestep.data import Files
 from samestep.recipes.common.images import IMAGE_SUFFIXES, read_image
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _PICTURE_SUFFIXES = (*(s for s in IMAGE_SUFFIXES if s != ".gif"), ".heic", ".jp2")
 _NUMBERED = re.compile(r"([^.].*?)??(\d+)(\D*)")
@@ -91,7 +91,7 @@ def as_videos(files: Files) -> Files:
         if folder not in with_videos and (frames := frame_names(inside))
     }
     if folders and sizes:
-        logger.info(
+        log.info(
             "Beside %d video files, reading %d folders of numbered frames, such as %s.",
             *(len(sizes), len(folders), files.root / min(folders)),
         )

@@ -6,7 +6,7 @@ runs the plain layers faster, and not at all where `rewritten` is false.
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn import functional as F
 
 
 class GroupedBatchNorm(nn.BatchNorm3d):
@@ -22,10 +22,7 @@ class GroupedBatchNorm(nn.BatchNorm3d):
         momentum = 1 - (1 - self.momentum) ** (1 / self.groups)
         state = self.running_mean, self.running_var, self.weight, self.bias
         return torch.cat(
-            [
-                functional.batch_norm(g, *state, True, momentum, self.eps)
-                for g in x.chunk(self.groups)
-            ]
+            [F.batch_norm(g, *state, True, momentum, self.eps) for g in x.chunk(self.groups)]
         )
 
 
@@ -47,17 +44,17 @@ class Stem(nn.Conv3d):
 
     def on_patches(self, x: Tensor) -> Tensor:
         # A zero in front makes the kernel 8 wide, so the input needs 4 of padding there, not 3.
-        weight = _patches_to_channels(functional.pad(self.weight, (1, 0, 1, 0)))
-        x = _patches_to_channels(functional.pad(x, (4, 2 + x.shape[4] % 2, 4, 2 + x.shape[3] % 2)))
+        weight = _patches_to_channels(F.pad(self.weight, (1, 0, 1, 0)))
+        x = _patches_to_channels(F.pad(x, (4, 2 + x.shape[4] % 2, 4, 2 + x.shape[3] % 2)))
         stride, padding = (self.stride[0], 1, 1), (self.kernel_size[0] // 2, 0, 0)
-        return functional.conv3d(x, weight, None, stride, padding)
+        return F.conv3d(x, weight, None, stride, padding)
 
 
 def _patches_to_channels(x: Tensor) -> Tensor:
     """(n, 3, t, h, w) to (n, 16, t, h/2, w/2), channels-last. The last 4 channels are zero."""
     n, _, t, h, w = x.shape
     patches = x.reshape(n, 3, t, h // 2, 2, w // 2, 2).permute(0, 2, 3, 5, 4, 6, 1).flatten(4)
-    return functional.pad(patches, (0, 4)).permute(0, 4, 1, 2, 3)
+    return F.pad(patches, (0, 4)).permute(0, 4, 1, 2, 3)
 
 
 class MaxPool(nn.MaxPool3d):
@@ -79,10 +76,10 @@ class MaxPool(nn.MaxPool3d):
         channels, length = x.shape[1:3]
         # For channels-last tensors, none of these changes of shape copies.
         frames = x.transpose(1, 2).flatten(0, 1)
-        frames = functional.max_pool2d(frames, kernel[1:], stride[1:], padding[1:])
+        frames = F.max_pool2d(frames, kernel[1:], stride[1:], padding[1:])
         height, width = frames.shape[2:]
         x = frames.reshape(-1, length, channels, height, width).transpose(1, 2)
         if kernel[0] == stride[0] == 1:
             return x
-        x = functional.max_pool2d(x.flatten(3), (kernel[0], 1), (stride[0], 1), (padding[0], 0))
+        x = F.max_pool2d(x.flatten(3), (kernel[0], 1), (stride[0], 1), (padding[0], 0))
         return x.unflatten(3, (height, width))

@@ -11,7 +11,7 @@ import samestep
 from samestep.data import Collection, Files, find_files, read_collection, read_lines, read_table
 from samestep.recipes.video.frame_folders import as_videos
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _KINDS = ("video", "image")
 _LIST_FOLDER = re.compile(r"list|split|annot", re.IGNORECASE)
@@ -88,7 +88,7 @@ def _names_any(lists: Iterable[Path], files: Files) -> bool:
 
 
 def _text_files(place: Path) -> Iterator[Path]:
-    """Those in `place`, and up to two levels into its folders that are named like `ucfTrainTestlist`."""
+    """Those in `place`, and up to two levels into its folders named like `ucfTrainTestlist`."""
     for name in sorted(os.listdir(place)) if os.access(place, os.R_OK) else ():
         found = [place / name] if name.lower().endswith(".txt") else []
         if _LIST_FOLDER.search(name):
@@ -96,16 +96,22 @@ def _text_files(place: Path) -> Iterator[Path]:
         yield from (path for path in found if not path.name.startswith("."))
 
 
+def _lines(path: Path) -> list[str]:
+    if not (lines := read_lines(path)):
+        raise samestep.InputError(f"{path} lists no video. Download the lists again, or remove it.")
+    return lines
+
+
 def _ucf101_entries(path: Path, split: str) -> Iterator[_Entry]:
     """Lines are `Class/file.avi`, with a class number in the training lists."""
-    for line in read_lines(path):
+    for line in _lines(path):
         folder, _, name = re.sub(r"\s+\d+$", "", line).rpartition("/")
         yield _Entry(folder.rpartition("/")[2], name, split.lower())
 
 
 def _hmdb51_entries(path: Path, folder: str) -> Iterator[_Entry]:
     """Lines are `file.avi TAG`."""
-    for line in read_lines(path):
+    for line in _lines(path):
         *name, tag = line.rsplit(maxsplit=1)
         if not name or tag not in _HMDB51_TAGS:
             raise samestep.InputError(
@@ -133,9 +139,9 @@ def _listed(files: Files, entries: list[_Entry], lists: Path) -> Collection:
             f"The split in {lists} names no video in {files.root}. Unpack the videos there, into "
             "one folder for each class."
         )
-    logger.info("Reading the %d videos that the lists in %s name.", len(splits), lists)
+    log.info("Reading the %d videos that the lists in %s name.", len(splits), lists)
     if missing:
-        logger.warning("%d listed videos are missing, such as %s.", len(missing), missing[0])
+        log.warning("%d listed videos are missing, such as %s.", len(missing), missing[0])
     files = files.take(sorted(splits))
     labels = [path.parent.name for path in files]
     return Collection(files, labels, splits=[splits[index] for index in sorted(splits)])
@@ -169,7 +175,7 @@ def _annotated(collection: Collection, annotations: dict[str, tuple[str, str]]) 
     names = [name.rpartition("/")[2] for name in collection.files.names]
     rows = [annotations.get(_stem(name)) for name in names]
     if unknown := [name for name, row in zip(names, rows, strict=True) if row is None]:
-        logger.warning(
+        log.warning(
             "%d videos have no row in annotations/, and so no label, such as %s.",
             *(len(unknown), unknown[0]),
         )

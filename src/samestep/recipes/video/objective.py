@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn import functional as F
 
 APPEARANCE, MOTION = 0, 1
 WIDTH = 128
@@ -29,7 +29,7 @@ class Heads(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         vectors = torch.stack([self.appearance(features), self.motion(features)], 1)
-        return functional.normalize(vectors.float(), dim=2)
+        return F.normalize(vectors.float(), dim=2)
 
 
 class Queue(nn.Module):
@@ -40,7 +40,7 @@ class Queue(nn.Module):
 
     def __init__(self, length: int, width: int = WIDTH) -> None:
         super().__init__()
-        self.register_buffer("keys", functional.normalize(torch.randn(length, width), dim=1))
+        self.register_buffer("keys", F.normalize(torch.randn(length, width), dim=1))
         self.register_buffer("position", torch.zeros((), dtype=torch.int64))
 
     def push(self, keys: Tensor) -> None:

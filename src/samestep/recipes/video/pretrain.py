@@ -15,12 +15,14 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common import outputs, pictures
-from samestep.recipes.common.baseline import RandomEncoder
+from samestep.recipes.common import outputs
+from samestep.recipes.common.baseline import RandomEncoder, draw_beside_random
+from samestep.recipes.common.scores import number_labels
+from samestep.recipes.common.settings import Share
 from samestep.recipes.video import augment, base, datasets, layouts, objective, retrieval, windows
 from samestep.recipes.video.backbones import build_backbone
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SMALL = {
     **base.SMALL,
@@ -50,7 +52,7 @@ class Pretrain(base.VideoTask):
         """Both losses divide their cosines by it."""
         queue_size: PositiveInt = 16384
         """How many earlier keys serve as negatives."""
-        key_momentum: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.999
+        key_momentum: Share = 0.999
         """The share of its weights that the key encoder keeps at each step."""
         norm_groups: PositiveInt = 4
         """BatchNorm treats each forward pass as so many groups, and keys are shuffled among them,
@@ -64,11 +66,12 @@ class Pretrain(base.VideoTask):
     presets = {
         "small": _SMALL,
         "resnet18": {},
+        "resnet34": {"backbone": "resnet34"},
         "resnet50": {"backbone": "resnet50", "batch_size": 128},
         "c3d": {"backbone": "c3d", "batch_size": 128},
         "r2plus1d": {"backbone": "r2plus1d", "batch_size": 128, "optimizer": {"lr": 0.05}},
-        "s3dg": {"backbone": "s3dg", "size": 224, "optimizer": {"lr": 0.05}},
-        "demo": _SMALL | {"size": 32, "speed": 2, "steps": 500, "evaluate": {"every": "50%"}},
+        "s3dg": {"backbone": "s3dg", "image_size": 224, "optimizer": {"lr": 0.05}},
+        "demo": _SMALL | {"image_size": 32, "speed": 2, "steps": 500, "evaluate": {"every": "50%"}},
     }
     commands = {"search": retrieval.search}
 
@@ -93,8 +96,8 @@ class Pretrain(base.VideoTask):
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
-        length, unit = config.frames * config.speed, 2 * config.norm_groups
-        config = base.fit_to_data(config, source, cls.list_videos(config), length, unit)
+        length, multiple = config.frames * config.speed, 2 * config.norm_groups
+        config = base.fit_to_data(config, source, cls.list_videos(config), length, multiple)
         if config.queue_size < config.batch_size:
             raise samestep.InputError(
                 f"queue_size={config.queue_size} cannot hold the keys of a batch of "
@@ -122,7 +125,7 @@ class Pretrain(base.VideoTask):
             return
         super().load_weights(state)
         self.key_backbone.load_state_dict(self.backbone.state_dict())
-        logger.info("Taking the backbone of init_from. The heads and the queue start anew.")
+        log.info("Taking the backbone of init_from. The heads and the queue start anew.")
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         # The batch is in random order, so every second sample is a random half.
@@ -135,9 +138,9 @@ class Pretrain(base.VideoTask):
     ) -> dict[str, Tensor]:
         """The query from each pair's first window, and both keys from its second. fast: 0 or 1."""
         config, rows = self.config, torch.arange(len(pairs), device=pairs.device)[:, None]
+        view = config.image_size, config.min_area, config.mirror
         first, second = (
-            augment.random_view(w, aspect, rng, config.size, config.min_area, config.flip, True)
-            for w in pairs.unbind(1)
+            augment.random_view(w, aspect, rng, *view, colour=True) for w in pairs.unbind(1)
         )
         own, other = self.clip_frames[fast], self.clip_frames[1 - fast]
         clips = {"query": (first, own), "same": (second, own), "other": (second, other)}
@@ -189,7 +192,7 @@ class Pretrain(base.VideoTask):
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
         advantage = rows["speed_advantage"][_having(rows, "triple")]
         result = {"speed_accuracy": (advantage > 0).double().mean().item()}
-        _, labels = _numbered(rows["label"])
+        _, labels = number_labels(rows["label"])
         queries, gallery = _having(rows, "query") & (labels >= 0), _having(rows, "gallery")
         for prefix in ("", "random_") if queries.any() and gallery.any() else ():
             vectors = rows[f"{prefix}embedding"]
@@ -208,11 +211,8 @@ class Pretrain(base.VideoTask):
         outputs.write_embeddings(out, paths, rows["embedding"][at], labels=labels)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        classes, labels = _numbered(rows["label"])
-        shown = _having(rows, "query") & (labels >= 0)
-        maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
-        maps = {title: vectors[shown] for title, vectors in maps.items()}
-        pictures.draw_embedding_maps(folder / "embeddings.png", maps, labels[shown], classes)
+        labelled = torch.tensor([bool(label) for label in rows["label"]])
+        draw_beside_random(rows, _having(rows, "query") & labelled, folder)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         return self.network(nn.Identity(), "embedding")
@@ -220,10 +220,3 @@ class Pretrain(base.VideoTask):
 
 def _having(rows: Mapping[str, Any], role: str) -> Tensor:
     return torch.tensor([own == role for own in rows["role"]])
-
-
-def _numbered(labels: list[str]) -> tuple[list[str], Tensor]:
-    """The classes in order, and each label's place among them, or -1 for none."""
-    classes = sorted(set(labels) - {""})
-    places = {name: place for place, name in enumerate(classes)}
-    return classes, torch.tensor([places.get(label, -1) for label in labels])

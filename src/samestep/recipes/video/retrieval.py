@@ -13,7 +13,7 @@ from torch import Tensor
 import samestep
 from samestep.recipes.common.scores import nearest
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 RANKS = (1, 5, 10, 20, 50)
 
@@ -53,6 +53,6 @@ def _embed(run: Path, videos: Path) -> tuple[list[str], Tensor]:
         except samestep.InputError as error:
             if not out.exists():
                 raise
-            logger.warning("%s", error)
+            log.warning("%s", error)
         with np.load(out) as written:
             return written["paths"].tolist(), torch.from_numpy(written["embeddings"])

@@ -1,0 +1,62 @@
+"""Settings that several recipes have, and fitting them to the data."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
+
+import samestep
+
+log = logging.getLogger(__name__)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+"""A share that cannot be the whole: of units dropped, or of samples held out."""
+
+T = TypeVar("T")
+
+
+class CollectionConfig(samestep.Config):
+    """For a recipe that reads `data` with `samestep.data.read_collection`."""
+
+    data: Path
+    """A folder (flat, by class, or with train/, val/ and test/) or a label table."""
+    label: str | None = None
+    """The table's column of labels. null finds it by its usual names."""
+    path_column: str | None = None
+    """The table's column of files. null finds it by its usual names."""
+    group_column: str | None = None
+    """The table's column of groups, such as people, that a held-out split never divides."""
+
+
+def required(training: T | None, config: Any, noun: str) -> T:
+    """The training split, which a run cannot do without. `noun` names one of its samples."""
+    if training is None:
+        raise samestep.InputError(
+            f"{config.data} has no training {noun}s. Add a train/ folder, or rows whose split is "
+            "train."
+        )
+    return training
+
+
+def fit_batch(config: Any, count: int, noun: str, *, multiple: int = 1, least: int = 1) -> Any:
+    """`config` with a batch that `count` training samples can fill.
+
+    A lowered batch is a multiple of `multiple`. A batch of fewer than `least` is refused.
+    """
+    least = max(least, multiple)
+    if count < least:
+        raise samestep.InputError(
+            f"{config.data} has {count} readable training {noun}(s), and these settings need at "
+            f"least {least}. Add {noun}s."
+        )
+    if config.batch_size < least:
+        raise samestep.InputError(
+            f"batch_size={config.batch_size} is too small: give {least} or more."
+        )
+    if config.batch_size <= count:
+        return config
+    batch_size = count - count % multiple
+    log.info("Lowering batch_size to %d, for %d training %ss.", batch_size, count, noun)
+    return config.replace(batch_size=batch_size)
