@@ -4,8 +4,10 @@ import copy
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -50,6 +52,8 @@ def load(
         worker_init_fn=partial(_start_worker, os.getpid()),
         generator=torch.Generator(),
     )
+    if os.name == "posix" and _start_method() != "fork":
+        resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
     # Workers inherit the block, so they outlive a signal to the group and feed the last step.
     with stop_signals_blocked():
         iterator: Any = iter(loader)
@@ -89,5 +93,13 @@ def _unchanged(loaded: Any) -> Any:
 
 def _start_worker(parent: int, _worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # For Windows, which cannot block signals.
-    if _start_method() != "forkserver":  # There the parent is the server, which ends with us.
+    if _start_method() == "forkserver":  # Its parent is the server, which waits for its workers.
+        threading.Thread(target=_die_with_trainer, name="trainer watch", daemon=True).start()
+    else:
         die_with_parent(parent)
+
+
+def _die_with_trainer() -> None:
+    if trainer := multiprocessing.parent_process():
+        trainer.join()
+        os._exit(1)
