@@ -141,10 +141,8 @@ def test_one_process_s_nan_makes_all_skip_the_step(trained):
 
 
 def test_a_signal_to_one_process_stops_all_at_the_same_step(trained):
-    assert (summary(trained / "signal")["status"], summary(trained / "signal")["step"]) == (
-        "stopped",
-        5,
-    )
+    ended = summary(trained / "signal")
+    assert (ended["status"], ended["step"]) == ("stopped", 5)
 
 
 def test_processes_agree_on_a_smaller_microbatch(trained):
@@ -166,7 +164,7 @@ def test_all_fall_back_from_a_damaged_checkpoint_together(trained):
 
 def test_only_one_process_prints(trained):
     output = (trained / "output").read_text()
-    assert output.count("/2/plain\n") == 1 and "find_unused_parameters" not in output
+    assert output.count(" 2/plain\n") == 1 and "find_unused_parameters" not in output
 
 
 def test_gradients_are_exchanged_once_for_each_pass_over_the_batch(trained):

@@ -12,7 +12,7 @@ from samestep.engine import choices as choosing
 from samestep.engine.diagnosis import Diagnosis, diagnose
 from samestep.engine.stepper import dataset_of, identity_of, order_of
 from samestep.engine.weights import build, give_first_weights
-from samestep.engine.workbench import Workbench, choices_alone
+from samestep.engine.workbench import Workbench, choices_to_replay
 from samestep.errors import InputError
 from samestep.optim.schedules import total_steps
 from samestep.reporting.terminal import messages
@@ -64,7 +64,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         skipped = any(r["step"] == step and r.get("skipped") for r in read_metrics(folder.metrics))
         needs_state = skipped or overrides(task, "augment")
         start = _nearest_checkpoint(folder, step) if needs_state else None
-        choices = choices_alone(task, record.choices)
+        choices = choices_to_replay(task, record.choices)
         with choosing.applied(choices):
             if needs_state and start is None:
                 give_first_weights(task)

@@ -18,12 +18,16 @@ from samestep.task import Task
 
 def choices_alone(task: Task, recorded: Mapping[str, Any]) -> Choices:
     """For one process, with a run's `recorded` choices if it trained on this kind of device."""
-    processes, _, name = recorded.get("hardware", "1 × ").partition(" × ")
-    alone = {**recorded, "hardware": f"1 × {name}"}
-    choices = choose(task, pick_device(task.config), Group(), alone)
-    if choices.microbatch is None and int(processes) > 1 and not task.sync_batch_norm:
-        # A pass for each process: it fits in memory, and BatchNorm sees what it saw.
-        shares = Shares(task.config.batch_size, task.group_size, int(processes))
+    name = recorded.get("hardware", "").partition(" × ")[2]
+    return choose(task, pick_device(task.config), Group(), {**recorded, "hardware": f"1 × {name}"})
+
+
+def choices_to_replay(task: Task, recorded: Mapping[str, Any]) -> Choices:
+    """With a pass for each of the run's processes: it fits, and BatchNorm sees what it saw."""
+    choices = choices_alone(task, recorded)
+    processes = int(recorded.get("hardware", "1").partition(" × ")[0])
+    if choices.microbatch is None and processes > 1 and not task.sync_batch_norm:
+        shares = Shares(task.config.batch_size, task.group_size, processes)
         choices.microbatch = shares.of_processes()[0][1]
     return choices
 
