@@ -88,3 +88,17 @@ def test_the_barlow_twins_schedule():
 def test_each_schedule(schedule, expected):
     run = samestep.train(Plain, "optimizer.lr=1", steps=4, schedule=schedule).run
     assert [record["lr"] for record in records(run)] == pytest.approx(expected)
+
+
+def test_lars_without_momentum_moves_a_matrix_by_its_trusted_share():
+    class Linear(Bare):
+        def __init__(self, config):
+            super().__init__(config)
+            self.weight = nn.Parameter(torch.tensor([[3.0, 4]]))
+
+        def loss(self, output, batch):
+            return 7 * self.weight[0, 0]
+
+    settings = {"name": "lars", "lr": 1, "momentum": 0, "trust": 0.1}
+    result = samestep.train(Linear, steps=1, optimizer=settings)
+    assert result.task.weight.flatten().tolist() == pytest.approx([3 - 0.1 * 5, 4])

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -55,25 +56,29 @@ def _signature(batches: list[Any]) -> list[Any]:
     return [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in tree_leaves(batches)]
 
 
-def disagreement(
-    graph: Graph, step: Step, state: State, number: int, batches: list[Any], exact: bool
-) -> str | None:
-    """Take one step both ways from the same state, and say where the results part."""
-    start, results = state.copy(), []
-    for run in (step.run, graph.run):
-        state.load_state_dict(start)
-        step.prepare(number)
-        outcome = run(copy.deepcopy(batches))
-        moves = [
-            (tensor.cpu().double() - start["model"][name].double()).nan_to_num(0, 0, 0).norm()
-            for name, tensor in state.task.state_dict().items()
-            if isinstance(tensor, Tensor)
-        ]
-        figures = outcome.loss, outcome.grad_norm, torch.stack(moves).norm()
-        results.append(torch.tensor([float(figure) for figure in figures], dtype=torch.float64))
-    eager, replayed = results
-    close = torch.isclose(eager, replayed, rtol=0 if exact else _TOLERANCE, atol=0, equal_nan=True)
-    for place, name in enumerate(("loss", "gradient norm", "size of the update")):
-        if not close[place]:
-            return f"its {name} is {replayed[place]:.6g}, the eager step's {eager[place]:.6g}"
+def effect(
+    runner: Step | Graph, step: Step, state: State, start: Any, number: int, batches: list[Any]
+) -> dict[str, float]:
+    """Take one step from the state `start`, and sum up what it did."""
+    state.load_state_dict(start)
+    step.prepare(number)
+    outcome = runner.run(batches)
+    moves = [
+        (tensor.cpu().double() - start["model"][name].double()).nan_to_num(0, 0, 0).norm()
+        for name, tensor in state.task.state_dict().items()
+        if isinstance(tensor, Tensor)
+    ]
+    return {
+        "loss": float(outcome.loss),
+        "gradient norm": float(outcome.grad_norm),
+        "size of the update": float(torch.stack(moves).norm()),
+    }
+
+
+def disagreement(eager: dict[str, float], replayed: dict[str, float], exact: bool) -> str | None:
+    """Where the effects of the same step, taken both ways, part."""
+    for name, wanted in eager.items():
+        tolerance = 0 if exact else _TOLERANCE
+        if not np.isclose(replayed[name], wanted, rtol=tolerance, atol=0, equal_nan=True):
+            return f"its {name} is {replayed[name]:.6g}, the eager step's {wanted:.6g}"
     return None

@@ -16,7 +16,7 @@ from torch import nn
 
 from samestep.cluster.group import Group
 from samestep.engine.capture import obstacle
-from samestep.engine.graph import Graph, disagreement
+from samestep.engine.graph import Graph, disagreement, effect
 from samestep.engine.memory import host_budget, is_out_of_memory
 from samestep.engine.step import Step
 from samestep.engine.stepper import Stepper
@@ -144,12 +144,13 @@ def _can_capture(stepper: Stepper) -> bool:
 
 def _capture(stepper: Stepper) -> float | None:
     """Returns the seconds of a replay, or None after falling back."""
+    step, state, start = stepper.step, stepper.state, stepper.state.copy()
+    # The eager step goes first, since a graph keeps its memory and both might not fit.
+    eager = effect(step, step, state, start, stepper.next + 1, stepper.borrow(1))
     try:
-        graph = Graph(stepper.step, stepper.next, stepper.borrow())
-        exact = stepper.choices.deterministic
-        reason = disagreement(
-            graph, stepper.step, stepper.state, stepper.next + 1, stepper.borrow(1), exact
-        )
+        graph = Graph(step, stepper.next, stepper.borrow())
+        replayed = effect(graph, step, state, start, stepper.next + 1, stepper.borrow(1))
+        reason = disagreement(eager, replayed, exact=stepper.choices.deterministic)
     except RuntimeError as error:
         reason = f"capturing failed: {str(error).splitlines()[0]}"
     if reason is not None:

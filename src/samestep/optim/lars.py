@@ -36,7 +36,7 @@ class Lars(torch.optim.Optimizer):
             torch._fused_sgd_(
                 parameters,
                 [p.grad for p in parameters],
-                [self.state[p]["momentum_buffer"] for p in parameters],
+                [self.state[p]["momentum_buffer"] for p in parameters if group["momentum"]],
                 weight_decay=0.0,
                 momentum=group["momentum"],
                 lr=group["lr"],

@@ -39,6 +39,8 @@ class Updater:
                 group["lr"] = torch.zeros((), device=self.parameters[0].device)
                 if "capturable" in group:
                     group["capturable"] = self.parameters[0].is_cuda
+            # That warning is wrong for fused optimisers, which lose nothing outside a graph.
+            self.optimizer._warned_capturable_if_run_uncaptured = True
 
     def rates(self, rate: float) -> list[float]:
         return [rate * scale for scale in self._scales]
