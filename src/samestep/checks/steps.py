@@ -238,8 +238,8 @@ def _unregistered(task: Task) -> list[str]:
     known, found = set(task.parameters()), []
     for name, value in attributes(task):
         leaves = tree_leaves(value)
-        weights = [p for x in leaves if isinstance(x, nn.Module) for p in x.parameters()]
-        weights += [x for x in leaves if isinstance(x, Tensor) and x.is_leaf]
+        weights = [x for x in leaves if isinstance(x, Tensor) and x.is_leaf]
+        weights += [p for x in leaves if isinstance(x, nn.Module) for p in x.parameters()]
         if any(weight.grad is not None and weight not in known for weight in weights):
             found.append(name)
     return found

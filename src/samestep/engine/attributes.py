@@ -36,7 +36,7 @@ def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 def digest(tensor: Tensor) -> int:
     flat = tensor.detach().to_dense().flatten().cpu().clone(memory_format=torch.contiguous_format)
-    return xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy())
+    return xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy().data)
 
 
 def _summary(value: Any, tensors: bool, depth: int = 2) -> Any:
