@@ -233,3 +233,16 @@ def test_the_first_batch_reaches_the_first_step_unspoilt_by_the_rehearsal():
     batch = next(batches(task))
     expected = task.loss(task({"x": batch["x"] * 2}), batch)["loss"].item()
     assert losses(samestep.train(InPlace, steps=1).run) == [(1, expected)]
+
+
+def test_adam_on_channels_last_weights_is_pytorchs_on_plain_ones():
+    class Image(Plain):
+        def layers(self, width):
+            convolutions = nn.Conv2d(3, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 5, (1, 2))
+            return nn.Sequential(nn.Unflatten(1, (3, 1, 2)), *convolutions, nn.Flatten())
+
+    task = fresh(Image)
+    expected = train_by_hand(task, torch.optim.Adam(task.parameters(), lr=0.02))
+    result = samestep.train(Image, schedule={"name": "constant"})
+    assert not result.task.net[1].weight.is_contiguous()
+    assert_matches(result.run, task, expected)

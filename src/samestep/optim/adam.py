@@ -1,6 +1,7 @@
 """Adam and AdamW for the CPU: PyTorch's fused kernel, without the checks before each call."""
 
 import torch
+from torch import Tensor
 
 _ONE = torch.ones(())
 
@@ -14,15 +15,14 @@ class HostAdam(torch.optim.Adam):
             parameters = [p for p in group["params"] if p.grad is not None]
             if not parameters:
                 continue
-            states = [self.state[p] for p in parameters]
-            counts = [state["step"] for state in states]
+            counts = [self.state[p]["step"] for p in parameters]
             torch._foreach_add_(counts, [_ONE] * len(counts))
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             kernel(
-                parameters,
-                [p.grad for p in parameters],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
+                [_as_stored(p, p) for p in parameters],
+                [_as_stored(p.grad, p) for p in parameters],
+                [_as_stored(self.state[p]["exp_avg"], p) for p in parameters],
+                [_as_stored(self.state[p]["exp_avg_sq"], p) for p in parameters],
                 [],
                 counts,
                 lr=group["lr"],
@@ -33,3 +33,8 @@ class HostAdam(torch.optim.Adam):
                 amsgrad=False,
                 maximize=False,
             )
+
+
+def _as_stored(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """A channels-last tensor with its axes in memory's order, or the kernel would copy it."""
+    return tensor if parameter.is_contiguous() else tensor.movedim(1, -1)

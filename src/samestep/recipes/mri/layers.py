@@ -10,6 +10,9 @@ from torch.nn import functional as F
 ALIGNMENT = 32
 """A GPU's fast matrix kernels need aligned widths; the published 309 and 234 are not."""
 
+_FEW_TOKENS = 128
+"""Up to so many, a CPU is quicker at two plain products than at the fused attention kernel."""
+
 
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
@@ -25,8 +28,12 @@ class Attention(nn.Module):
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
-    def forward(self, x: Tensor) -> Tensor:
-        mixed = F.scaled_dot_product_attention(*self._project(x))
+    def forward(self, x: Tensor, rewritten: bool = False) -> Tensor:
+        query, key, value = self._project(x)
+        if rewritten and x.is_cpu and x.shape[1] <= _FEW_TOKENS:
+            mixed = (query * self.scale @ key.mT).softmax(-1) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value)
         return self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
 
     def class_token(self, x: Tensor) -> Tensor:
@@ -79,9 +86,9 @@ class Layer(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp = Mlp(width, hidden, dropout)
 
-    def forward(self, x: Tensor, kept: Tensor | None = None, aligned: bool = False) -> Tensor:
-        x = _add(x, self.attention(self.attention_norm(x)), kept)
-        return _add(x, self.mlp(self.mlp_norm(x), aligned), kept)
+    def forward(self, x: Tensor, kept: Tensor | None = None, rewritten: bool = False) -> Tensor:
+        x = _add(x, self.attention(self.attention_norm(x), rewritten), kept)
+        return _add(x, self.mlp(self.mlp_norm(x), aligned=rewritten), kept)
 
     def class_token(self, x: Tensor, kept: Tensor | None) -> Tensor:
         """`self(x, kept)[:, 0]`."""
@@ -91,8 +98,8 @@ class Layer(nn.Module):
     def mean_token(self, x: Tensor, kept: Tensor | None) -> Tensor:
         """`self(x, kept).mean(1)`."""
         if self.training and self.mlp.dropout.p > 0:
-            return self(x, kept, aligned=True).mean(1)
-        x = _add(x, self.attention(self.attention_norm(x)), kept)
+            return self(x, kept, rewritten=True).mean(1)
+        x = _add(x, self.attention(self.attention_norm(x), rewritten=True), kept)
         return _add(x.mean(1, keepdim=True), self.mlp.mean_token(self.mlp_norm(x)), kept)[:, 0]
 
 

@@ -34,8 +34,8 @@ class NiT(nn.Module):
     """A vision transformer over the cubic patches of a volume."""
 
     rewritten: bool = True
-    """Align the MLP's width, and let the last layer compute only what the pooling reads.
-    False runs the plain layers on the same parameters."""
+    """Align the MLP's width, spell attention out on a CPU, and let the last layer compute only
+    what the pooling reads. False runs the plain layers on the same parameters."""
 
     layers: Any
 
@@ -59,7 +59,7 @@ class NiT(nn.Module):
         *layers, last = self.layers
         x = self.dropout(self.tokens(volumes))
         for layer, mask in zip(layers, masks, strict=False):
-            x = layer(x, mask, aligned=self.rewritten)
+            x = layer(x, mask, self.rewritten)
         if not self.rewritten:
             x = self.pooled_tokens(last(x, masks[-1])).mean(1)
         elif self.pooling == "class":
