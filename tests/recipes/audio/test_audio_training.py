@@ -194,7 +194,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_check_finds_no_fault_and_the_step_can_be_captured(tiny, case):
     findings = assert_passes_check(CASES[case][0], **tiny, **CASES[case][1])
-    assert findings["gradients"].level == "ok", findings["gradients"].message
+    assert [findings[name].level for name in ("gradients", "resume")] == ["ok", "ok"], findings
 
 
 @pytest.mark.parametrize("case", ["mixup", "classify"])

@@ -1,6 +1,7 @@
 """What pre-training and classification share: the data, the spectrograms and the encoder."""
 
 import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -58,17 +59,18 @@ class AudioTask(samestep.Task):
         super().__init__(config)
         self.features = LogMel()
         self.encoder = make_encoder(config)
-        self._splits: dict[str, data.Recordings | None] = {}
 
     @classmethod
     def read_split(cls, config: Any, split: str) -> data.Recordings | None:
         raise NotImplementedError
 
     def recordings(self, split: str) -> data.Recordings | None:
-        """`read_split`, once for each split."""
-        if split not in self._splits:
-            self._splits[split] = self.read_split(self.config, split)
-        return self._splits[split]
+        return self._training_split if split == "train" else self.read_split(self.config, split)
+
+    @cached_property
+    def _training_split(self) -> data.Recordings | None:
+        """Read once, since the statistics and each evaluation's gallery need it too."""
+        return self.read_split(self.config, "train")
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
