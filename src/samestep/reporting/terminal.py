@@ -1,6 +1,8 @@
 """Messages and progress, on standard error and in the run's log.txt."""
 
 import logging
+import math
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -110,6 +112,12 @@ def describe_scores(scores: Mapping[str, float], details: bool = False) -> list[
     ]
 
 
+def describe_validation(scores: Mapping[str, float]) -> str:
+    """One short line: the intervals and baselines wait for the end of the run."""
+    defined = {name: value for name, value in scores.items() if math.isfinite(value)}
+    return ", ".join(re.sub(r" [\[(].*[\])]$", "", text) for text in describe_scores(defined))
+
+
 class ProgressDisplay:
     """A live bar on a terminal, and elsewhere a plain line now and then."""
 
@@ -119,9 +127,13 @@ class ProgressDisplay:
         self._bar = None
         if sys.stderr.isatty():
             columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+            # Drawn only between steps, and with the cursor left on, for the sake of breakpoint().
+            self._bar = Progress(
+                *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
+            )
             self._line = self._bar.add_task("", total=total, completed=first)
             self._bar.start()
+            self._bar.console.show_cursor()
 
     def update(self, step: int, loss: float, rate: float) -> None:
         now, (then, since) = time.monotonic(), self._shown
@@ -137,7 +149,7 @@ class ProgressDisplay:
             f"{describe_seconds(left)} left"
         )
         if self._bar:
-            self._bar.update(self._line, completed=step, description=text)
+            self._bar.update(self._line, completed=step, description=text, refresh=True)
         else:
             log.info(text)
 
