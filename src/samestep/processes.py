@@ -56,7 +56,8 @@ class StopSignals:
             if name in self.received or not self.training:
                 self.received.add(name)
                 raise KeyboardInterrupt
-            os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave at once.\n")
+            os.write(2, b"\r\x1b[K" if os.isatty(2) else b"\n")  # Over the progress bar.
+            os.write(2, b"Stopping after this step. Press Ctrl-C again to leave at once.\n")
         self.received.add(name)
 
 

@@ -1,7 +1,6 @@
 """Reads each step's outcome, counts its faults, and writes it down."""
 
 import logging
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,12 @@ from samestep.engine.progress import Progress
 from samestep.engine.step import Outcome
 from samestep.engine.stepper import Stepper, too_many_unreadable
 from samestep.errors import RunError
-from samestep.reporting.terminal import FILE_ONLY, ProgressDisplay, describe_scores
+from samestep.reporting.terminal import (
+    FILE_ONLY,
+    ProgressDisplay,
+    describe_scores,
+    describe_validation,
+)
 from samestep.run.folder import BadSample, RunFolder, Summary
 from samestep.run.metrics import MetricsLog
 from samestep.run.trackers import Trackers
@@ -161,8 +165,8 @@ class Journal:
 
     def note_validation(self, scores: Mapping[str, float], best: bool) -> None:
         self._write(self.progress.step, "val", scores, {})
-        shown = describe_scores({k: v for k, v in scores.items() if math.isfinite(v)})
-        log.info(f"step {self.progress.step} val: {', '.join(shown)}{' (best)' if best else ''}")
+        shown = describe_validation(scores)
+        log.info(f"step {self.progress.step} val: {shown}{' (best)' if best else ''}")
 
     def _write(
         self, step: int, split: str, figures: Mapping[str, Any], own: dict[str, Any]
