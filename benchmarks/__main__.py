@@ -74,7 +74,7 @@ def _parse() -> tuple[list[str], Plan, Path | None]:
     add("measures", nargs="*", metavar="MEASURE", help="default: all, or all of a --recipe")
     add("--recipe", action="append", choices=WORKLOADS, help="only this one; may be repeated")
     add("--data", type=Path, help="that recipe's data, in place of generated files")
-    add("--rounds", type=int, help="how often each job is timed (5)")
+    add("--rounds", type=int, help="how often each job is timed (9)")
     add("--json", type=Path, metavar="FILE", help="also write each round's figures")
     add("--quick", action="store_true", help="toy sizes, only to see that everything runs")
     given = parser.parse_args()
@@ -89,7 +89,7 @@ def _parse() -> tuple[list[str], Plan, Path | None]:
             parser.error(f"{path} does not exist")
     plan = Plan(
         recipes=tuple(dict.fromkeys(given.recipe or WORKLOADS)),
-        rounds=given.rounds or (1 if given.quick else 5),
+        rounds=given.rounds or (1 if given.quick else 9),
         gpu=torch.cuda.device_count() > 0,
         data=given.data and given.data.absolute(),
         quick=given.quick,

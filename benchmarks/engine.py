@@ -23,7 +23,7 @@ _SAME = 1.1
 def tiny(folder: Path, plan: Plan) -> Section:
     """The step of a tiny model at batch 32, loading included."""
     jobs = {name: Job(Tiny, trainer=trainer, warm_up=200) for trainer, name in TRAINERS.items()}
-    result = race(jobs, folder, plan.rounds, lap_seconds=plan.sized(1, 0.05))
+    result = race(jobs, folder, plan.rounds, lap_seconds=plan.sized(0.5, 0.05))
     times, rows = result.per_step, []
     for name, measure, target, most in (
         ("plain loop", "CPU step of a tiny model, against a plain loop's time", "≤ 2×", 2),
@@ -43,16 +43,18 @@ def checkpoint(folder: Path, plan: Plan) -> Section:
 
     Nothing pauses between saves, so a write that holds up a later step is counted too.
     """
-    every, stalls, absent = plan.sized(500, 20), {}, {}
+    every, early, stalls, absent = plan.sized(400, 20), 10, {}, {}
     settings = {"megabytes": plan.sized(200, 20), "pause": 0.004, "checkpoint": {"every": every}}
     for trainer, name in TRAINERS.items():
         if (job := Job(Bulky, settings, trainer)).missing:
             absent[name] = MISSING
             continue
-        with Trial(job, folder / name, first=every - 10) as trial:
+        with Trial(job, folder / name, first=every - early) as trial:
             trial.wait()
             steps = trial.lap(plan.rounds * every).seconds
         stalls[name] = [stall(steps[i : i + every]) for i in range(0, len(steps), every)]
+        if trainer == "samestep":
+            stalls["samestep, the saving step alone"] = steps[early::every]
     row = Row("Training stalled by a 200 MB checkpoint, against `torch.save`", "≤ 0.33×")
     row = row.judge(ratio(stalls["samestep"], stalls["plain loop"]), at_most=1 / 3)
     return _section([row], "Stall for a checkpoint, ms", 1e3, stalls, absent)
@@ -107,7 +109,7 @@ def scaling(folder: Path, plan: Plan) -> Section:
         for count, first in sizes
     }
     # Short laps, so that each job stays near its step.
-    result = race(jobs, folder, 2 * plan.rounds, lap_seconds=0.1)
+    result = race(jobs, folder, plan.rounds, lap_seconds=0.2)
     if result.absent:
         raise Failed(*result.absent.values())
     memory = {name: max(lap.megabytes for lap in laps) for name, laps in result.laps.items()}

@@ -10,7 +10,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Plan:
     recipes: tuple[str, ...]
-    rounds: int = 5
+    rounds: int = 9
     gpu: bool = False
     data: Path | None = None
     """The data of the one recipe, in place of generated files."""

@@ -1,5 +1,6 @@
 """Each recipe's step, under samestep and under its peers."""
 
+import re
 import statistics
 from collections.abc import Mapping
 from dataclasses import replace
@@ -28,8 +29,11 @@ def gpu(folder: Path, plan: Plan) -> Section:
     if plan.gpu or plan.quick:
         for name in plan.recipes:
             jobs = _gpu_jobs(folder / name, name, plan)
-            races[name] = race(jobs, folder / name, plan.rounds, plan.sized(1, 0.05), plan.gpu)
-    return _section(gpu_rows(races), "GPU step, ms", races)
+            races[name] = race(jobs, folder / name, plan.rounds, plan.sized(0.5, 0.05), plan.gpu)
+    section = _section(gpu_rows(races), "GPU step, ms", races)
+    if races:
+        section.details.append(["samestep chose", *(_chosen(folder / n / _OURS) for n in races)])
+    return section
 
 
 def gpu_rows(races: Mapping[str, Race]) -> list[Row]:
@@ -50,7 +54,7 @@ def small(folder: Path, plan: Plan) -> Section:
         settings = {"preset": plan.sized("small", "demo"), "device": "cpu"}
         ours, has_rewrites = _prepared(folder / name, name, settings, plan)
         jobs = {_OURS: ours} | _peers(ours, dict.fromkeys(PEERS, Habits()), has_rewrites)
-        races[name] = race(jobs, folder / name, plan.rounds, plan.sized(1, 0.05))
+        races[name] = race(jobs, folder / name, plan.rounds, plan.sized(0.5, 0.05))
         row = Row(f"CPU, {name} `small`, against the fastest peer with plain layers", "≥ 1.2×")
         times = races[name].per_step
         if (peer := _fastest(times, list(PEERS.values()))) and _OURS in times:
@@ -99,6 +103,12 @@ def _fill_the_cache(_folder: Path, kind: Any, settings: dict[str, Any]) -> tuple
     task = kind(kind.resolve(samestep.config(kind, **settings), None))
     task.dataset("train")
     return choices_alone(task, {}).workers, bool(rewritten_layers(task))
+
+
+def _chosen(folder: Path) -> str:
+    """What the run said of its precision, compiling and graph."""
+    said = re.search(r"thread\(s\): (.*)\.", (folder / "output.txt").read_text())
+    return said[1] if said else ""
 
 
 def _fastest(times: Mapping[str, list[float]], names: list[str]) -> str | None:

@@ -1,6 +1,7 @@
 """The benchmark compares like with like, and its command runs. No time is asserted."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -79,6 +80,7 @@ def test_the_command_reports_what_it_measured_and_what_it_could_not(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "toy sizes" in done.stdout
+    assert re.search(r"samestep chose \| \w+, 0 data workers", done.stdout)
     assert "| met |" not in done.stdout and "missed" not in done.stdout
     measures = json.loads((tmp_path / "out.json").read_text())["measures"]
     for trainer, name in TRAINERS.items():
