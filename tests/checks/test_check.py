@@ -429,8 +429,14 @@ def test_a_step_that_cannot_be_captured_warns():
     assert_only("capture", "warning", r"CUDA graph: test_check.py:\d+ reads a tensor", Reading)
 
 
-def test_a_batch_that_cannot_be_overfitted_warns():
+def test_a_batch_that_cannot_be_overfitted_warns(monkeypatch):
+    monkeypatch.setattr("samestep.checks.steps._OVERFIT_SECONDS", 600)
     assert_only("overfitting", "warning", "in 200 steps.*optimizer.lr", Squashed)
+
+
+def test_a_slow_step_leaves_overfitting_undecided(monkeypatch):
+    monkeypatch.setattr("samestep.checks.steps._OVERFIT_SECONDS", 0)
+    assert_only("overfitting", "warning", "too few steps to tell. --overfit 200", Plain)
 
 
 def test_overfit_does_only_that_for_as_long_as_asked():

@@ -9,3 +9,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def example():
     """`example("digits.py:Digits")` is that task, named as on the command line."""
     return lambda name: f"{EXAMPLES / name}"
+
+
+@pytest.fixture(autouse=True)
+def unhurried_check(monkeypatch):
+    """Whether a batch is overfitted must not depend on how busy the machine is."""
+    monkeypatch.setattr("samestep.checks.steps._OVERFIT_SECONDS", 600)

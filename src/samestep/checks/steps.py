@@ -207,6 +207,11 @@ class Trials:
         text = f"On one batch the loss went {change} in {len(losses)} steps."
         if halved:
             return "ok", text
+        if not steps and len(losses) < _OVERFIT_STEPS:
+            return "warning", (
+                f"{text} That was all the time that a quick check has, and too few steps to tell. "
+                f"--overfit {_OVERFIT_STEPS} goes on."
+            )
         return "warning", (
             f"{text} If --overfit with more steps does not halve it either, look at optimizer.lr, "
             "the labels and the loss."
