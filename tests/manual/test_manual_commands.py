@@ -98,16 +98,23 @@ def test_what_cannot_run_here_has_real_commands_options_and_settings(page):
             ast.parse(block.text, block.place)
         for line in lines(block) if block.language == "sh" else []:
             if found := re.search(r"(?:^|\s)samestep ([^|&>;]*)", line):
-                given = parsed(shlex.split(found[1], comments=True))
-                if given.get("target") in recipes():
-                    samestep.config(given["target"], *given.get("settings") or [])
+                parse(found[1])
 
 
-def parsed(words):
+@pytest.mark.parametrize("line", ["trian audio", "train audio --frseh", "submit audio slurm.gpu=4"])
+def test_a_wrong_command_option_or_setting_would_be_noticed(line):
+    with pytest.raises(Exception, match=r"trian|--frseh|slurm\.gpu\b"):
+        parse(line)
+
+
+def parse(line):
+    words = shlex.split(line, comments=True)
     action = typer.main.get_command(application(words))
     while hasattr(action, "commands"):
         action, words = action.commands[words[0]], words[1:]
-    return action.make_context("samestep", words).params
+    given = action.make_context("samestep", words).params
+    if given.get("target") in recipes():
+        samestep.config(given["target"], *given.get("settings") or [])
 
 
 @each_page
