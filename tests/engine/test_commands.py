@@ -247,3 +247,9 @@ def test_without_a_gpu_a_large_preset_says_how_long_it_takes(capsys):
     assert re.search(r"will take about \d+ (days|h). Try preset=small", capsys.readouterr().err)
     samestep.train(Large, device="cpu", preset="small")
     assert "preset=small" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["--lr", "3"], ["--steps=5"]])
+def test_a_setting_typed_as_an_option_is_shown_how_to_write_one(command, words):
+    status, _, errors = command("train", PLAIN, *words)
+    assert status == 2 and "key=value" in errors

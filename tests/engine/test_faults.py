@@ -204,11 +204,22 @@ def test_what_cannot_work_is_refused_before_the_first_step(members, settings, me
     assert samestep.train(Plain, run="a").status == "finished"
 
 
-def test_a_folder_with_other_peoples_files_is_not_overwritten():
-    Path("config.yaml").write_text("mine")
-    with pytest.raises(samestep.InputError, match="would overwrite"):
+@pytest.mark.parametrize("name", ["config.yaml", "report.html", "code/a.py", "predictions/val.npz"])
+def test_a_folder_with_other_peoples_files_is_not_overwritten(name):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("mine")
+    with pytest.raises(samestep.InputError, match=f"would overwrite: {Path(name).parts[0]}"):
         samestep.train(Plain, run=".")
-    assert Path("config.yaml").read_text() == "mine"
+    assert Path(name).read_text() == "mine"
+
+
+def test_a_run_is_neither_put_in_a_files_place_nor_moved_from_under_the_user():
+    Path("notes").write_text("mine")
+    with pytest.raises(samestep.InputError, match="a file stands where a folder is needed"):
+        samestep.train(Plain, run="notes")
+    samestep.train(Plain, run=".")
+    with pytest.raises(samestep.InputError, match="working folder"):
+        samestep.train(Plain, run=".", fresh=True)
 
 
 def owned_by(host, age):

@@ -18,6 +18,7 @@ from samestep.api import targets
 from samestep.api.config_file import absolute, map_paths, plain, read_saved, to_yaml
 from samestep.api.parsing import explained, typed, validated
 from samestep.api.resolution import Request, computed, saved_request
+from samestep.cluster.sbatch import SETTINGS_FILE
 from samestep.data.order import steps_per_epoch
 from samestep.errors import InputError
 from samestep.optim.schedules import total_steps
@@ -44,6 +45,10 @@ def make_room(request: Request) -> None:
     if (source := request.config.init_from) and source.is_relative_to(folder.path):
         raise InputError(
             "--fresh would move init_from away. Name another folder with run= instead."
+        )
+    if Path.cwd().is_relative_to(folder.path):
+        raise InputError(
+            "--fresh would move the working folder away. Give it from outside the run."
         )
     needed = [path for path in flatten(request.config).values() if isinstance(path, Path)]
     with Lock(folder.path):
@@ -74,26 +79,36 @@ def save_settings(request: Request, config: Config) -> None:
     write_text(folder.config, to_yaml(remembered, request.target.reference, inside=folder.path))
 
 
+def refuse_other_peoples_files(folder: RunFolder) -> None:
+    if (folder.path / "run.json").exists():
+        return
+    ours = [folder.config, folder.metrics, folder.checkpoints, folder.summary, folder.report]
+    ours += [folder.predictions, folder.pictures]
+    if not (folder.path / SETTINGS_FILE).exists():  # `submit` takes the snapshot ahead of the job.
+        ours.append(folder.code)
+    if taken := [path.name for path in ours if path.exists()]:
+        raise InputError(
+            f"{folder.path} holds files that a run would overwrite: {', '.join(taken)}. Name "
+            "another folder with run=."
+        )
+
+
 def _create(request: Request) -> Config:
     folder, target = request.folder, request.target
-    taken = (folder.config, folder.metrics, folder.checkpoints, folder.summary)
-    if not (folder.path / "run.json").exists() and any(path.exists() for path in taken):
-        raise InputError(
-            f"{folder.path} holds files that a run would overwrite. Name another folder with run=."
-        )
+    refuse_other_peoples_files(folder)
     if folder.has_trained():
         raise InputError(
             f"{folder.config} is missing. Put it back, or name another folder with run=."
         )
     _write_demo_data(request)
     config = resolved(request)
-    if target.file is not None and not target.file.is_relative_to(folder.code):
-        snapshot.take(target.file, target.root, folder.code)
     asked, got = flatten(request.config), flatten(config)
     replaced = {key: plain(value) for key, value in asked.items() if got.get(key) != value}
     folder.write_record(
         Record(task=target.reference, requested=computed(request.config) | replaced)
     )
+    if target.file is not None and not target.file.is_relative_to(folder.code):
+        snapshot.take(target.file, target.root, folder.code)
     folder.write_summary(Summary())
     folder.config.unlink(missing_ok=True)
     save_settings(request, config)

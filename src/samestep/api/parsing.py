@@ -37,11 +37,12 @@ def from_words(words: Iterable[str]) -> list[dict[str, Any]]:
     layers = []
     for word in words:
         key, equals, value = str(word).partition("=")
-        if not equals or not key:
+        if not equals or not key or key.startswith("-"):
             raise InputError(
-                f"{word!r} is not a setting. Write key=value, as in optimizer.lr=1e-3."
+                f"{word!r} is neither an option nor a setting. Write a setting as key=value, "
+                "as in optimizer.lr=1e-3."
             )
-        layers.append({key.lstrip("-"): Text(value)})
+        layers.append({key: Text(value)})
     return layers
 
 

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from samestep.api.config_file import to_yaml
-from samestep.api.opening import open_run
+from samestep.api.opening import open_run, refuse_other_peoples_files
 from samestep.api.resolution import Request, TargetLike, layers_of, request
 from samestep.api.sweeps import Grid, expand
 from samestep.cluster import sbatch
@@ -60,10 +60,11 @@ def submit(
 def _prepare(asked: Request) -> None:
     """Freeze the code and the settings. The data is first looked at by the job."""
     folder, target = asked.folder, asked.target
+    refuse_other_peoples_files(folder)
     with Lock(folder.path):
         if folder.exists() and folder.has_trained():
             open_run(asked)  # Refuses other settings now, not after hours in the queue.
+        write_text(folder.path / sbatch.SETTINGS_FILE, to_yaml(asked.config, target.reference))
         assert target.file is not None
         if not target.file.is_relative_to(folder.code):
             snapshot.take(target.file, target.root, folder.code)
-        write_text(folder.path / sbatch.SETTINGS_FILE, to_yaml(asked.config, target.reference))

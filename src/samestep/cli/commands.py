@@ -51,6 +51,9 @@ app = _new_application(
     "`samestep RECIPE --help` lists a recipe's own commands."
 )
 
+# `--lr 0.1` reaches the reader of settings, which says how to write one.
+_command_with_settings = app.command(context_settings={"ignore_unknown_options": True})
+
 
 def application(arguments: list[str]) -> typer.Typer:
     """The engine's commands, or for `samestep TARGET NAME` those of that task."""
@@ -89,7 +92,7 @@ def _options(
     pass
 
 
-@app.command()
+@_command_with_settings
 def demo(
     recipe: Annotated[str, typer.Argument(help="A recipe.")] = "audio", settings: Settings = None
 ) -> None:
@@ -119,7 +122,7 @@ def _next_steps(recipe: str, result: Any) -> Iterator[str]:
     yield f"train {recipe} data=YOUR_DATA{' preset=small' if recipe in recipes() else ''}"
 
 
-@app.command()
+@_command_with_settings
 def train(
     target: Target,
     settings: Settings = None,
@@ -137,7 +140,7 @@ def train(
     _show(results)
 
 
-@app.command()
+@_command_with_settings
 def evaluate(
     run: Run,
     settings: Settings = None,
@@ -178,7 +181,7 @@ def export(
     print(samestep.export(run, out, weights=weights, module=module))
 
 
-@app.command()
+@_command_with_settings
 def check(
     target: Target,
     settings: Settings = None,
@@ -194,7 +197,7 @@ def check(
         raise InputError(f"The check found faults: {', '.join(faults)}.")
 
 
-@app.command()
+@_command_with_settings
 def replay(
     run: Run,
     step: Annotated[int, typer.Option(help="The step, from 1.")],
@@ -236,7 +239,7 @@ def runs(
         print_runs(rows)
 
 
-@app.command()
+@_command_with_settings
 def config(target: Target, settings: Settings = None) -> None:
     """Print the settings, as commented YAML that `train` takes."""
     from samestep.api.config_file import to_yaml
@@ -246,7 +249,7 @@ def config(target: Target, settings: Settings = None) -> None:
     print(to_yaml(asked.config, asked.target.reference), end="")
 
 
-@app.command()
+@_command_with_settings
 def submit(
     target: Target,
     settings: Settings = None,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from samestep.errors import RunError
+from samestep.errors import InputError, RunError
 
 
 @contextmanager
@@ -16,6 +16,11 @@ def writing(path: Path) -> Iterator[None]:
     """Report a failed write by its path and cause."""
     try:
         yield
+    except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        raise InputError(
+            f"Cannot write {path}: a file stands where a folder is needed, or the reverse. Name "
+            "another path."
+        ) from error
     except OSError as error:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. Make room or mend the permissions, "
