@@ -23,5 +23,6 @@ def require(module: str, extra: str) -> Any:
 def missing_extra(module: str, extra: str) -> InputError:
     return InputError(
         f"This needs the package '{module.partition('.')[0]}', which is not installed. "
-        f"Install samestep's '{extra}' extra: run pip install \".[{extra}]\" in its checkout."
+        f"Install samestep's '{extra}' extra: run pip install \".[{extra}]\" in its checkout, "
+        f"or add [{extra}] to the command that installed it."
     )

@@ -1,7 +1,7 @@
 """Run folders of every released format. Never edit one: a new format adds a folder of its own.
 
-`run` was stopped at step 6 of 12, and its source is gone but for its snapshot. `expected.json` holds
-what the release that wrote it computed, and `export.safetensors` is that release's export.
+`run` was stopped at step 6 of 12, and its source is gone but for its snapshot. `expected.json`
+holds what the release that wrote it computed, and `export.safetensors` is that release's export.
 """
 
 import json

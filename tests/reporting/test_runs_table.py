@@ -103,3 +103,9 @@ def test_looking_at_runs_does_not_import_torch(make_run):
     make_run("a")
     code = "import samestep, sys; samestep.runs(); samestep.report(); exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_table_is_in_the_order_of_the_settings_not_of_the_names(make_run, capsys):
+    for rate in ("1e-3", "3e-3", "3e-4"):
+        make_run(rate, settings={"optimizer.lr": float(rate)})
+    assert [line[0] for line in printed(capsys)[2:]] == ["3e-4", "1e-3", "3e-3"]

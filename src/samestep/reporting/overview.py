@@ -186,6 +186,7 @@ def compare(rows: Sequence[Row]) -> Iterator[Comparison]:
     for task in dict.fromkeys(row["task"] for row in rows):
         own = [row for row in rows if row["task"] == task]
         settings = sorted(differing([row["settings"] for row in own]), key=lambda k: k == "seed")
+        own.sort(key=lambda row: [_number_or_last(row["settings"].get(key)) for key in settings])
         table = Comparison(task or "Unreadable", settings, score_names(own), [])
         for group in dict.fromkeys(row["group"] for row in own):
             members = [row for row in own if row["group"] == group]
@@ -193,6 +194,11 @@ def compare(rows: Sequence[Row]) -> Iterator[Comparison]:
             if members[0]["over_seeds"]:
                 table.lines.append((None, _mean_cells(members[0], table)))
         yield table
+
+
+def _number_or_last(value: Any) -> float:
+    """By their folders' names, the rates 1e-3 and 3e-3 would come before 3e-4."""
+    return value if isinstance(value, int | float) else math.inf
 
 
 def _run_cells(row: Row, table: Comparison) -> list[str]:
