@@ -29,12 +29,19 @@ def starts(run):
     return summary(run)["starts"] if Path(run, "summary.json").exists() else []
 
 
+def lock_owners(run):
+    with suppress(FileNotFoundError):
+        return set(os.listdir(Path(run, ".lock")))
+    return set()
+
+
 def disturb(run, words, dice):
     before, earlier_starts = max(saved_steps(run), default=0), len(starts(run))
+    dead_owners = lock_owners(run)
     job = start("train", BUSY, f"run={run}", f"workers={dice.randrange(3)}", *words)
     moment = dice.choice(["starting", "training", "training", "saving", "saving"])
     if moment == "starting":
-        wait_until(Path(run, ".lock").exists, job)
+        wait_until(lambda: lock_owners(run) - dead_owners, job)
     else:
         wait_until(lambda: len(starts(run)) > earlier_starts, job)
         assert starts(run)[-1]["step"] == before
