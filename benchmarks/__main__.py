@@ -39,7 +39,8 @@ def main() -> int:
     names, plan, out = _parse()
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    trials.preload("benchmarks.workloads", "timm", *(f"benchmarks.peers.{p}" for p in PEERS))
+    slow = ["timm"] if "hand" in plan.recipes else []
+    trials.preload("benchmarks.workloads", *slow, *(f"benchmarks.peers.{p}" for p in PEERS))
     sections = {}
     for name in names:
         started = time.monotonic()

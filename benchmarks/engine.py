@@ -16,6 +16,7 @@ from benchmarks.trials import MISSING, Failed, Trial, apart, race
 from samestep.run.checkpoints import Saver, newest_sound
 from samestep.run.folder import RunFolder
 
+_ONE_THREAD = "samestep, on one thread"
 _SAME = 1.1
 """Two times count as the same up to this ratio."""
 
@@ -45,19 +46,27 @@ def checkpoint(folder: Path, plan: Plan) -> Section:
     """
     every, early, stalls, absent = plan.sized(400, 20), 10, {}, {}
     settings = {"megabytes": plan.sized(200, 20), "pause": 0.004, "checkpoint": {"every": every}}
-    for trainer, name in TRAINERS.items():
-        if (job := Job(Bulky, settings, trainer)).missing:
+    jobs = {name: Job(Bulky, settings, trainer) for trainer, name in TRAINERS.items()}
+    jobs[_ONE_THREAD] = replace(jobs["samestep"], threads=1)
+    for name, job in jobs.items():
+        if job.missing:
             absent[name] = MISSING
             continue
         with Trial(job, folder / name, first=every - early) as trial:
             trial.wait()
             steps = trial.lap(plan.rounds * every).seconds
         stalls[name] = [stall(steps[i : i + every]) for i in range(0, len(steps), every)]
-        if trainer == "samestep":
+        if name == "samestep":
             stalls["samestep, the saving step alone"] = steps[early::every]
-    row = Row("Training stalled by a 200 MB checkpoint, against `torch.save`", "≤ 0.33×")
-    row = row.judge(ratio(stalls["samestep"], stalls["plain loop"]), at_most=1 / 3)
-    return _section([row], "Stall for a checkpoint, ms", 1e3, stalls, absent)
+    measures = {
+        "samestep": "Training stalled by a 200 MB checkpoint, against `torch.save`",
+        _ONE_THREAD: "The same, when training leaves a core free",
+    }
+    rows = [
+        Row(measure, "≤ 0.33×").judge(ratio(stalls[name], stalls["plain loop"]), at_most=1 / 3)
+        for name, measure in measures.items()
+    ]
+    return _section(rows, "Stall for a checkpoint, ms", 1e3, stalls, absent)
 
 
 def stall(steps: list[float]) -> float:
@@ -104,9 +113,11 @@ def scaling(folder: Path, plan: Plan) -> Section:
     """Time and memory with ten times the samples, or ten times the steps."""
     samples, steps = plan.sized((1_000_000, 3_000), (1_000, 30))
     sizes = (samples, steps), (10 * samples, steps), (samples, 10 * steps)
+    # With more threads, where the system happens to put them matters more than the size.
+    job = Job(Tiny, threads=1)
     jobs = {
-        f"{count:,} samples, from step {first:,}": Job(Tiny, {"samples": count}, warm_up=first)
-        for count, first in sizes
+        f"{n:,} samples, from step {first:,}": replace(job, settings={"samples": n}, warm_up=first)
+        for n, first in sizes
     }
     # Short laps, so that each job stays near its step.
     result = race(jobs, folder, plan.rounds, lap_seconds=0.2)
@@ -121,7 +132,7 @@ def scaling(folder: Path, plan: Plan) -> Section:
         grown = memory[name] - memory[base]
         shown = f"{grown:+.1f} MB, on {memory[base]:.0f} MB"
         rows.append(Row(f"Memory with ten times the {what}", "only the index", shown, grown < 8))
-    return _section(rows, "Step of a tiny model, µs", 1e6, times, {})
+    return _section(rows, "Step of a tiny model on one thread, µs", 1e6, times, {})
 
 
 def help_text(_folder: Path, plan: Plan) -> Section:

@@ -41,6 +41,8 @@ class Job:
     """False gives the task its plain layers."""
     resident: bool = False
     """Every step gets the same batch, which is already on the device."""
+    threads: int | None = None
+    """None leaves PyTorch's default."""
     warm_up: int = 5
     """Untimed steps at the start."""
     lead_in: int = 1

@@ -63,8 +63,9 @@ def _large_files(folder: Path) -> set[tuple[Path, int, int]]:
     found = set()
     with suppress(FileNotFoundError):  # They are being moved about.
         for path in folder.rglob("*"):
-            if (status := path.stat()).st_blocks * 512 > 10**6:
-                found.add((path, status.st_mtime_ns, min(status.st_size, status.st_blocks * 512)))
+            status = path.stat()
+            if (written := min(status.st_size, status.st_blocks * 512)) > 10**6:
+                found.add((path, status.st_mtime_ns, written))
     return found
 
 

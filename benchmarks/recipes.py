@@ -24,7 +24,7 @@ _BEST_ON_A_GPU = Habits(half=torch.bfloat16, compile=True)
 
 
 def gpu(folder: Path, plan: Plan) -> Section:
-    """Each recipe at its published size on a GPU, its wait for data, and deterministic=true."""
+    """Each recipe at its published size on a GPU; loading; deterministic=true."""
     races = {}
     if plan.gpu or plan.quick:
         for name in plan.recipes:

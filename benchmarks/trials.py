@@ -156,6 +156,8 @@ def _when_idle() -> float:
 def _serve(job: Job, folder: Path, first: int, pipe: Connection) -> None:
     os.setsid()
     _settle_in(folder)
+    if job.threads is not None:
+        torch.set_num_threads(job.threads)
     try:
         task = job.run(folder, _Clock(pipe, first).tick)
         pipe.send(task.result() if hasattr(task, "result") else None)
