@@ -142,7 +142,7 @@ def _scores(run: _Run) -> Child:
 
     if not scores:
         return tag("p", "There are no validation scores.", class_="note")
-    return tag("dl", map(card, overview.score_names([run.row])), class_="scores")
+    return tag("dl", map(card, overview.without_bounds(list(scores))), class_="scores")
 
 
 def _comparison(runs: list[_Run]) -> Iterator[Markup]:
