@@ -17,6 +17,11 @@ if sys.platform == "linux":
 import torch
 from hypothesis import settings
 
+# PyTorch lists the functions that `with torch.device(...)` redirects once, on first use. If that is
+# while transformers loads a model, the list has a stand-in for linspace, and later tests fail.
+with torch.device("meta"):
+    torch.empty(0)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

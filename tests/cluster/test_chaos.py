@@ -58,6 +58,11 @@ def disturb(run, words, dice):
             everyone[int(dice.random() * len(everyone))].kill()
         else:
             job.send_signal(number)
+    if whom == "any" and number == signal.SIGKILL:
+        # An evaluation's worker may have done its work by then, and the run rightly goes on.
+        goal = max(saved_steps(run), default=0) + 30
+        wait_until(lambda: job.poll() is not None or max(saved_steps(run), default=0) > goal)
+        job.kill()
     status = job.wait(120)
     assert_all_end(everyone)
     assert max(saved_steps(run), default=0) >= before
