@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tasks import PLAIN, Busy, Plain
 from torch import nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 import samestep
 from samestep.run import checkpoints
@@ -213,7 +214,9 @@ def test_an_export_has_the_tasks_own_keys_or_those_of_one_module():
         samestep.export("a", "a.safetensors", module="encoder")
 
 
-def test_a_compiled_run_has_plain_keys_and_keeps_its_cache_in_the_folder():
+def test_a_compiled_run_has_plain_keys_and_keeps_its_cache_in_the_folder(monkeypatch):
+    # As it is in any script that has imported torchvision or timm.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
     eager = samestep.train(Plain, run="eager", steps=3)
     samestep.train(Plain, run="compiled", steps=3, compile=True)
     torch.testing.assert_close(

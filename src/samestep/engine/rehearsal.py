@@ -21,14 +21,14 @@ from samestep.engine.memory import host_budget, is_out_of_memory
 from samestep.engine.step import Step
 from samestep.engine.stepper import Stepper
 from samestep.errors import InputError
+from samestep.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 # Compiling takes minutes and saves about a quarter of a step.
 _COMPILE_ABOVE_SECONDS = 20 * 60
 _TIMED_STEPS = 3
-# PyTorch sets this variable itself, once its compiler has been imported.
-_USERS_CACHE = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def needs_plain_layout(error: BaseException) -> bool:
@@ -166,9 +166,18 @@ def _fall_back(stepper: Stepper, reason: str) -> None:
     log.warning(f"The step runs without a CUDA graph, because {reason}.")
 
 
+def _keep_compiled_code_in(cache: Path) -> None:
+    """In the run folder, where a requeued job finds it from any node, unless the user chose."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # PyTorch sets the variable to its default on import, and an earlier run may have set it too.
+    given = Path(os.environ.get(_CACHE_VARIABLE, default_cache_dir()))
+    if given == Path(default_cache_dir()) or RunFolder(given.parent).exists():
+        os.environ[_CACHE_VARIABLE] = str(cache)
+
+
 def _compile(stepper: Stepper, cache: Path, required: bool) -> None:
-    # In the run folder, so that a requeued job finds it from any node.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = _USERS_CACHE or str(cache)
+    _keep_compiled_code_in(cache)
     step, plain = stepper.step, (stepper.step.forward, stepper.step.loss)
     log.info("Compiling. This can take minutes; compile=false skips it.")
     step.forward = torch.compile(step.forward)
