@@ -19,7 +19,7 @@ acceptance: .venv/dev.installed  ## Train every recipe in full, against its stat
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-2} $(BIN)/pytest -m full -s --timeout=3600 --durations=0 $(ARGS)
 
 chaos: .venv/dev.installed  ## Kill and signal runs at 200 random moments
-	SAMESTEP_CHAOS_ROUNDS=200 $(BIN)/pytest -s --timeout=0 tests/cluster/test_chaos.py
+	SAMESTEP_CHAOS_ROUNDS=200 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 -v tests/cluster/test_chaos.py
 
 bench: .venv/bench.installed  ## Measure samestep beside its peers
 	$(BIN)/python -m benchmarks $(ARGS)

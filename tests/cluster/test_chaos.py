@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from helpers import assert_all_end, assert_same_run, saved_steps, start, summary, wait_until
 from tasks import BUSY
 
@@ -36,14 +37,15 @@ def lock_owners(run):
 
 
 def disturb(run, words, dice):
-    before, earlier_starts = max(saved_steps(run), default=0), len(starts(run))
+    before, earlier_starts = max(saved_steps(run), default=0), starts(run)
     dead_owners = lock_owners(run)
     job = start("train", BUSY, f"run={run}", f"workers={dice.randrange(3)}", *words)
     moment = dice.choice(["starting", "training", "training", "saving", "saving"])
     if moment == "starting":
         wait_until(lambda: lock_owners(run) - dead_owners, job)
     else:
-        wait_until(lambda: len(starts(run)) > earlier_starts, job)
+        # Not by their number: a run that never took a step is created anew.
+        wait_until(lambda: starts(run) not in ([], earlier_starts), job)
         assert starts(run)[-1]["step"] == before
     time.sleep(dice.uniform(0, 0.3))
     everyone = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
@@ -73,19 +75,14 @@ def disturb(run, words, dice):
             assert max(saved_steps(run), default=0) == summary(run)["step"]
 
 
-def test_no_interruption_loses_or_changes_anything():
-    dice = random.Random(0)
-    for number, first in enumerate(range(0, ROUNDS, ROUNDS_A_RUN)):
-        # A constant rate and a distant end, so that the run can be finished wherever it has got to.
-        words = [
-            *SETTINGS,
-            "steps=1000000",
-            "schedule.name=constant",
-            f"processes={1 if number % 4 else 2}",
-        ]
-        for _ in range(min(ROUNDS_A_RUN, ROUNDS - first)):
-            disturb(f"chaos{number}", words, dice)
-        end = max(saved_steps(f"chaos{number}"), default=0) + 10
-        for run in (f"chaos{number}", f"calm{number}"):
-            samestep.train(BUSY, *words, run=run, stop_after=end)
-        assert_same_run(f"calm{number}", f"chaos{number}")
+@pytest.mark.parametrize("first", range(0, ROUNDS, ROUNDS_A_RUN))
+def test_no_interruption_loses_or_changes_anything(first):
+    dice, processes = random.Random(first), 1 if first % (4 * ROUNDS_A_RUN) else 2
+    # A constant rate and a distant end, so that the run can be finished wherever it has got to.
+    words = [*SETTINGS, "steps=1000000", "schedule.name=constant", f"processes={processes}"]
+    for _ in range(min(ROUNDS_A_RUN, ROUNDS - first)):
+        disturb("chaos", words, dice)
+    end = max(saved_steps("chaos"), default=0) + 10
+    for run in ("chaos", "calm"):
+        samestep.train(BUSY, *words, run=run, stop_after=end)
+    assert_same_run("calm", "chaos")
