@@ -16,7 +16,7 @@ from benchmarks.jobs import PEERS
 from benchmarks.plan import Plan
 from benchmarks.tasks import Tiny
 from benchmarks.workloads import WORKLOADS
-from samestep.engine.workbench import choices_alone
+from samestep.checks.sandbox import choices_alone
 from samestep.processes import usable_cores
 
 log = logging.getLogger("benchmarks")

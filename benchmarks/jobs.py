@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 import samestep
 from benchmarks.peers.work import Habits, Work
-from samestep.data.reading import SampleReader
 from samestep.engine.stepper import Stepper
+from samestep.loading.reading import SampleReader
 
 PEERS = {"plain": "plain loop", "lightning": "Lightning", "accelerate": "Accelerate"}
 TRAINERS = {"samestep": "samestep", **PEERS}

@@ -16,7 +16,7 @@ from benchmarks.peers.work import Habits
 from benchmarks.plan import Plan
 from benchmarks.trials import Race, apart, race
 from benchmarks.workloads import WORKLOADS
-from samestep.engine.workbench import choices_alone
+from samestep.checks.sandbox import choices_alone
 
 _OURS, _DETERMINISTIC, _FROM_FILES = "samestep", "samestep, deterministic", "samestep, from files"
 _REWRITTEN = ", rewritten layers"

@@ -3,7 +3,7 @@
 import torch
 from torch.utils.data import default_collate
 
-from samestep.data.order import Order
+from samestep.loading.order import Order
 
 
 def batches(task):

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import samestep
 from benchmarks.peers import per_tensor
-from samestep.engine.choices import lay_out
-from samestep.engine.workbench import choices_alone
+from samestep.checks.sandbox import choices_alone
+from samestep.engine.runtime import lay_out
 from samestep.optim.lars import Lars
 from samestep.optim.sam import perturbed
 from samestep.optim.schedules import Schedule

@@ -11,16 +11,16 @@ from tasks import Busy, Contrastive, Convolutional, Masked, Mixing, Plain
 from torch import nn
 
 import samestep
-from samestep.engine.capture import obstacle
+from samestep.checks.sandbox import StepSandbox, choices_alone
+from samestep.engine.step.obstacles import obstacle
 from samestep.engine.stepper import dataset_of, order_of
 from samestep.engine.weights import build
-from samestep.engine.workbench import Workbench, choices_alone
 
 
 def obstacle_of(kind, **settings):
     task = build(kind, samestep.config(kind, device="cpu", **settings))
     dataset = dataset_of(task, "train")
-    bench = Workbench(task, dataset, order_of(task, dataset), choices_alone(task, {}), True)
+    bench = StepSandbox(task, dataset, order_of(task, dataset), choices_alone(task, {}), True)
     bench.take(1)
     return obstacle(bench.step, bench.state, [(n, bench.batches(n)) for n in (2, 3)])
 

@@ -5,9 +5,9 @@ from helpers import assert_passes_check
 from tasks import Contrastive, Convolutional, Masked
 
 import samestep
-from samestep.engine.graph import disagreement, effect
+from samestep.checks.sandbox import StepSandbox, choices_alone
+from samestep.engine.step.graph import disagreement, effect
 from samestep.engine.stepper import order_of
-from samestep.engine.workbench import Workbench, choices_alone
 
 
 @pytest.mark.parametrize("kind", [Convolutional, Contrastive, Masked])
@@ -19,7 +19,7 @@ def test_the_tasks_of_the_gpu_tests_can_be_captured(kind):
 def test_the_comparison_with_a_replay_notices_another_steps_randomness():
     task = Convolutional(samestep.config(Convolutional, device="cpu"))
     data = task.dataset("train")
-    bench = Workbench(task, data, order_of(task, data), choices_alone(task, {}), on_device=True)
+    bench = StepSandbox(task, data, order_of(task, data), choices_alone(task, {}), on_device=True)
     start = bench.state.copy()
 
     def taken(number):

@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import samestep
-from samestep.data.order import Order, Shares
+from samestep.loading.order import Order, Shares
 
 lengths = st.integers(1, 300) | st.integers(4000, 20_000)
 

@@ -6,8 +6,8 @@ import scipy.stats
 import torch
 
 import samestep
-from samestep.data.order import Order
-from samestep.data.reading import TrainingReader
+from samestep.loading.order import Order
+from samestep.loading.reading import TrainingReader
 from samestep.randomness import seed_host
 
 

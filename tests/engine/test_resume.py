@@ -8,7 +8,7 @@ from helpers import assert_same_run, last_state, records, saved_steps, summary
 from tasks import Busy, Convolutional, Plain
 
 import samestep
-from samestep.data.order import Order
+from samestep.loading.order import Order
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ from samestep.api.opening import resolved
 from samestep.api.resolution import TargetLike, layers_of, request
 from samestep.checks.finding import Finding, Level, Verdict
 from samestep.checks.samples import Survey
+from samestep.checks.sandbox import choices_alone
 from samestep.checks.steps import Trials
-from samestep.engine import choices as choosing
+from samestep.engine import runtime as choosing
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.stepper import dataset_of
 from samestep.engine.weights import build
-from samestep.engine.workbench import choices_alone
 from samestep.errors import InputError
 from samestep.optim.schedules import peak_rate
 from samestep.reporting.terminal import messages

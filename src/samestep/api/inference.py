@@ -6,18 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from samestep.api.config_file import absolute
 from samestep.api.resolution import Request, layers_of, saved_request
-from samestep.cluster.group import Group
-from samestep.data.reading import check_dataset
-from samestep.engine import choices as choosing
-from samestep.engine.evaluation import Evaluation, Evaluator
-from samestep.engine.predictions import write_predictions
+from samestep.checks.sandbox import choices_alone
+from samestep.cluster.world import World
+from samestep.configuration.config_file import absolute
+from samestep.engine import runtime as choosing
+from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
+from samestep.engine.evaluation.predictions import write_predictions
 from samestep.engine.rehearsal import needs_plain_layout
 from samestep.engine.stepper import dataset_of
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
-from samestep.engine.workbench import choices_alone
 from samestep.errors import InputError, RunError
+from samestep.loading.reading import check_dataset
 from samestep.reporting.terminal import messages
 from samestep.task import Task, overrides
 
@@ -127,7 +127,7 @@ def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
         while True:
             choosing.lay_out(task, choices.channels_last)
             try:
-                evaluation = Evaluator(task, dataset, choices, Group(), scored).run()
+                evaluation = Evaluator(task, dataset, choices, World(), scored).run()
             except RuntimeError as error:
                 if not (choices.channels_last and needs_plain_layout(error)):
                     raise

@@ -15,12 +15,12 @@ import pydantic
 import torch
 
 from samestep.api import targets
-from samestep.api.config_file import absolute, map_paths, plain, read_saved, to_yaml
-from samestep.api.parsing import explained, typed, validated
 from samestep.api.resolution import Request, computed, saved_request
 from samestep.cluster.sbatch import SETTINGS_FILE
-from samestep.data.order import steps_per_epoch
+from samestep.configuration.config_file import absolute, map_paths, plain, read_saved, to_yaml
+from samestep.configuration.parsing import explained, typed, validated
 from samestep.errors import InputError
+from samestep.loading.order import steps_per_epoch
 from samestep.optim.schedules import total_steps
 from samestep.randomness import derive, seed_host
 from samestep.reporting.terminal import FILE_ONLY

@@ -6,13 +6,13 @@ import traceback
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from samestep.api.config_file import absolute, map_paths
 from samestep.api.opening import describe_start, make_room, open_run, save_settings
 from samestep.api.resolution import Request
-from samestep.cluster.group import Group
 from samestep.cluster.rendezvous import join, placement
+from samestep.cluster.world import World
+from samestep.configuration.config_file import absolute, map_paths
 from samestep.durations import to_seconds
-from samestep.engine.choices import pick_device
+from samestep.engine.runtime import pick_device
 from samestep.engine.session import Session
 from samestep.engine.weights import build
 from samestep.errors import InputError, RunError
@@ -102,5 +102,5 @@ def mark_failed(folder: RunFolder, error: Exception) -> None:
             )
 
 
-def _agree_on_signals(group: Group) -> None:
+def _agree_on_signals(group: World) -> None:
     signals.received.update(*group.share(set(signals.received)))

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from samestep.api.resolution import layers_of, saved_request
+from samestep.checks.diagnosis import Diagnosis, diagnose
+from samestep.checks.sandbox import StepSandbox, choices_to_replay
 from samestep.data import progress
-from samestep.data.order import source_of
-from samestep.engine import choices as choosing
-from samestep.engine.diagnosis import Diagnosis, diagnose
+from samestep.engine import runtime as choosing
 from samestep.engine.stepper import dataset_of, identity_of, order_of
 from samestep.engine.weights import build, give_first_weights
-from samestep.engine.workbench import Workbench, choices_to_replay
 from samestep.errors import InputError
+from samestep.loading.order import source_of
 from samestep.optim.schedules import total_steps
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
@@ -68,7 +68,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         with choosing.applied(choices):
             if needs_state and start is None:
                 give_first_weights(task)
-            bench = Workbench(task, dataset, order, choices)
+            bench = StepSandbox(task, dataset, order, choices)
             if start is not None:
                 bench.state.load_state_dict(start.read())
             if not skipped:
@@ -81,7 +81,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
             return _explained(result, diagnose(bench, step))
 
 
-def _rebuild(bench: Workbench, step: int) -> Replay:
+def _rebuild(bench: StepSandbox, step: int) -> Replay:
     bench.divide(None)
     indices = bench.read(step).indices
     sources = [source_of(bench.dataset, index) for index in indices]

@@ -11,9 +11,9 @@ import pydantic
 import xxhash
 
 from samestep.api import targets
-from samestep.api.config_file import absolute, map_paths, plain, read_saved
-from samestep.api.parsing import from_file, from_words, typed, validated
 from samestep.api.targets import Target
+from samestep.configuration.config_file import absolute, map_paths, plain, read_saved
+from samestep.configuration.parsing import from_file, from_words, typed, validated
 from samestep.errors import InputError
 from samestep.run.folder import RunFolder
 from samestep.settings import Config, Group, flatten, merge

@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from samestep.api.config_file import to_yaml
 from samestep.api.opening import open_run, refuse_other_peoples_files
 from samestep.api.resolution import Request, TargetLike, layers_of, request
 from samestep.api.sweeps import Grid, expand
 from samestep.cluster import sbatch
+from samestep.configuration.config_file import to_yaml
 from samestep.errors import InputError
 from samestep.reporting.terminal import messages
 from samestep.run import snapshot

@@ -9,9 +9,9 @@ from typing import Any
 
 import xxhash
 
-from samestep.api.config_file import absolute
-from samestep.api.parsing import Text
 from samestep.api.resolution import Layer, Request, TargetLike, request
+from samestep.configuration.config_file import absolute
+from samestep.configuration.parsing import Text
 from samestep.errors import InputError
 
 Grid = Mapping[str, Sequence[Any]]

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from samestep.api.config_file import absolute, map_paths
 from samestep.api.inference import load
 from samestep.api.opening import DEMO_DATA
 from samestep.api.process import Ending, mark_failed, train_here
@@ -19,7 +18,8 @@ from samestep.api.resolution import Request, TargetLike, layers_of, request
 from samestep.api.sweeps import Grid, expand
 from samestep.cluster import slurm
 from samestep.cluster.rendezvous import is_main_process, is_restart, lost_a_peer, placement
-from samestep.engine.choices import count_processes
+from samestep.configuration.config_file import absolute, map_paths
+from samestep.engine.runtime import count_processes
 from samestep.errors import InputError, RunError
 from samestep.processes import signals
 from samestep.reporting.html import write_report

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from samestep.checks.diagnosis import non_finite_rows
 from samestep.checks.finding import Verdict
 from samestep.data.messages import some
-from samestep.data.order import Shares, shuffle, source_of
-from samestep.data.reading import SampleReader, Unreadable
-from samestep.engine.attributes import digest
-from samestep.engine.diagnosis import non_finite_rows
+from samestep.engine.step.attributes import digest
 from samestep.engine.stepper import dataset_of, order_of
+from samestep.loading.order import Shares, shuffle, source_of
+from samestep.loading.reading import SampleReader, Unreadable
 from samestep.task import Task
 
 _SECONDS = 4.0  # For reading one split.

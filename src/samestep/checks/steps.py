@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from samestep.checks.diagnosis import diagnose
 from samestep.checks.finding import Verdict
+from samestep.checks.sandbox import StepSandbox
 from samestep.data.messages import progress, some
-from samestep.engine.attributes import attributes, changed, digest, snapshot
 from samestep.engine.batches import tensors_in
-from samestep.engine.capture import obstacle
-from samestep.engine.choices import Choices
-from samestep.engine.diagnosis import diagnose
+from samestep.engine.runtime import Runtime
+from samestep.engine.step.attributes import attributes, changed, digest, snapshot
+from samestep.engine.step.obstacles import obstacle
 from samestep.engine.stepper import order_of
 from samestep.engine.weights import build, give_first_weights
-from samestep.engine.workbench import Workbench
 from samestep.settings import Config
 from samestep.task import Task
 
@@ -43,14 +43,14 @@ _QUIET: tuple[_Quiet, ...] = (
 class Trials:
     """`gradients` comes first. Each trial builds the task anew, so none sees another's traces."""
 
-    def __init__(self, kind: type[Task], config: Config, dataset: Any, choices: Choices) -> None:
+    def __init__(self, kind: type[Task], config: Config, dataset: Any, choices: Runtime) -> None:
         self._kind, self._config, self._dataset, self._choices = kind, config, dataset, choices
         self._weights: dict[str, Any] | None = None
         self._set_by_initialize: list[str] = []
         self.runs = False
         """A step has been applied, so the other trials can tell something."""
 
-    def _bench(self, on_device: bool = False, **changes: Any) -> Workbench:
+    def _bench(self, on_device: bool = False, **changes: Any) -> StepSandbox:
         task = build(self._kind, self._config.replace(**changes))
         if self._weights is None or self._set_by_initialize:
             before = snapshot(task)
@@ -61,9 +61,9 @@ class Trials:
             task.load_state_dict(self._weights)
         return self._bench_for(task, on_device)
 
-    def _bench_for(self, task: Task, on_device: bool = False) -> Workbench:
+    def _bench_for(self, task: Task, on_device: bool = False) -> StepSandbox:
         order = order_of(task, self._dataset)
-        return Workbench(task, self._dataset, order, self._choices, on_device)
+        return StepSandbox(task, self._dataset, order, self._choices, on_device)
 
     def gradients(self) -> Verdict:
         bench = self._bench()
@@ -227,7 +227,7 @@ def _within(seconds: float, most: int, least: int = 1) -> Iterator[int]:
             return
 
 
-def _take(bench: Workbench, first: int, last: int) -> list[int]:
+def _take(bench: StepSandbox, first: int, last: int) -> list[int]:
     """Takes these steps, and returns a digest of each tensor that a checkpoint would hold."""
     for number in range(first, last + 1):
         bench.take(number)

@@ -242,8 +242,8 @@ def runs(
 @_command_with_settings
 def config(target: Target, settings: Settings = None) -> None:
     """Print the settings, as commented YAML that `train` takes."""
-    from samestep.api.config_file import to_yaml
     from samestep.api.resolution import layers_of, request
+    from samestep.configuration.config_file import to_yaml
 
     asked = request(target, layers_of(settings or [], {}), complete=False)
     print(to_yaml(asked.config, asked.target.reference), end="")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from samestep.cluster.group import Group
+from samestep.cluster.world import World
 
 
 class SharedBatchNorm(TorchFunctionMode):
@@ -17,7 +17,7 @@ class SharedBatchNorm(TorchFunctionMode):
     Swapping modules for `SyncBatchNorm` would fail on the CPU, and lose what subclasses add.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: World) -> None:
         super().__init__()
         self._group = group
 
@@ -31,7 +31,7 @@ class SharedBatchNorm(TorchFunctionMode):
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: World) -> Tensor:
         ctx.group = group
         return group.sum(tensor.clone())
 
@@ -41,7 +41,7 @@ class _Sum(torch.autograd.Function):
 
 
 def _batch_norm(
-    group: Group,
+    group: World,
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,

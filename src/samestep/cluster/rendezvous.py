@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from samestep.cluster import slurm
-from samestep.cluster.group import Group
 from samestep.cluster.watchdog import Watchdog
+from samestep.cluster.world import World
 from samestep.errors import RunError
 from samestep.processes import die_with_parent
 
@@ -60,9 +60,9 @@ def is_restart() -> bool:
 @contextmanager
 def join(
     place: Placement | None, device: torch.device, run: Path, timeout: float
-) -> Iterator[Group]:
+) -> Iterator[World]:
     if place is None or place.size == 1:
-        yield Group()
+        yield World()
         return
     die_with_parent(os.getppid())
     patience = max(timeout, _JOIN_SECONDS)
@@ -72,7 +72,7 @@ def join(
         backend, store=store, rank=place.rank, world_size=place.size, timeout=_NEVER
     )
     control = None if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NEVER)
-    group = Group(place.rank, place.size, place.local_rank, place.local_size, control)
+    group = World(place.rank, place.size, place.local_rank, place.local_size, control)
     # An error takes no part in a collective on its way out: the others may be anywhere.
     with Watchdog(store.clone(), group, timeout):
         yield group

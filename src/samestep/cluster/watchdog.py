@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from samestep.cluster.group import Group
 from samestep.cluster.outcome import abort
+from samestep.cluster.world import World
 
 _PULSE_SECONDS = 1.0
 _GRACE_SECONDS = 3.0  # For a process that is failing by itself to show its own error first.
@@ -31,7 +31,7 @@ class Watchdog:
     process that has entered the fewest collectives is the one that the others are waiting for.
     """
 
-    def __init__(self, store: dist.Store, group: Group, timeout: float) -> None:
+    def __init__(self, store: dist.Store, group: World, timeout: float) -> None:
         self._store, self._group, self._timeout = store, group, timeout
         self._keys = [f"pulse/{rank}" for rank in range(group.size)]
         self._pulses = [_Pulse("?", 0, 0, 0, False)] * group.size

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from samestep.cluster.group import Group
+from samestep.cluster.world import World
 from samestep.errors import InputError
 
 
@@ -56,7 +56,7 @@ class Joiner:
     `sizes` are the rows of each microbatch here, and `counts` the rows of each process.
     """
 
-    def __init__(self, group: Group, sizes: Sequence[int], counts: Sequence[int]) -> None:
+    def __init__(self, group: World, sizes: Sequence[int], counts: Sequence[int]) -> None:
         self._group, self._sizes, self._counts = group, sizes, counts
         self._whole = group.size == 1 and len(sizes) == 1
 

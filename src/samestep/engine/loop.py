@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from samestep.durations import is_time, to_seconds, to_steps
-from samestep.engine.evaluation import Evaluation, Evaluator
-from samestep.engine.journal import Journal
+from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
+from samestep.engine.reporter import MetricsReporter
 from samestep.engine.stepper import Stepper
 from samestep.engine.stopping import Stopping
 from samestep.run.checkpoints import Saver
@@ -21,7 +21,7 @@ class Loop:
         self,
         stepper: Stepper,
         evaluator: Evaluator | None,
-        journal: Journal,
+        journal: MetricsReporter,
         saver: Saver | None,
         stopping: Stopping,
         criterion: str,

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from samestep.cluster.group import Group
-from samestep.engine.capture import obstacle
-from samestep.engine.graph import Graph, disagreement, effect
+from samestep.cluster.world import World
 from samestep.engine.memory import host_budget, is_out_of_memory
-from samestep.engine.step import Step
+from samestep.engine.step.graph import Graph, disagreement, effect
+from samestep.engine.step.obstacles import obstacle
+from samestep.engine.step.step import Step
 from samestep.engine.stepper import Stepper
 from samestep.errors import InputError
 from samestep.run.folder import RunFolder
@@ -96,7 +96,7 @@ def _fit_in_memory_alone(stepper: Stepper) -> None:
     start, stop = stepper.shares.of_processes()[stepper.group.rank]
     saved = stepper.state.copy()
     own = replace(stepper.shares, batch_size=stop - start, processes=1)
-    step = Step(stepper.state, stepper.schedule, stepper.choices, Group(), own)
+    step = Step(stepper.state, stepper.schedule, stepper.choices, World(), own)
 
     def adapt() -> None:
         spans = stepper.shares.of_microbatches(stepper.group.rank)

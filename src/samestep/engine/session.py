@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from samestep.cluster.group import Group
+from samestep.cluster.world import World
 from samestep.durations import describe_seconds
-from samestep.engine import choices as choosing
+from samestep.engine import runtime as choosing
 from samestep.engine.batches import tensors_in
-from samestep.engine.evaluation import Evaluator
-from samestep.engine.journal import Journal, bad_sample
+from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.evaluation.predictions import write_pictures, write_predictions
 from samestep.engine.loop import Loop
-from samestep.engine.predictions import write_pictures, write_predictions
 from samestep.engine.profiling import profiled
 from samestep.engine.progress import Progress
 from samestep.engine.rehearsal import needs_plain_layout, rehearse
+from samestep.engine.reporter import MetricsReporter, bad_sample
 from samestep.engine.state import State
 from samestep.engine.stepper import Stepper, dataset_of, identity_of, order_of
 from samestep.engine.stopping import Stopping
@@ -42,7 +42,7 @@ class Session:
     """The main process holds the folder's `lock`; the others only read from the folder."""
 
     def __init__(
-        self, task: Task, folder: RunFolder, group: Group, device: torch.device, lock: Lock | None
+        self, task: Task, folder: RunFolder, group: World, device: torch.device, lock: Lock | None
     ) -> None:
         self._task, self._config, self._folder = task, task.config, folder
         self._group, self._lock = group, lock
@@ -57,7 +57,7 @@ class Session:
             stack.enter_context(choosing.applied(self._choices))
             with self._group.patient():
                 stepper, progress, step_seconds = self._set_up(stack)
-            journal = Journal(stepper, progress, self._folder, self._summary)
+            journal = MetricsReporter(stepper, progress, self._folder, self._summary)
             journal.spend("setup", time.perf_counter() - started)
             self._announce(journal, step_seconds)
             try:
@@ -159,7 +159,7 @@ class Session:
             evaluator.rehearse()
         return evaluator
 
-    def _announce(self, journal: Journal, step_seconds: float) -> None:
+    def _announce(self, journal: MetricsReporter, step_seconds: float) -> None:
         progress, choices, summary = journal.progress, self._choices, self._summary
         parameters = sum(p.numel() for p in self._task.parameters())
         log.info(
@@ -202,7 +202,7 @@ class Session:
         else:
             log.info(estimate)
 
-    def _train(self, stepper: Stepper, journal: Journal, step_seconds: float) -> Status:
+    def _train(self, stepper: Stepper, journal: MetricsReporter, step_seconds: float) -> Status:
         progress, saver = journal.progress, None
         size = sum(t.numel() * t.element_size() for t in tensors_in(stepper.state.state_dict()))
         stopping = Stopping(self._config.time_limit, size, step_seconds)
@@ -228,7 +228,7 @@ class Session:
             log.info(f"Stopped after step {progress.step}. The same command continues the run.")
         return "finished" if finished else "stopped"
 
-    def _before_publishing(self, lock: Lock, journal: Journal) -> None:
+    def _before_publishing(self, lock: Lock, journal: MetricsReporter) -> None:
         lock.check()
         journal.metrics.sync()
         if self._record.choices != self._choices.to_record():  # Memory ran out.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.cluster.group import Group
-from samestep.engine.choices import Choices, lay_out
+from samestep.cluster.world import World
+from samestep.engine.runtime import Runtime, lay_out
 from samestep.errors import InputError
 from samestep.optim.ema import Average
 from samestep.optim.scaling import LossScale
@@ -21,7 +21,7 @@ from samestep.task import Task
 class State:
     """`on_device` keeps every decision of a step off the host, as a GPU needs."""
 
-    def __init__(self, task: Task, choices: Choices, on_device: bool) -> None:
+    def __init__(self, task: Task, choices: Runtime, on_device: bool) -> None:
         if any(nn.parameter.is_lazy(parameter) for parameter in task.parameters()):
             raise InputError(
                 f"{type(task).__name__} has lazy layers whose size is not known yet. Give their "
@@ -117,7 +117,7 @@ class Buffers:
         for group, flat in zip(self._groups, saved, strict=True):
             torch._foreach_copy_(group, torch._utils._unflatten_dense_tensors(flat, group))
 
-    def take_mains(self, group: Group) -> None:
+    def take_mains(self, group: World) -> None:
         """Otherwise each process would validate with other statistics than the checkpoint's."""
         if group.size > 1:
             saved = self.save()

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from samestep.cluster.group import Group
-from samestep.data.loader import collate_of, load
-from samestep.data.order import Order, Shares
-from samestep.data.reading import Load, TrainingReader, Unreadable, check_dataset
+from samestep.cluster.world import World
 from samestep.engine.batches import to_device
-from samestep.engine.choices import Choices
-from samestep.engine.graph import Graph
 from samestep.engine.memory import is_out_of_memory
+from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
-from samestep.engine.step import Outcome, Step
+from samestep.engine.step.graph import Graph
+from samestep.engine.step.step import Outcome, Step
 from samestep.errors import InputError, RunError
+from samestep.loading.loader import collate_of, load
+from samestep.loading.order import Order, Shares
+from samestep.loading.reading import Load, TrainingReader, Unreadable, check_dataset
 from samestep.optim.schedules import Schedule
 from samestep.randomness import derive, seed_host
 from samestep.task import Task
@@ -65,7 +65,7 @@ class Stepper:
     """Takes the steps from `first` on, in order."""
 
     def __init__(
-        self, state: State, dataset: Any, order: Order, choices: Choices, group: Group, first: int
+        self, state: State, dataset: Any, order: Order, choices: Runtime, group: World, first: int
     ) -> None:
         task = state.task
         self.state, self.order, self.choices, self.group = state, order, choices, group

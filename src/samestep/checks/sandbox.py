@@ -3,26 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from samestep.cluster.group import Group
-from samestep.data.loader import collate_of, load
-from samestep.data.order import Order, Shares
-from samestep.data.reading import Load, TrainingReader
+from samestep.cluster.world import World
 from samestep.engine.batches import to_device
-from samestep.engine.choices import Choices, choose, pick_device
+from samestep.engine.runtime import Runtime, choose, pick_device
 from samestep.engine.state import State
-from samestep.engine.step import Outcome, Step
+from samestep.engine.step.step import Outcome, Step
 from samestep.engine.stepper import too_many_unreadable
+from samestep.loading.loader import collate_of, load
+from samestep.loading.order import Order, Shares
+from samestep.loading.reading import Load, TrainingReader
 from samestep.optim.schedules import Schedule
 from samestep.task import Task
 
 
-def choices_alone(task: Task, recorded: Mapping[str, Any]) -> Choices:
+def choices_alone(task: Task, recorded: Mapping[str, Any]) -> Runtime:
     """For one process, with a run's `recorded` choices if it trained on this kind of device."""
     name = recorded.get("hardware", "").partition(" × ")[2]
-    return choose(task, pick_device(task.config), Group(), {**recorded, "hardware": f"1 × {name}"})
+    return choose(task, pick_device(task.config), World(), {**recorded, "hardware": f"1 × {name}"})
 
 
-def choices_to_replay(task: Task, recorded: Mapping[str, Any]) -> Choices:
+def choices_to_replay(task: Task, recorded: Mapping[str, Any]) -> Runtime:
     """With a pass for each of the run's processes: it fits, and BatchNorm sees what it saw."""
     choices = choices_alone(task, recorded)
     processes = int(recorded.get("hardware", "1").partition(" × ")[0])
@@ -32,17 +32,17 @@ def choices_to_replay(task: Task, recorded: Mapping[str, Any]) -> Choices:
     return choices
 
 
-class Workbench:
+class StepSandbox:
     """Takes any step, in any order, on whatever state it holds."""
 
     def __init__(
-        self, task: Task, dataset: Any, order: Order, choices: Choices, on_device: bool = False
+        self, task: Task, dataset: Any, order: Order, choices: Runtime, on_device: bool = False
     ) -> None:
         self.task, self.dataset, self.order, self._device = task, dataset, order, choices.device
         self.state = State(task, choices, on_device)
         self._shares = Shares(order.batch_size, task.group_size, 1, choices.microbatch)
         schedule = Schedule(task.config, order.steps_per_epoch)
-        self.step = Step(self.state, schedule, choices, Group(), self._shares)
+        self.step = Step(self.state, schedule, choices, World(), self._shares)
 
     def divide(self, microbatch: int | None) -> None:
         self._shares = Shares(self.order.batch_size, self.task.group_size, 1, microbatch)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from samestep.data.order import Order, Span, source_of, split
-from samestep.data.seeding import Seeder
 from samestep.errors import InputError
+from samestep.loading.order import Order, Span, source_of, split
+from samestep.loading.seeding import Seeder
 from samestep.randomness import GOLDEN, derive, seed_host
 
 Collate = Callable[[list[Any]], Any]

@@ -11,7 +11,7 @@ from torch import Tensor
 Value = TypeVar("Value")
 
 
-class Group:
+class World:
     """Tensors travel on the device's backend; flags and Python objects on gloo (`control`)."""
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from samestep.engine.evaluation import Evaluation
+from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.run.files import writing
 from samestep.task import Task
 

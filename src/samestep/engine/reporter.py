@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from samestep.data.reading import Unreadable
 from samestep.durations import to_steps
-from samestep.engine.losses import weighted_means
 from samestep.engine.memory import used_megabytes
 from samestep.engine.progress import Progress
-from samestep.engine.step import Outcome
+from samestep.engine.step.losses import weighted_means
+from samestep.engine.step.step import Outcome
 from samestep.engine.stepper import Stepper, too_many_unreadable
 from samestep.errors import RunError
+from samestep.loading.reading import Unreadable
 from samestep.reporting.terminal import (
     FILE_ONLY,
     ProgressDisplay,
@@ -55,7 +55,7 @@ class _Reading:
         return values[:5], dict(zip(self._names, values[5:], strict=True))
 
 
-class Journal:
+class MetricsReporter:
     """Every process keeps `progress`, so that all decide alike. Only the main one writes."""
 
     def __init__(

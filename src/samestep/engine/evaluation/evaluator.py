@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset
 
-from samestep.cluster.group import Group
-from samestep.data.loader import collate_of, load
-from samestep.data.reading import EvaluationReader, Load, Unreadable
+from samestep.cluster.world import World
 from samestep.engine.batches import Joiner, to_device
-from samestep.engine.choices import Choices
-from samestep.engine.losses import read_loss, weighted_means
 from samestep.engine.memory import is_out_of_memory
+from samestep.engine.runtime import Runtime
+from samestep.engine.step.losses import read_loss, weighted_means
 from samestep.errors import InputError
+from samestep.loading.loader import collate_of, load
+from samestep.loading.reading import EvaluationReader, Load, Unreadable
 from samestep.randomness import derive, seed_all
 from samestep.task import Task, overrides
 
@@ -53,7 +53,7 @@ class Evaluator:
     """The task must be in eval mode. With `scored` false, it only predicts."""
 
     def __init__(
-        self, task: Task, dataset: Any, choices: Choices, group: Group, scored: bool = True
+        self, task: Task, dataset: Any, choices: Runtime, group: World, scored: bool = True
     ) -> None:
         self._task, self._choices, self._group, self._scored = task, choices, group, scored
         self.dataset = dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
@@ -141,7 +141,7 @@ class Evaluator:
         task = self._task
         try:
             if task.whole_batch_loss:
-                joiner = Joiner(Group(), sizes, [sum(sizes)])
+                joiner = Joiner(World(), sizes, [sum(sizes)])
                 output = joiner.outputs([task(batch) for batch in batches], strict=True)
                 losses = [(sum(sizes), read_loss(task.loss(output, joiner.batch(batches))))]
             else:

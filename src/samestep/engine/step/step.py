@@ -16,14 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from samestep.cluster.batchnorm import SharedBatchNorm
-from samestep.cluster.group import Group
-from samestep.data.order import Shares
+from samestep.cluster.world import World
 from samestep.engine.batches import Joiner, detached, tensors_in
-from samestep.engine.choices import Choices
-from samestep.engine.losses import Loss, read_loss, weighted_means
-from samestep.engine.seeds import Seeds
+from samestep.engine.runtime import Runtime
 from samestep.engine.state import Buffers, State
+from samestep.engine.step.losses import Loss, read_loss, weighted_means
+from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
+from samestep.loading.order import Shares
 from samestep.optim.sam import perturbed, total_norm
 from samestep.optim.schedules import Schedule
 from samestep.processes import stderr_silenced
@@ -53,7 +53,7 @@ class _Pass(NamedTuple):
 
 class Step:
     def __init__(
-        self, state: State, schedule: Schedule, choices: Choices, group: Group, shares: Shares
+        self, state: State, schedule: Schedule, choices: Runtime, group: World, shares: Shares
     ) -> None:
         task = state.task
         self._state, self._task, self._updater = state, task, state.updater
@@ -297,7 +297,7 @@ class _Caller(nn.Module):
         return objective()
 
 
-def _distribute(task: nn.Module, group: Group) -> DistributedDataParallel | None:
+def _distribute(task: nn.Module, group: World) -> DistributedDataParallel | None:
     if group.size == 1:
         return None
     group.exchanging()

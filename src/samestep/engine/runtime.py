@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.cluster.group import Group
+from samestep.cluster.world import World
 from samestep.errors import InputError
 from samestep.processes import raise_open_file_limit, usable_cores
 from samestep.settings import Config
@@ -24,7 +24,7 @@ _RECORDED = ("precision", "workers", "microbatch", "deterministic", "compile")
 
 
 @dataclass
-class Choices:
+class Runtime:
     """The rehearsal settles `microbatch`, `channels_last`, `compile` and `cuda_graph`."""
 
     device: torch.device
@@ -87,13 +87,13 @@ def count_processes(config: Config) -> int:
     return config.processes
 
 
-def choose(task: Task, device: torch.device, group: Group, recorded: Mapping[str, Any]) -> Choices:
+def choose(task: Task, device: torch.device, group: World, recorded: Mapping[str, Any]) -> Runtime:
     """`recorded` holds an earlier start's choices, which stand if the hardware is the same."""
     config, on_gpu = task.config, device.type == "cuda"
     cores = max(1, usable_cores() // group.local_size)
     hardware = f"{group.size} × {_device_name(device)}"
     half = "bf16" if on_gpu and torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-    choices = Choices(
+    choices = Runtime(
         device=device,
         hardware=hardware,
         precision=half if on_gpu else "fp32",
@@ -134,7 +134,7 @@ def lay_out(task: nn.Module, channels_last: bool) -> None:
 
 
 @contextmanager
-def applied(choices: Choices) -> Iterator[None]:
+def applied(choices: Runtime) -> Iterator[None]:
     """Set PyTorch's switches for the length of a run."""
     raise_open_file_limit()
     if choices.device.type == "cpu":

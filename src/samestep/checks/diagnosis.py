@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from samestep.data.order import Span
+from samestep.checks.sandbox import StepSandbox
 from samestep.engine.batches import tensors_in
-from samestep.engine.losses import read_loss
-from samestep.engine.workbench import Workbench
+from samestep.engine.step.losses import read_loss
+from samestep.loading.order import Span
 
 _Place = tuple[str, str, Any]  # The stage, the layer, and what tells it from other places there.
 
@@ -47,7 +47,7 @@ def non_finite_rows(tree: Any, size: int) -> list[int] | None:
     return torch.stack(masks).any(0).nonzero().flatten().tolist() if masks else []
 
 
-def diagnose(bench: Workbench, number: int) -> Diagnosis | None:
+def diagnose(bench: StepSandbox, number: int) -> Diagnosis | None:
     """The bench holds the state before step `number`. None if the step is finite this time."""
     before = bench.state.copy()
     watch = _Watch(bench, number)
@@ -68,7 +68,7 @@ def diagnose(bench: Workbench, number: int) -> Diagnosis | None:
 class _Watch:
     """Takes a step, and notes in order each place that gives a non-finite value."""
 
-    def __init__(self, bench: Workbench, number: int) -> None:
+    def __init__(self, bench: StepSandbox, number: int) -> None:
         self.seen: dict[_Place, set[int]] = {}
         """The rows affected."""
         self._spans = list(pairwise(accumulate(bench.read(number).sizes, initial=0)))
@@ -87,7 +87,7 @@ class _Watch:
             self.outcome = bench.take(number)
 
     @contextmanager
-    def _watching_loss(self, bench: Workbench) -> Iterator[None]:
+    def _watching_loss(self, bench: StepSandbox) -> Iterator[None]:
         plain: Callable[[Any, Any], Any] = bench.step.loss
 
         def loss(output: Any, batch: Any) -> Any:
@@ -139,7 +139,7 @@ class _Watch:
             self.seen.setdefault(place, set()).update(span[0] + row for row in rows)
 
 
-def _rows_that_fail_alone(bench: Workbench, number: int) -> list[int]:
+def _rows_that_fail_alone(bench: StepSandbox, number: int) -> list[int]:
     task, size, rows = bench.task, bench.task.group_size, list[int]()
     bench.divide(size)
     for module in task.modules():

@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from samestep.engine.attributes import attributes, changed, snapshot
 from samestep.engine.state import State
-from samestep.engine.step import Step
+from samestep.engine.step.attributes import attributes, changed, snapshot
+from samestep.engine.step.step import Step
 
 _READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "_pack_padded_sequence"}
 _DATA_SHAPED = {
@@ -35,7 +35,7 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _COPIES_TO_HOST = {Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__, Tensor.__repr__}
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _FROM_HOST = {torch.tensor, torch.as_tensor}
-_NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 def obstacle(step: Step, state: State, steps: Sequence[tuple[int, list[Any]]]) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from samestep.data.reading import Collate, Load
+from samestep.loading.reading import Collate, Load
 from samestep.processes import die_with_parent, stop_signals_blocked
 from samestep.task import Task, overrides
 

@@ -10,7 +10,7 @@ from typing import Any
 import pydantic_core
 import yaml
 
-from samestep.api.parsing import from_file
+from samestep.configuration.parsing import from_file
 from samestep.run.folder import RunFolder
 from samestep.settings import Config, Group
 

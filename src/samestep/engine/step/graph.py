@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from samestep.engine.batches import tensors_in
 from samestep.engine.state import State
-from samestep.engine.step import Outcome, Step
+from samestep.engine.step.step import Outcome, Step
 
 _WARM_UP_STEPS = 3  # cuDNN and cuBLAS choose kernels and take their workspaces outside the graph.
 _TOLERANCE = 0.05  # Between two runs of kernels that add in any order, at half precision.

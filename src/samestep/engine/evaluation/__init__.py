@@ -1,0 +1,1 @@
+"""Validation, its scores and its predictions."""

@@ -1,0 +1,1 @@
+"""One training step, eager or as a CUDA graph."""
