@@ -11,13 +11,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import engine, figures, kills, recipes, trials, video_decoding
+from benchmarks import engine, figures, internals, kills, recipes, trials, video_decoding
 from benchmarks.jobs import PEERS
 from benchmarks.plan import Plan
 from benchmarks.tasks import Tiny
 from benchmarks.workloads import WORKLOADS
-from samestep.checks.sandbox import choices_alone
-from samestep.processes import usable_cores
 
 log = logging.getLogger("benchmarks")
 
@@ -103,7 +101,7 @@ def _parse() -> tuple[list[str], Plan, Path | None]:
 
 def _setting(plan: Plan) -> str:
     def device(name: str) -> str:
-        return choices_alone(Tiny(Tiny.Config(device=name)), {}).hardware.partition(" × ")[2]
+        return internals.device_name(Tiny(Tiny.Config(device=name)))
 
     def version(package: str) -> str:
         try:
@@ -113,7 +111,7 @@ def _setting(plan: Plan) -> str:
 
     versions = map(version, ("samestep", "torch", "lightning", "accelerate"))
     return (
-        f"{device('cpu')}, {usable_cores()} cores, {torch.get_num_threads()} thread(s); "
+        f"{device('cpu')}, {internals.usable_cores()} cores, {torch.get_num_threads()} thread(s); "
         f"{device('cuda') if plan.gpu else 'no GPU'}; {', '.join(versions)}. "
         f"The median of {plan.rounds} round(s), with the lowest and the highest."
         + (" These are toy sizes (--quick): no figure means anything." if plan.quick else "")

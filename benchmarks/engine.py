@@ -9,12 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.figures import Row, Section, Spread, ratio
+from benchmarks.internals import RunFolder, renumber_checkpoint
 from benchmarks.jobs import TRAINERS, Job
 from benchmarks.plan import Plan
 from benchmarks.tasks import Bulky, Tiny
 from benchmarks.trials import MISSING, Failed, Trial, apart, race
-from samestep.run.checkpoints import Saver, newest_sound
-from samestep.run.folder import RunFolder
 
 _ONE_THREAD = "samestep, on one thread"
 _SAME = 1.1
@@ -97,12 +96,7 @@ def _run_stopped_at(folder: Path, step: int) -> None:
     """Train for 10 steps, then renumber the checkpoint and write the log of a run that long."""
     Job(Tiny, {"stop_after": 10}).run(folder)
     run = RunFolder(folder / "run")
-    saved = newest_sound(run.checkpoints)
-    if step != saved.progress["step"]:
-        saver = Saver(run.checkpoints, before_publishing=lambda: None)
-        saver.save(saved.read(), saved.progress | {"step": step}, keep=lambda _: [step])
-        saver.wait()
-        saver.close()
+    renumber_checkpoint(run.path, step)
     record = json.loads(run.metrics.read_text().splitlines()[0])
     with run.metrics.open("w") as log:
         log.writelines(json.dumps(record | {"step": n}) + "\n" for n in range(10, step + 1, 10))

@@ -1,22 +1,19 @@
 """One task under one trainer, and the ways in which a benchmark adapts a task."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 import samestep
+from benchmarks import internals
 from benchmarks.peers.work import Habits, Work
-from samestep.engine.stepper import Stepper
-from samestep.loading.reading import SampleReader
 
 PEERS = {"plain": "plain loop", "lightning": "Lightning", "accelerate": "Accelerate"}
 TRAINERS = {"samestep": "samestep", **PEERS}
@@ -59,7 +56,7 @@ class Job:
         if self.resident:
             kind, settings = _resident(kind), settings | {"workers": 0}
         if self.trainer == "samestep":
-            with _ticking(tick):
+            with internals.before_each_step(tick):
                 return samestep.train(kind, run=folder / "run", **settings).task
         work = Work(kind, settings, self.habits, tick)
         import_module(f"benchmarks.peers.{self.trainer}").train(work, folder)
@@ -68,17 +65,6 @@ class Job:
 
 def rewritten_layers(task: samestep.Task) -> list[Any]:
     return [m for m in task.modules() if isinstance(getattr(type(m), "rewritten", None), bool)]
-
-
-def _ticking(tick: Callable[[], None]) -> AbstractContextManager[Any]:
-    """From inside the engine, since a captured step runs none of the task's Python."""
-    take = Stepper.take
-
-    def tick_and_take(stepper: Stepper) -> Any:
-        tick()
-        return take(stepper)
-
-    return patch.object(Stepper, "take", tick_and_take)
 
 
 def _training_only(kind: Any, rewritten: bool) -> Any:
@@ -114,9 +100,8 @@ def _resident(kind: Any) -> Any:
 
         @cached_property
         def _batch(self) -> Any:
-            dataset = super().dataset("train")
-            read = SampleReader(dataset).sample
-            batch = super().collate([read(i, key=i) for i in range(self.config.batch_size)])
+            dataset, indices = super().dataset("train"), range(self.config.batch_size)
+            batch = super().collate([internals.read_sample(dataset, i) for i in indices])
             return tree_map_only(torch.Tensor, lambda t: t.to(self.config.device), batch)
 
     return Resident

@@ -11,12 +11,12 @@ import torch
 
 import samestep
 from benchmarks.figures import Row, Section, Spread, ratio, ratios
+from benchmarks.internals import count_workers
 from benchmarks.jobs import PEERS, Job, rewritten_layers
 from benchmarks.peers.work import Habits
 from benchmarks.plan import Plan
 from benchmarks.trials import Race, apart, race
 from benchmarks.workloads import WORKLOADS
-from samestep.checks.sandbox import choices_alone
 
 _OURS, _DETERMINISTIC, _FROM_FILES = "samestep", "samestep, deterministic", "samestep, from files"
 _REWRITTEN = ", rewritten layers"
@@ -102,7 +102,7 @@ def _prepared(folder: Path, name: str, settings: dict[str, Any], plan: Plan) -> 
 def _fill_the_cache(_folder: Path, kind: Any, settings: dict[str, Any]) -> tuple[int, bool]:
     task = kind(kind.resolve(samestep.config(kind, **settings), None))
     task.dataset("train")
-    return choices_alone(task, {}).workers, bool(rewritten_layers(task))
+    return count_workers(task), bool(rewritten_layers(task))
 
 
 def _chosen(folder: Path) -> str:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from benchmarks.internals import TRAINING_MODULE
 from benchmarks.jobs import Job
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ _COMPILING_SECONDS = 20 * 60
 
 def preload(*modules: str) -> None:
     """Import these once for all later trials. Only a call before the first trial counts."""
-    _PROCESSES.set_forkserver_preload(["torch._dynamo", "samestep.api.training", *modules])
+    _PROCESSES.set_forkserver_preload(["torch._dynamo", TRAINING_MODULE, *modules])
 
 
 def apart(folder: Path, function: Callable[..., Any], *arguments: Any) -> Any:

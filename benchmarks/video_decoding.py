@@ -20,11 +20,12 @@ from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
 import samestep
+from benchmarks import internals
 from benchmarks.figures import Row, Section, Spread, ratio
 from benchmarks.plan import Plan
 from benchmarks.trials import apart
 from samestep.data import Collection, find_files
-from samestep.recipes.video import Pretrain, augment, datasets, footage, windows
+from samestep.recipes.video import Pretrain
 
 
 def decoding(folder: Path, plan: Plan) -> Section:
@@ -48,11 +49,11 @@ def _time_a_window(
         data = scratch
         for seed in range(videos):
             _write_video(data / f"{seed}.mp4", seed)
-    survey = footage.Survey(Collection(find_files(data, "video")[:videos]), None)
+    survey = internals.Survey(Collection(find_files(data, "video")[:videos]), None)
     paths = list(survey.collection.files)
     task = Pretrain(Pretrain.Config(data=data, backbone="tiny"))
     size = survey.decoding_size(task.config.image_size)
-    sampling = datasets.Sampling.two_speeds(task.config)
+    sampling = internals.Sampling.two_speeds(task.config)
 
     def worker(seed: int) -> dict:
         generator = np.random.RandomState(seed)
@@ -84,7 +85,7 @@ _PLAIN_AUGMENTATION = v2.Compose(
         v2.RandomGrayscale(0.2),
         v2.ColorJitter(0.4, 0.4, 0.4, 0.4),
         v2.RandomHorizontalFlip(),
-        v2.Normalize(augment.MEAN, augment.STD),
+        v2.Normalize(internals.MEAN, internals.STD),
     ]
 )
 
@@ -99,8 +100,8 @@ def _plain_worker(paths: Sequence[Path], seed: int) -> torch.Tensor:
                 scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
                 for frame in container.decode(video=0)
             ]
-        for start in generator.randint(windows.last_start(len(frames), 32, 1) + 1, size=2):
-            window = np.stack([frames[i] for i in windows.window(len(frames), 32, 1, start)])
+        for start in generator.randint(internals.last_start(len(frames), 32, 1) + 1, size=2):
+            window = np.stack([frames[i] for i in internals.window(len(frames), 32, 1, start)])
             samples.append(_PLAIN_AUGMENTATION(torch.from_numpy(window).permute(0, 3, 1, 2)))
     return torch.stack(samples)
 

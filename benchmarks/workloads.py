@@ -14,14 +14,9 @@ import torch
 from PIL import Image
 
 import samestep
+from benchmarks import internals
 from benchmarks.peers.work import Habits
 from samestep.recipes import audio, grounding, hand, mri, video
-from samestep.recipes.grounding.clips import read_clip, write_clip
-from samestep.recipes.grounding.demo import write_relations
-from samestep.recipes.hand.demo import SIDE, write_hands
-from samestep.recipes.hand.meshes import FACES_FILE
-from samestep.recipes.hand.model import MANO_VERTICES
-from samestep.recipes.mri.demo import write_scans
 
 
 @dataclass(frozen=True)
@@ -46,25 +41,26 @@ def _repeat_demo(kind: type[samestep.Task], folder: Path, samples: int) -> None:
 
 def _write_freihand(folder: Path, samples: int, side: int = 224) -> None:
     """The demo's hands, with FreiHAND's size of photo and number of vertices."""
-    write_hands(folder, training=samples, evaluation=1)
-    (folder / FACES_FILE).unlink()
+    internals.write_hands(folder, training=samples, evaluation=1)
+    (folder / internals.FACES_FILE).unlink()
     for photo in folder.glob("*/rgb/*.jpg"):
         Image.open(photo).resize((side, side)).save(photo, quality=92)
     for file in folder.glob("*_K.json"):
         cameras = np.array(json.loads(file.read_text()))
-        cameras[:, :2] *= side / SIDE
+        cameras[:, :2] *= side / internals.SIDE
         file.write_text(json.dumps(cameras.tolist()))
     for file in folder.glob("*_verts.json"):
         meshes = json.loads(file.read_text())
-        file.write_text(json.dumps([list(islice(cycle(mesh), MANO_VERTICES)) for mesh in meshes]))
+        meshes = [list(islice(cycle(mesh), internals.MANO_VERTICES)) for mesh in meshes]
+        file.write_text(json.dumps(meshes))
 
 
 def _write_activitynet(folder: Path, samples: int) -> None:
     """The demo's clips, with the frames, proposals and widths of ActivityNet-SRL's GT5."""
-    write_relations(folder, {"train": samples, "val": 1})
+    internals.write_relations(folder, {"train": samples, "val": 1})
     generator, frames, proposals = np.random.default_rng(0), 10, 5
     for file in sorted(folder.glob("clips/*.npz")):
-        clip = read_clip(file)
+        clip = internals.read_clip(file)
         rows, columns = np.arange(frames) % clip.shape[0], np.arange(proposals) % clip.shape[1]
         clip = replace(
             clip,
@@ -74,7 +70,7 @@ def _write_activitynet(folder: Path, samples: int) -> None:
             scene=generator.random((frames, 3072), np.float32),
             times=np.arange(frames, dtype=np.float32),
         )
-        write_clip(file, vars(clip))
+        internals.write_clip(file, vars(clip))
 
 
 _FP32 = Habits(tuned=False)
@@ -92,7 +88,7 @@ WORKLOADS = {
     ),
     "mri": Workload(
         mri.Mri,
-        write_scans,
+        internals.write_scans,
         samples=200,
         # 101 epochs, of 10,000 scans by our choice.
         published={"preset": "minit", "batch_size": 24, "steps": 42_000},

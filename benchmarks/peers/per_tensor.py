@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import samestep
+from benchmarks import internals
 from samestep.recipes import video
-from samestep.recipes.video.objective import APPEARANCE
 
 
 class Lars(torch.optim.Optimizer):
@@ -59,6 +59,6 @@ def after_step_of(task: samestep.Task) -> Callable[[Any], None]:
         for keys, queries in ((task.key_backbone, task.backbone), (task.key_heads, task.heads)):
             for key, query in zip(keys.parameters(), queries.parameters(), strict=True):
                 key.copy_(key * kept + query * (1 - kept))
-        task.queue.push(output["other"][:, APPEARANCE])
+        task.queue.push(output["other"][:, internals.APPEARANCE])
 
     return after_step

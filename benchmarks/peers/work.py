@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import samestep
+from benchmarks.internals import (
+    Lars,
+    Schedule,
+    count_workers,
+    overrides,
+    perturbed,
+    set_memory_format,
+)
 from benchmarks.peers import per_tensor
-from samestep.checks.sandbox import choices_alone
-from samestep.engine.runtime import lay_out
-from samestep.optim.lars import Lars
-from samestep.optim.sam import perturbed
-from samestep.optim.schedules import Schedule
-from samestep.task import overrides
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Work:
         torch.manual_seed(config.seed)
         task = self.task = kind(config)
         task.initialize()
-        lay_out(task.to(self.device), habits.tuned and task.channels_last)
+        set_memory_format(task.to(self.device), habits.tuned and task.channels_last)
         self.loader = self.load_with(DataLoader)
         self.optimizer = _optimizer(task, habits.tuned)
         self.model: Any = _Objective(task, habits.half)
@@ -63,7 +65,7 @@ class Work:
 
     def load_with(self, loader: type[DataLoader]) -> DataLoader:
         """The task's own dataset, with as many workers as samestep would use."""
-        task, workers = self.task, choices_alone(self.task, {}).workers
+        task, workers = self.task, count_workers(self.task)
         dataset, weights = task.dataset("train"), task.sample_weights()
         return loader(
             dataset,

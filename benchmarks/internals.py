@@ -1,0 +1,79 @@
+"""Everything that the benchmarks take from samestep beyond its public API."""
+
+# ruff: noqa: F401
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import samestep
+from samestep.checks.sandbox import choices_alone
+from samestep.engine.runtime import lay_out
+from samestep.engine.stepper import Stepper
+from samestep.loading.reading import SampleReader
+from samestep.optim.lars import Lars
+from samestep.optim.sam import perturbed
+from samestep.optim.schedules import Schedule
+from samestep.processes import usable_cores
+from samestep.recipes.grounding.clips import read_clip, write_clip
+from samestep.recipes.grounding.demo import write_relations
+from samestep.recipes.hand.demo import SIDE, write_hands
+from samestep.recipes.hand.meshes import FACES_FILE
+from samestep.recipes.hand.model import MANO_VERTICES
+from samestep.recipes.mri.demo import write_scans
+from samestep.recipes.video.augment import MEAN, STD
+from samestep.recipes.video.datasets import Sampling
+from samestep.recipes.video.footage import Survey
+from samestep.recipes.video.objective import APPEARANCE
+from samestep.recipes.video.windows import last_start, window
+from samestep.run.checkpoints import Saver, newest_sound
+from samestep.run.folder import RunFolder
+from samestep.task import overrides
+
+TRAINING_MODULE = "samestep.api.training"
+"""Importing it imports the whole engine."""
+
+
+def before_each_step(tick: Callable[[], None]) -> AbstractContextManager[Any]:
+    """Call `tick` before each training step fetches its batch, and not in the rehearsal.
+
+    It is called from inside the engine, since a captured step runs none of the task's Python.
+    """
+    take = Stepper.take
+
+    def tick_and_take(stepper: Stepper) -> Any:
+        tick()
+        return take(stepper)
+
+    return patch.object(Stepper, "take", tick_and_take)
+
+
+def count_workers(task: samestep.Task) -> int:
+    """The data workers that samestep would give the task, in one process."""
+    return choices_alone(task, {}).workers
+
+
+def device_name(task: samestep.Task) -> str:
+    return choices_alone(task, {}).hardware.partition(" × ")[2]
+
+
+def set_memory_format(task: samestep.Task, channels_last: bool) -> None:
+    lay_out(task, channels_last)
+
+
+def read_sample(dataset: Any, index: int) -> Any:
+    """With the random generators seeded, as in training."""
+    return SampleReader(dataset).sample(index, key=index)
+
+
+def renumber_checkpoint(run: Path, step: int) -> None:
+    """Replace the run's checkpoints by a copy of the newest, which claims to be of `step`."""
+    checkpoints = RunFolder(run).checkpoints
+    saved = newest_sound(checkpoints)
+    if step != saved.progress["step"]:
+        saver = Saver(checkpoints, before_publishing=lambda: None)
+        saver.save(saved.read(), saved.progress | {"step": step}, keep=lambda _: [step])
+        saver.wait()
+        saver.close()
