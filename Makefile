@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/audio.installed  ## Train the audio recipe on generated sounds
 	$(BIN)/samestep demo
 
-test: .venv/dev.installed  ## Run the tests
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
+# The GPU's tests need processes of their own. Status 5 means that ARGS selects none of a kind.
+test: .venv/dev.installed  ## Run the tests: on the CPU, then on a real or simulated GPU
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS) -m "gpu and not full" || [ $$? = 5 ]
 
 lint: .venv/dev.installed  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -14,13 +14,8 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-import torch
+import devices
 from hypothesis import settings
-
-# PyTorch lists the functions that `with torch.device(...)` redirects once, on first use. If that is
-# while transformers loads a model, the list has a stand-in for linspace, and later tests fail.
-with torch.device("meta"):
-    torch.empty(0)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -28,9 +23,45 @@ settings.load_profile("seeded")
 DATA = Path(os.environ.get("SAMESTEP_TEST_DATA", "../shared/data")).absolute()
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+DEVICE = pytest.StashKey[devices.Device]()
+
+
+def pytest_configure(config):
+    config.stash[DEVICE] = devices.set_up(config.option.markexpr)
+
+    import torch
+
+    # PyTorch lists the functions that `with torch.device(...)` redirects once, on first use. If
+    # that is while transformers loads a model, the list has a stand-in for linspace, and later
+    # tests fail.
+    with torch.device("meta"):
+        torch.empty(0)
+
+
+def pytest_report_header(config):
+    return f"GPU: {config.stash[DEVICE].description}"
+
+
+@pytest.fixture(autouse=True)
+def device_for_gpu_tests(request, needs):
+    if request.node.get_closest_marker("gpu"):
+        device = request.config.stash[DEVICE]
+        if device.kind == "hidden":
+            pytest.skip(device.description)
+        needs(device.kind != "missing", device.description)
+
+
+@pytest.fixture
+def simulation(request, device_for_gpu_tests):
+    """The `simulated_gpu` module, for a test that needs its switches."""
+    if request.config.stash[DEVICE].kind != "simulated":
+        pytest.skip("needs the simulated device: set SAMESTEP_SIMULATE_GPU=1")
+    import simulated_gpu
+
+    yield simulated_gpu
+    simulated_gpu.limit_memory()
+    simulated_gpu.slow_replays()
+    simulated_gpu.computing(True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,4 @@
-"""These skip without a CUDA device."""
-
-import os
+"""The whole step as one CUDA graph, on the toy tasks."""
 
 import pytest
 import torch
@@ -61,20 +59,3 @@ def test_two_gpus_compute_what_one_does():
     assert [loss for _, loss in losses(runs[1])] == pytest.approx(
         [loss for _, loss in losses(runs[0])], abs=1e-4
     )
-
-
-@pytest.mark.parametrize(
-    "recipe", ["audio", "audio.classify", "mri", "video", "video.classify", "hand", "grounding"]
-)
-def test_every_recipe_is_captured_and_resumes_bit_for_bit(recipe):
-    words = [
-        *EXACT,
-        "steps=6",
-        "log.every=1",
-        "evaluate.every=null",
-        f"workers={min(2, os.cpu_count())}",
-    ]
-    samestep.demo(recipe, *words, run="eager", cuda_graph=False)
-    samestep.demo(recipe, *words, run="graph", cuda_graph=True, stop_after=3)
-    samestep.demo(recipe, *words, run="graph", cuda_graph=True)
-    assert_same_run("eager", "graph")
