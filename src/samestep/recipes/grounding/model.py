@@ -47,8 +47,9 @@ class BiLstm(nn.Module):
         """(B, T, inputs) to (B, T, 2 × width). Positions past a length hold nothing of use."""
         t = torch.arange(x.shape[1], device=x.device)
         mirrored = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
-        # Autocast asks oneDNN for a bfloat16 LSTM even on a CPU that has none.
-        with torch.autocast("cpu", enabled=False):
+        # Autocast runs cuDNN's LSTM in float16 even in a bfloat16 run, which has no loss scaling,
+        # and asks oneDNN for a bfloat16 LSTM even on a CPU that has none.
+        with torch.autocast(x.device.type, enabled=False):
             reverse = pick(self.reverse(pick(x, mirrored))[0], mirrored)
             return torch.cat([self.onward(x)[0], reverse], -1)
 
