@@ -29,8 +29,8 @@ def mild_crop(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
 
     x, y = positions(frames, 0.7, 1.4, 0.15), positions(bands, 0.93, 1.07, 0.02)
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    cropped = F.grid_sample(spectrograms[:, None], grid, padding_mode="border", align_corners=True)
-    return cropped[:, 0]
+    # The clamp equals padding_mode="border", which Apple GPUs lack before PyTorch 2.13.
+    return F.grid_sample(spectrograms[:, None], grid.clamp(-1, 1), align_corners=True)[:, 0]
 
 
 def mixup(spectrograms: Tensor, others: Tensor, share: Tensor) -> Tensor:

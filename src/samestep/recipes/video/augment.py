@@ -85,7 +85,9 @@ def resize(windows: Tensor, boxes: Tensor, size: int, mirrored: Tensor) -> Tenso
     x = torch.where(mirrored[:, None], x.flip(1), x)
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), 3)
     planes = windows.permute(0, 4, 1, 2, 3).to(torch.float32, memory_format=torch.contiguous_format)
-    planes = F.grid_sample(planes.flatten(1, 2), grid, padding_mode="border", align_corners=False)
+    # Apple GPUs lack "border" before PyTorch 2.13. The grid leaves the frame only by rounding.
+    padding = "zeros" if planes.is_mps else "border"
+    planes = F.grid_sample(planes.flatten(1, 2), grid, padding_mode=padding, align_corners=False)
     return planes.view(batch, 3, frames, size, size).div_(255)
 
 
