@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 
 from samestep import Config, Free, Group
-from samestep.configuration.parsing import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES
+from samestep.configuration.yaml_reader import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES
 
 INTRODUCTION = f"""\
 # Settings

@@ -26,9 +26,10 @@ else:
 
 
 class Free:
-    """Marks a setting that does not change what is computed: `Annotated[bool, samestep.Free]`.
+    """The mark of a setting that does not change what is computed.
 
-    It may change at a resume, and does not enter the name of the default run folder.
+    Write `Annotated[bool, samestep.Free]`. Such a setting may change at a resume, and does not
+    enter the name of the default run folder.
     """
 
 
@@ -76,9 +77,10 @@ Auto = Literal["auto"]
 
 
 class _OverridesDefaults(_ModelType):
-    """Lets a subclass give an inherited setting a new default, keeping its checks and its text.
+    """The metaclass that lets a subclass give an inherited setting a new default.
 
-    `batch_size: int = 256`, `steps = 500` and `optimizer = {"lr": 0.1}` all work.
+    `batch_size: int = 256`, `steps = 500` and `optimizer = {"lr": 0.1}` all work, and the setting
+    keeps its checks and its text.
     """
 
     def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any], **kw: Any) -> Any:
@@ -161,7 +163,9 @@ def merge(base: Mapping[str, Any], layer: Mapping[str, Any], lengths: bool = Tru
     return merged
 
 
-class Optimizer(Group):
+class OptimizerSettings(Group):
+    """The optimiser and its update."""
+
     name: Literal["adamw", "adam", "sgd", "lars"] = "adamw"
     """adamw decays the weights apart from the gradient; the others add the decay to it."""
     lr: NonNegativeFloat = 1e-3
@@ -183,25 +187,29 @@ class Optimizer(Group):
     ema: Decay | None = None
     """The decay of a moving average of the weights, which evaluation and export then use."""
     reference_batch: PositiveInt | None = None
-    """When set, the rate is lr × batch_size / reference_batch."""
+    """When set, the learning rate is lr × batch_size / reference_batch."""
 
 
-class Schedule(Group):
+class ScheduleSettings(Group):
+    """The learning rate over the run."""
+
     name: Literal["cosine", "linear", "step", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup: Duration = 0
-    """How long the rate rises linearly to its peak."""
+    """How long the learning rate rises linearly to its peak."""
     start: Share = 0.0
     """Where the warm-up starts, as a share of the peak."""
     floor: Share = 0.0
     """Where cosine and linear end, as a share of the peak."""
     milestones: tuple[Duration, ...] = ("50%", "75%")
-    """For step: after each of these, the rate is multiplied by factor."""
+    """For step: after each of these, the learning rate is multiplied by factor."""
     factor: PositiveFloat = 0.1
     """For step."""
 
 
-class Checkpoint(Group):
+class CheckpointSettings(Group):
+    """When checkpoints are saved, and which are kept."""
+
     every: Annotated[int | str, BeforeValidator(_interval_or_time)] = "10min"
     """A duration or a time. A run also saves when it stops, ends or reaches a new best."""
     keep: PositiveInt = 2
@@ -210,7 +218,9 @@ class Checkpoint(Group):
     """Also save at each multiple of this duration, and keep those for good."""
 
 
-class Evaluate(Group):
+class EvaluationSettings(Group):
+    """When a run validates, and how its best weights are chosen."""
+
     every: Interval | None = "10%"
     """How often to validate. The last step always is; null means only then."""
     best: Annotated[str, AfterValidator(_criterion)] = "min:loss"
@@ -223,7 +233,9 @@ class Evaluate(Group):
     """Samples in an evaluation batch. null is the training batch_size."""
 
 
-class Log(Group):
+class LogSettings(Group):
+    """Where metrics are written, and how often."""
+
     every: Interval = 10
     """How often a training step is written to metrics.jsonl."""
     tensorboard: bool = False
@@ -234,7 +246,9 @@ class Log(Group):
     """Write a PyTorch profiler trace of a few steps to the run's profile.json."""
 
 
-class Faults(Group):
+class FaultSettings(Group):
+    """How many faults a run tolerates."""
+
     bad_samples: NonNegativeInt = 0
     """How many distinct unreadable training samples are replaced by others."""
     bad_steps: PositiveInt = 10
@@ -243,7 +257,9 @@ class Faults(Group):
     """With several processes: one that stops answering for this long ends the job."""
 
 
-class Slurm(Group):
+class SlurmSettings(Group):
+    """What `submit` asks of SLURM."""
+
     partition: str | None = None
     """null is the cluster's default."""
     account: str | None = None
@@ -279,8 +295,8 @@ class Config(Group):
     """The length of the run. Of steps and epochs, the one given last wins."""
     epochs: PositiveInt | PositiveFloat | None = 10
     """The length of the run, in passes over the training data."""
-    optimizer: Optimizer = Optimizer()
-    schedule: Schedule = Schedule()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
     init_from: Path | None = None
     """Start from these weights: a run folder, a checkpoint, safetensors or a PyTorch file."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -306,11 +322,11 @@ class Config(Group):
     """Stop, resumably, once this step is done. Not remembered by the run."""
     time_limit: Annotated[Time | None, Free] = None
     """Stop, resumably, before this time is up. Not remembered by the run."""
-    checkpoint: Annotated[Checkpoint, Free] = Checkpoint()
-    evaluate: Annotated[Evaluate, Free] = Evaluate()
-    log: Annotated[Log, Free] = Log()
-    faults: Annotated[Faults, Free] = Faults()
-    slurm: Annotated[Slurm, Free] = Slurm()
+    checkpoint: Annotated[CheckpointSettings, Free] = CheckpointSettings()
+    evaluate: Annotated[EvaluationSettings, Free] = EvaluationSettings()
+    log: Annotated[LogSettings, Free] = LogSettings()
+    faults: Annotated[FaultSettings, Free] = FaultSettings()
+    slurm: Annotated[SlurmSettings, Free] = SlurmSettings()
 
     @pydantic.model_validator(mode="after")
     def _has_a_length(self) -> "Config":

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from samestep.api.inference import trained
-from samestep.api.resolution import computed, saved_request
-from samestep.configuration.config_file import absolute
+from samestep.api.resolution import saved_request
+from samestep.configuration.values import absolute, computed
 from samestep.engine.batches import tensors_in
 from samestep.engine.weights import find_checkpoint
 from samestep.errors import InputError, RunError, require

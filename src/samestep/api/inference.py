@@ -9,7 +9,7 @@ from typing import Any
 from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.checks.sandbox import choices_alone
 from samestep.cluster.world import World
-from samestep.configuration.config_file import absolute
+from samestep.configuration.values import absolute
 from samestep.engine import runtime as choosing
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
 from samestep.engine.evaluation.predictions import write_predictions

@@ -9,16 +9,17 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import pydantic
 import torch
 
 from samestep.api import targets
-from samestep.api.resolution import Request, computed, saved_request
+from samestep.api.resolution import Request, saved_request
 from samestep.cluster.sbatch import SETTINGS_FILE
-from samestep.configuration.config_file import absolute, map_paths, plain, read_saved, to_yaml
-from samestep.configuration.parsing import explained, typed, validated
+from samestep.configuration import resuming
+from samestep.configuration.config_file import saved_config, to_yaml
+from samestep.configuration.layers import explained, with_absolute_paths
+from samestep.configuration.values import computed
 from samestep.errors import InputError
 from samestep.loading.order import steps_per_epoch
 from samestep.optim.schedules import total_steps
@@ -33,8 +34,6 @@ from samestep.settings import Config, flatten
 log = logging.getLogger(__name__)
 
 DEMO_DATA = "demo-data"
-
-_LENGTHS = ("steps", "epochs")
 
 
 def make_room(request: Request) -> None:
@@ -61,15 +60,25 @@ def open_run(request: Request) -> tuple[Config, bool]:
     folder = request.folder
     if not (folder.exists() and (folder.has_trained() or request.saved)):
         return _create(request), False
-    config, extended = _continued(request, folder.read_record())
-    return config, folder.read_summary().status == "finished" and not extended
+    record = folder.read_record()
+    if targets.name_of(record.task) != request.target.name:
+        raise resuming.refusal(folder.path, [f"task: {record.task} → {request.target.reference}"])
+
+    def length(config: Config) -> int:
+        return total_steps(config, steps_per_epoch(record.samples or 0, old.batch_size))
+
+    old, new = saved_config(folder, request.target.kind.Config), request.config
+    config = resuming.continued(
+        folder.path, old, new, record.requested, new_is_resolved=request.saved, length=length
+    )
+    return config, folder.read_summary().status == "finished" and length(config) == length(old)
 
 
 def save_settings(request: Request, config: Config) -> None:
     folder, summary = request.folder, request.folder.read_summary()
     record = folder.read_record()
     if folder.config.exists():  # The run may have been extended, or its data or source moved.
-        was, now = computed(_saved(request)), computed(config)
+        was, now = computed(saved_config(folder, request.target.kind.Config)), computed(config)
         record.requested |= {key: value for key, value in now.items() if value != was.get(key)}
     record.task = request.target.reference
     folder.write_record(record)
@@ -102,11 +111,8 @@ def _create(request: Request) -> Config:
         )
     _write_demo_data(request)
     config = resolved(request)
-    asked, got = flatten(request.config), flatten(config)
-    replaced = {key: plain(value) for key, value in asked.items() if got.get(key) != value}
-    folder.write_record(
-        Record(task=target.reference, requested=computed(request.config) | replaced)
-    )
+    requested = resuming.requested(request.config, config)
+    folder.write_record(Record(task=target.reference, requested=requested))
     if target.file is not None and not target.file.is_relative_to(folder.code):
         snapshot.take(target.file, target.root, folder.code)
     folder.write_summary(Summary())
@@ -143,7 +149,7 @@ def resolved(request: Request) -> Config:
         raise explained(error, kind.Config) from error
     if not isinstance(config, kind.Config):
         raise InputError(f"{kind.__name__}.resolve must return the config: config.replace(...).")
-    return validated(kind.Config, map_paths(config, absolute))
+    return with_absolute_paths(kind.Config, config)
 
 
 def _source(init_from: Path | None) -> Config | None:
@@ -161,61 +167,6 @@ def _source(init_from: Path | None) -> Config | None:
             except InputError as error:
                 log.warning(f"Only the weights of {path} are used, not its settings. {error}")
     return None
-
-
-def _saved(request: Request) -> Config:
-    kind = request.target.kind.Config
-    return validated(kind, typed(read_saved(request.folder), kind))
-
-
-def _continued(request: Request, record: Record) -> tuple[Config, bool]:
-    """The saved settings, with the request's for whatever may change; and whether it is longer."""
-    folder, new, kind = request.folder, request.config, request.target.kind.Config
-    if targets.name_of(record.task) != request.target.name:
-        raise _refusal(folder, [f"task: {record.task} → {request.target.reference}"])
-    old = _saved(request)
-    was, now, asked = computed(old), computed(new), record.requested
-    changed = [
-        key for key in now if now[key] != was.get(key) and now[key] != asked.get(key, was.get(key))
-    ]
-    old_values, new_values = flatten(old), flatten(new)
-    moved = [key for key in changed if _has_moved(key, old_values.get(key), new_values[key])]
-    longer = any(key in changed for key in _LENGTHS) and _extra_steps(old, new, record) >= 0
-    if refused := [k for k in changed if k not in moved and not (longer and k in _LENGTHS)]:
-        raise _refusal(folder, [f"{key}: {was.get(key)} → {now[key]}" for key in refused])
-    # A free setting that `resolve` chose stays, unless the request now asks for something else.
-    free = [
-        k
-        for k in new_values.keys() - now
-        if request.saved or plain(new_values[k]) != asked.get(k, ...)
-    ]
-    taken = [*moved, *(_LENGTHS if longer else ()), *free]
-    config = old.replace(**typed({key: new_values[key] for key in taken}, kind))
-    return config, longer and _extra_steps(old, new, record) > 0
-
-
-def _has_moved(key: str, old: Any, new: Any) -> bool:
-    """Data is compared by its content later on. Other weights are another run, though."""
-    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
-        return all(isinstance(item, Path) for item in [*old, *new])
-    return (
-        isinstance(old, Path)
-        and isinstance(new, Path)
-        and not (key == "init_from" and old.exists())
-    )
-
-
-def _extra_steps(old: Config, new: Config, record: Record) -> int:
-    per_epoch = steps_per_epoch(record.samples or 0, old.batch_size)
-    return total_steps(new, per_epoch) - total_steps(old, per_epoch)
-
-
-def _refusal(folder: RunFolder, differences: list[str]) -> InputError:
-    return InputError(
-        f"{folder.path} was started with other settings:\n  " + "\n  ".join(differences) + "\n"
-        f"To train with the new ones, name another folder with run=; add init_from={folder.path} "
-        f"to start from these weights. `samestep train {folder.path}` continues it as it was."
-    )
 
 
 def describe_start(request: Request) -> None:

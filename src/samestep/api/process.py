@@ -10,7 +10,7 @@ from samestep.api.opening import describe_start, make_room, open_run, save_setti
 from samestep.api.resolution import Request
 from samestep.cluster.rendezvous import join, placement
 from samestep.cluster.world import World
-from samestep.configuration.config_file import absolute, map_paths
+from samestep.configuration.values import absolute, map_paths
 from samestep.durations import to_seconds
 from samestep.engine.runtime import pick_device
 from samestep.engine.session import Session

@@ -5,9 +5,10 @@ from typing import Any
 
 from samestep.api.opening import open_run, refuse_other_peoples_files
 from samestep.api.resolution import Request, TargetLike, layers_of, request
-from samestep.api.sweeps import Grid, expand
+from samestep.api.sweeps import expand
 from samestep.cluster import sbatch
 from samestep.configuration.config_file import to_yaml
+from samestep.configuration.grid import Grid
 from samestep.errors import InputError
 from samestep.reporting.terminal import messages
 from samestep.run import snapshot

@@ -15,10 +15,11 @@ from samestep.api.inference import load
 from samestep.api.opening import DEMO_DATA
 from samestep.api.process import Ending, mark_failed, train_here
 from samestep.api.resolution import Request, TargetLike, layers_of, request
-from samestep.api.sweeps import Grid, expand
+from samestep.api.sweeps import expand
 from samestep.cluster import slurm
 from samestep.cluster.rendezvous import is_main_process, is_restart, lost_a_peer, placement
-from samestep.configuration.config_file import absolute, map_paths
+from samestep.configuration.grid import Grid
+from samestep.configuration.values import absolute, map_paths
 from samestep.engine.runtime import count_processes
 from samestep.errors import InputError, RunError
 from samestep.processes import signals

@@ -132,7 +132,7 @@ def train(
     """Start a run, or continue it."""
     with signals.listening(owns_process=True):
         if sweep:
-            from samestep.api.sweeps import grid_of
+            from samestep.configuration.grid import grid_of
 
             results = samestep.sweep(target, grid_of(sweep), *settings or [], fresh=fresh)
         else:
@@ -257,7 +257,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the script.")] = False,
 ) -> None:
     """Submit a SLURM job that requeues itself until the run is finished."""
-    from samestep.api.sweeps import grid_of
+    from samestep.configuration.grid import grid_of
 
     grid = grid_of(sweep or [])
     print(samestep.submit(target, *settings or [], sweep=grid, dry_run=dry_run).rstrip())

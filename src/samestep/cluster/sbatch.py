@@ -11,7 +11,7 @@ from samestep.cluster.slurm import SUBMITTED_VARIABLE
 from samestep.durations import to_seconds
 from samestep.errors import InputError
 from samestep.processes import STOPPED
-from samestep.settings import Slurm
+from samestep.settings import SlurmSettings
 
 SETTINGS_FILE = "job.yaml"
 
@@ -38,7 +38,7 @@ exit $status
 """
 
 
-def script(settings: Slurm, name: str, runs: Sequence[Path], tasks_per_node: int) -> str:
+def script(settings: SlurmSettings, name: str, runs: Sequence[Path], tasks_per_node: int) -> str:
     """One job for one run, or an array with a task for each of several."""
     limit, warning = math.ceil(to_seconds(settings.time) / 60), round(to_seconds(settings.warning))
     if limit * 60 - warning <= _SHORTEST_WORK_SECONDS:

@@ -1,16 +1,16 @@
-"""Writes settings as commented YAML, and reads a run's config.yaml back."""
+"""Settings files, a run's config.yaml among them: written as commented YAML, and read back."""
 
-import enum
-import os
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pydantic_core
 import yaml
 
-from samestep.configuration.parsing import from_file
+from samestep.configuration.layers import validated
+from samestep.configuration.parsing import typed
+from samestep.configuration.values import map_paths, plain
+from samestep.configuration.yaml_reader import read_yaml
 from samestep.run.folder import RunFolder
 from samestep.settings import Config, Group
 
@@ -41,7 +41,7 @@ def _lines(values: dict[str, Any], group: Group) -> Iterator[str]:
 
 
 class _OneLine(yaml.SafeDumper):
-    """Quotes all but the plainest text, which a setting of another type could misread."""
+    """A dumper that quotes all but the plainest text, which another type could misread."""
 
     def represent_str(self, text: str) -> yaml.ScalarNode:
         plain = text.isidentifier() and text.isascii() and text.lower() != "none"
@@ -63,35 +63,21 @@ def _line(name: str, value: Any) -> str:
     return f"{name}: {flow.strip()[1:-1]}"
 
 
-def plain(value: Any) -> Any:
-    """As JSON would give it back."""
-    return pydantic_core.to_jsonable_python(value, fallback=str)
+def read_file(path: Path) -> tuple[Any, dict[str, Any]]:
+    """What a settings file gives as `task`, and its settings."""
 
-
-def map_paths(value: Any, change: Callable[[Path], Any]) -> Any:
-    """Settings as nested dicts, with `change` applied to every path in them."""
-    if isinstance(value, Path):
-        return change(value)
-    if isinstance(value, Group | dict):
-        return {key: map_paths(item, change) for key, item in dict(value).items()}
-    if isinstance(value, list | tuple) and not isinstance(value, enum.Enum):
-        return [map_paths(item, change) for item in value]
-    return value
-
-
-def absolute(path: Path) -> Path:
-    """Without following links, which may lead elsewhere on another node."""
-    return Path(os.path.abspath(path.expanduser()))
-
-
-def read_saved(folder: RunFolder) -> dict[str, Any]:
     def in_place(value: Any) -> Any:
         if isinstance(value, str) and value.startswith(f"{_RUN}/"):
-            return str(folder.path / value.removeprefix(f"{_RUN}/"))
+            return str(path.parent / value.removeprefix(f"{_RUN}/"))
         if isinstance(value, dict):
             return {key: in_place(item) for key, item in value.items()}
         return [in_place(item) for item in value] if isinstance(value, list) else value
 
-    saved = in_place(from_file(folder.config))
-    saved.pop("task", None)
-    return saved
+    settings, folder = read_yaml(path), RunFolder(path.parent)
+    task = settings.pop("task", None)
+    return task, in_place(settings) if path == folder.config and folder.exists() else settings
+
+
+def saved_config(folder: RunFolder, kind: type[Config]) -> Config:
+    """A run's settings as they stand in its config.yaml."""
+    return validated(kind, typed(read_file(folder.config)[1], kind))

@@ -11,7 +11,7 @@ from samestep.errors import InputError
 from samestep.optim.adam import HostAdam
 from samestep.optim.lars import Lars
 from samestep.optim.schedules import peak_rate
-from samestep.settings import Optimizer
+from samestep.settings import OptimizerSettings
 from samestep.task import Task
 
 
@@ -124,7 +124,7 @@ def _groups(task: Task, peak: float) -> list[dict[str, Any]]:
 
 
 def _build(
-    settings: Optimizer, groups: list[dict[str, Any]], peak: float, on_device: bool
+    settings: OptimizerSettings, groups: list[dict[str, Any]], peak: float, on_device: bool
 ) -> torch.optim.Optimizer:
     parameters = [p for group in groups for p in group["params"]]
     if settings.name == "lars":

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from samestep.data import read_text
+from samestep.configuration.parsing import guess_types
+from samestep.configuration.yaml_reader import read_yaml
 from samestep.data.strings import natural
 from samestep.errors import InputError
 from samestep.run.folder import RunFolder
@@ -63,13 +62,7 @@ def read_settings(folder: RunFolder) -> dict[str, Any]:
             else:
                 yield f"{prefix}{key}", value
 
-    try:
-        settings = yaml.safe_load(read_text(folder.config))
-        if not isinstance(settings, Mapping):
-            raise ValueError("it holds no settings")
-        return dict(flat(settings, ""))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{folder.config} is damaged: {' '.join(str(error).split())}") from error
+    return dict(flat(guess_types(read_yaml(folder.config)), ""))
 
 
 def _read(folder: RunFolder) -> Row:

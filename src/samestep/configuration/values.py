@@ -1,0 +1,54 @@
+"""A config as plain values: its paths, the settings that decide what is computed, their digest."""
+
+import enum
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+import xxhash
+
+from samestep.settings import Config, Group, flatten
+
+
+def plain(value: Any) -> Any:
+    """As JSON would give it back."""
+    return pydantic_core.to_jsonable_python(value, fallback=str)
+
+
+def map_paths(value: Any, change: Callable[[Path], Any]) -> Any:
+    """Settings as nested dicts, with `change` applied to every path in them."""
+    if isinstance(value, Path):
+        return change(value)
+    if isinstance(value, Group | dict):
+        return {key: map_paths(item, change) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple) and not isinstance(value, enum.Enum):
+        return [map_paths(item, change) for item in value]
+    return value
+
+
+def absolute(path: Path) -> Path:
+    """Without following links, which may lead elsewhere on another node."""
+    return Path(os.path.abspath(path.expanduser()))
+
+
+def computed(config: Group) -> dict[str, Any]:
+    """The settings that decide what is computed, by dotted key."""
+    return {key: plain(value) for key, value in flatten(config, computed_only=True).items()}
+
+
+def config_digest(config: Config, base: type[Config]) -> str:
+    """Names what is computed, by the settings that differ from the defaults of `base`.
+
+    Defaults are left out so that a new setting in a new release does not rename old runs.
+    """
+    required = {name: None for name, field in base.model_fields.items() if field.is_required()}
+    defaults = computed(base.model_construct(**required))
+    return digest({k: v for k, v in computed(config).items() if v != defaults.get(k, ...)})
+
+
+def digest(value: Any) -> str:
+    """Eight hex digits for a JSON value. They are part of folder names, so they never change."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())[:8]
