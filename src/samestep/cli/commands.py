@@ -15,21 +15,21 @@ import samestep
 from samestep.errors import InputError
 from samestep.processes import STOPPED, signals
 
-Target = Annotated[
+TargetArgument = Annotated[
     str,
     typer.Argument(help="A recipe, file.py:Class, module:Class, a YAML file or a run folder."),
 ]
-Run = Annotated[Path, typer.Argument(help="A run folder.")]
-Settings = Annotated[
+RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
+SettingsArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings; `samestep config` lists them."),
 ]
-Weights = Annotated[str, typer.Option(help="best, last or a step.")]
-Sweep = Annotated[
+WeightsOption = Annotated[str, typer.Option(help="best, last or a step.")]
+SweepOption = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=A,B", help="Train every combination of these values. Repeatable."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _SETTING = re.compile(r"[A-Za-z_][\w.-]*=.*", re.DOTALL)
 
@@ -45,11 +45,9 @@ def _new_application(text: str) -> typer.Typer:
     )
 
 
-app = _new_application(
-    "Train PyTorch models, and resume them bit for bit. Start with: samestep demo\n\n"
-    "The recipes are audio, audio.classify, mri, video, video.classify, hand and grounding. "
-    "`samestep RECIPE --help` lists a recipe's own commands."
-)
+_ABOUT = "Train PyTorch models, and resume them bit for bit. Start with: samestep demo"
+
+app = _new_application(_ABOUT)
 
 # `--lr 0.1` reaches the reader of settings, which says how to write one.
 _command_with_settings = app.command(context_settings={"ignore_unknown_options": True})
@@ -58,13 +56,18 @@ _command_with_settings = app.command(context_settings={"ignore_unknown_options":
 def application(arguments: list[str]) -> typer.Typer:
     """The engine's commands, or for `samestep TARGET NAME` those of that task."""
     names = [command.name or command.callback.__name__ for command in app.registered_commands]  # type: ignore[union-attr]
-    if not arguments or arguments[0] in names or arguments[0].startswith("-"):
+    name = arguments[0] if arguments else "--help"
+    if name in names:
         return app
     from importlib.metadata import entry_points
 
-    name = arguments[0]
-    if ":" not in name and name not in entry_points(group="samestep.tasks").names:
-        return app  # Which says that there is no such command.
+    recipes = sorted(entry_points(group="samestep.tasks").names)
+    app.info.help = (
+        f"{_ABOUT}\n\nThe recipes are {', '.join(recipes)}. "
+        "`samestep RECIPE --help` lists a recipe's own commands."
+    )
+    if name.startswith("-") or (":" not in name and name not in recipes):
+        return app  # Which gives the help, or says that there is no such command.
     from samestep.api.targets import find
     from samestep.reporting.terminal import messages
 
@@ -94,7 +97,8 @@ def _options(
 
 @_command_with_settings
 def demo(
-    recipe: Annotated[str, typer.Argument(help="A recipe.")] = "audio", settings: Settings = None
+    recipe: Annotated[str, typer.Argument(help="A recipe.")] = "audio",
+    settings: SettingsArgument = None,
 ) -> None:
     """Train on generated data: no download, no GPU."""
     words = settings or []
@@ -111,23 +115,25 @@ def demo(
 
 def _next_steps(recipe: str, result: Any) -> Iterator[str]:
     from samestep.api.opening import DEMO_DATA
+    from samestep.api.resolution import saved_request
     from samestep.api.targets import recipes
 
-    run = _quoted(result.run)
+    run, data = _quoted(result.run), _quoted(result.run / DEMO_DATA)
     yield f"evaluate {run}"
     yield f"export {run} --out model.safetensors"
-    if f"{recipe}.classify" in recipes():
-        data = _quoted(result.run / DEMO_DATA)
-        yield f"train {recipe}.classify data={data} preset=demo init_from={run}"
-    yield f"train {recipe} data=YOUR_DATA{' preset=small' if recipe in recipes() else ''}"
+    for name in recipes():
+        if name.startswith(f"{recipe}."):  # A later stage, which starts from these weights.
+            yield f"train {name} data={data} preset=demo init_from={run}"
+    has_small = "small" in saved_request(result.run).target.kind.presets
+    yield f"train {recipe} data=YOUR_DATA{' preset=small' if has_small else ''}"
 
 
 @_command_with_settings
 def train(
-    target: Target,
-    settings: Settings = None,
+    target: TargetArgument,
+    settings: SettingsArgument = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Move the old run aside first.")] = False,
-    sweep: Sweep = None,
+    sweep: SweepOption = None,
 ) -> None:
     """Start a run, or continue it."""
     with signals.listening(owns_process=True):
@@ -142,11 +148,11 @@ def train(
 
 @_command_with_settings
 def evaluate(
-    run: Run,
-    settings: Settings = None,
+    run: RunArgument,
+    settings: SettingsArgument = None,
     split: Annotated[str, typer.Option(help="val, test or train.")] = "val",
-    weights: Weights = "best",
-    as_json: Json = False,
+    weights: WeightsOption = "best",
+    as_json: JsonOption = False,
 ) -> None:
     """Score a run, and write its predictions."""
     from samestep.reporting.terminal import describe_scores
@@ -157,12 +163,12 @@ def evaluate(
 
 @app.command()
 def predict(
-    run: Run,
+    run: RunArgument,
     inputs: Annotated[
         list[str], typer.Argument(metavar="INPUT... [KEY=VALUE]...", help="Files or folders.")
     ],
     out: Annotated[Path, typer.Option(help="Where to write the predictions.")],
-    weights: Weights = "best",
+    weights: WeightsOption = "best",
 ) -> None:
     """Run a trained model on new files."""
     words = [word for word in inputs if _SETTING.fullmatch(word) and not os.path.exists(word)]
@@ -172,9 +178,9 @@ def predict(
 
 @app.command()
 def export(
-    run: Run,
+    run: RunArgument,
     out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file.")],
-    weights: Weights = "best",
+    weights: WeightsOption = "best",
     module: Annotated[str | None, typer.Option(help="Only this submodule.")] = None,
 ) -> None:
     """Write a run's weights, or its inference network."""
@@ -183,8 +189,8 @@ def export(
 
 @_command_with_settings
 def check(
-    target: Target,
-    settings: Settings = None,
+    target: TargetArgument,
+    settings: SettingsArgument = None,
     overfit: Annotated[
         int | None, typer.Option(metavar="STEPS", min=1, help="Only try to overfit one batch.")
     ] = None,
@@ -199,10 +205,10 @@ def check(
 
 @_command_with_settings
 def replay(
-    run: Run,
+    run: RunArgument,
     step: Annotated[int, typer.Option(help="The step, from 1.")],
-    settings: Settings = None,
-    as_json: Json = False,
+    settings: SettingsArgument = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Rebuild a step's batch, and find where a skipped step went wrong."""
     found = samestep.replay(run, step, *settings or [])
@@ -227,7 +233,7 @@ def report(
 @app.command()
 def runs(
     folder: Annotated[Path, typer.Argument(help="Where to look.")] = Path("runs"),
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Print a table of runs."""
     from samestep.reporting.table import print_runs
@@ -240,7 +246,7 @@ def runs(
 
 
 @_command_with_settings
-def config(target: Target, settings: Settings = None) -> None:
+def config(target: TargetArgument, settings: SettingsArgument = None) -> None:
     """Print the settings, as commented YAML that `train` takes."""
     from samestep.api.resolution import layers_of, request
     from samestep.configuration.config_file import to_yaml
@@ -251,9 +257,9 @@ def config(target: Target, settings: Settings = None) -> None:
 
 @_command_with_settings
 def submit(
-    target: Target,
-    settings: Settings = None,
-    sweep: Sweep = None,
+    target: TargetArgument,
+    settings: SettingsArgument = None,
+    sweep: SweepOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the script.")] = False,
 ) -> None:
     """Submit a SLURM job that requeues itself until the run is finished."""
