@@ -3,6 +3,8 @@ import json
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from samestep import InputError
 from samestep.data import read_json, read_jsonl, read_lines, read_text
@@ -31,11 +33,55 @@ def test_text_is_the_same_however_it_was_saved(file, form):
     assert read_text(file) == ("cafe\nzwölf\n" if "without" in form else TEXT)
 
 
+UNLIKE_PROSE = {
+    "empty": "",
+    "one word": "niño",
+    "one word and a line end": "niño\n",
+    "one accented name": "path,label\na.wav,José\nb.wav,Ann\n",
+    "units": "1;2,5;°C\n" * 40,
+    "numbers": "id,x,y\n" + "0,0.0,0.0\n" * 500,
+    "brackets": '{"a":[[1,2],{}],"é":[]}',
+    "a declaration in a cell": "note\ncharset=windows-1252\nMüller\n",
+    "a pair of bytes that is valid UTF-8": "„groß“ für Jörg\n",
+}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_text_need_not_look_like_prose(file, encoding):
+    for name, text in UNLIKE_PROSE.items():
+        file.write_bytes(text.encode(encoding))
+        assert read_text(file) == text, name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_at_the_end_of_12_mb_is_read(file, encoding):
+    file.write_bytes(b"a.wav,1\n" * 1_500_000 + "b.wav,é\n".encode(encoding))
+    assert read_text(file)[-16:] == "a.wav,1\nb.wav,é\n"
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS[:-1])
+def test_other_scripts_are_read(file, encoding):
+    text = "猫/a.wav;كلب\nb.wav;собака 🐕\n"
+    file.write_bytes(text.encode(encoding))
+    assert read_text(file) == text
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))
+def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "utf-8.txt"
+    path.write_bytes(text.encode())
+    assert read_text(path) == text
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (TEXT.encode() + "é".encode("cp1252"), "mixes encodings"),
-        (TEXT.encode("utf-16")[:-1], "not valid UTF-16"),
+        (TEXT.encode("utf-16")[:-1], "damaged"),
+        (b"\xef\xbb\xbfcaf\xe9", "damaged"),
+        (b"caf\x81", "unknown encoding"),
+        (b"a.wav\0b.wav\0", "binary data"),
         (b"RIFF\0\0\0\0WAVE", "binary data"),
     ],
 )

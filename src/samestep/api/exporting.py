@@ -13,13 +13,14 @@ from torch import Tensor
 
 from samestep.api.inference import trained
 from samestep.api.resolution import saved_request
+from samestep.atomic import replacing
 from samestep.configuration.values import absolute, computed
 from samestep.engine.batches import tensors_in
 from samestep.engine.weights import find_checkpoint
 from samestep.errors import InputError, RunError, require
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import write_tensors
-from samestep.run.files import replacing, writing
+from samestep.run.files import writing
 from samestep.run.folder import RunFolder
 from samestep.task import InferenceNetwork
 
@@ -72,7 +73,7 @@ def _to_safetensors(folder: RunFolder, out: Path, weights: str | int, module: st
             raise InputError(
                 f"The task has no weights under {module!r}. Its modules: {', '.join(known)}."
             )
-    with replacing(out) as staged:
+    with writing(out), replacing(out) as staged:
         write_tensors(state, staged, {"format": "pt", "step": str(checkpoint.progress["step"])})
 
 
@@ -104,7 +105,7 @@ def _to_onnx(folder: RunFolder, out: Path, weights: str | int) -> None:
     )
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    with replacing(out) as staged:
+    with writing(out), replacing(out) as staged:
         staged.write_bytes(program.model_proto.SerializeToString())
         _compare_with_onnxruntime(network, staged)
 

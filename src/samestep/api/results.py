@@ -7,7 +7,6 @@ from typing import Any
 from samestep.errors import InputError
 from samestep.reporting.html import write_report
 from samestep.reporting.overview import describe, find_runs
-from samestep.run.files import writing
 from samestep.run.folder import RunFolder
 
 
@@ -49,8 +48,6 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         target /= "report.html"
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is an HTML file, so --out must end in .html, unlike {out}.")
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
     write_report(folders, target)
     return target
 

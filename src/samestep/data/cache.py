@@ -44,7 +44,7 @@ _ENTRY = np.dtype(
     [("key", "<u8", 2), ("start", "<u8"), ("middle", "<u8"), ("end", "<u8"), ("check", "<u8")]
 )
 
-Result = NDArray[Any] | tuple[NDArray[Any], Mapping[str, Any]]
+PreparedValue = NDArray[Any] | tuple[NDArray[Any], Mapping[str, Any]]
 # The shard's number, and where in it the header starts, the array starts and the array ends.
 Place = tuple[int, ...]
 
@@ -104,7 +104,7 @@ class Prepared:
 
 def prepare(
     files: Sequence[StrPath],
-    function: Callable[[Path], Result],
+    function: Callable[[Path], PreparedValue],
     *,
     name: str,
     settings: Mapping[str, Any] | None = None,
@@ -208,7 +208,7 @@ class _Shard:
         if not self._index_path.exists():
             self.data_path.unlink(missing_ok=True)
 
-    def append(self, key: bytes, result: Result) -> tuple[int, int, int]:
+    def append(self, key: bytes, result: PreparedValue) -> tuple[int, int, int]:
         array, meta = result if isinstance(result, tuple) else (result, {})
         array = np.asarray(array, order="C")
         if array.dtype.kind not in "biufc":
@@ -240,8 +240,8 @@ class _Shard:
 
 
 def _in_threads(
-    function: Callable[[Path], Result], paths: Iterable[Path], workers: int | None
-) -> Iterator[Result | str]:
+    function: Callable[[Path], PreparedValue], paths: Iterable[Path], workers: int | None
+) -> Iterator[PreparedValue | str]:
     """Each path's result in order, or why there is none. Few results are in memory at once.
 
     Decoders release the interpreter's lock, and threads cannot outlive a killed process.
@@ -252,7 +252,7 @@ def _in_threads(
     if workers <= 1:
         yield from (_attempt(function, path) for path in paths)
         return
-    running: deque[Future[Result | str]] = deque()
+    running: deque[Future[PreparedValue | str]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for path in paths:
             running.append(pool.submit(_attempt, function, path))
@@ -262,7 +262,7 @@ def _in_threads(
             yield running.popleft().result()
 
 
-def _attempt(function: Callable[[Path], Result], path: Path) -> Result | str:
+def _attempt(function: Callable[[Path], PreparedValue], path: Path) -> PreparedValue | str:
     try:
         return function(path)
     except (MemoryError, ImportError):

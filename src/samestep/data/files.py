@@ -14,9 +14,10 @@ from typing import overload
 
 import numpy as np
 
-from samestep.data.kinds import Kinds
+from samestep.atomic import replacing
+from samestep.data.kinds import KindFilter
 from samestep.data.messages import some
-from samestep.data.storage import StrPath, cache_folder, replacing
+from samestep.data.storage import StrPath, cache_folder
 from samestep.data.strings import Indices, Strings, composed, fingerprint, positions
 from samestep.errors import InputError
 
@@ -106,7 +107,7 @@ def find_files(where: StrPath | Iterable[StrPath], kind: Kind = None) -> Files:
     if len(empty) == len(found):
         raise nothing_found(some(empty), kind)
     if empty:
-        log.warning("Found no %s in %s.", Kinds(kind), some(empty))
+        log.warning("Found no %s in %s.", KindFilter(kind), some(empty))
     if len(found) == 1:
         return found[0]
     sizes = {p.as_posix(): n for files in found for p, n in zip(files, files.sizes, strict=True)}
@@ -115,7 +116,7 @@ def find_files(where: StrPath | Iterable[StrPath], kind: Kind = None) -> Files:
 
 def nothing_found(where: object, kind: Kind) -> InputError:
     return InputError(
-        f"Found no {Kinds(kind)} in {where} or its subfolders. "
+        f"Found no {KindFilter(kind)} in {where} or its subfolders. "
         "Check the path, and unpack any archives."
     )
 
@@ -145,7 +146,7 @@ class _Listing:
 
 def list_folder(root: Path, kind: Kind) -> Files:
     """The files below `root`, perhaps none. Only folders that changed are read again."""
-    kinds = Kinds(kind)
+    kinds = KindFilter(kind)
     key = fingerprint(1, os.path.realpath(root), kinds.names)
     saved_at = cache_folder() / "listings" / f"{key}.json"
     saved = _load(saved_at)
@@ -159,7 +160,9 @@ def list_folder(root: Path, kind: Kind) -> Files:
     return Files(root, names, [sizes[name] for name in names])
 
 
-def _walk(root: Path, kinds: Kinds, saved: dict[str, _Listing]) -> Iterator[tuple[str, _Listing]]:
+def _walk(
+    root: Path, kinds: KindFilter, saved: dict[str, _Listing]
+) -> Iterator[tuple[str, _Listing]]:
     """Each folder once, with its prefix (`""`, `"a/"`…), by the name that has the fewest links."""
     waiting = [(0, "")]
     seen: set[object] = set()
@@ -195,7 +198,7 @@ def _leads_up(link: str, root: Path) -> bool:
     return root.resolve().is_relative_to(os.path.realpath(link))
 
 
-def _scan(path: str, kinds: Kinds, stamp: list[int]) -> _Listing:
+def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:
     listing = _Listing(stamp)
     with os.scandir(path) as entries:
         for entry in entries:

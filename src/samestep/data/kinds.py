@@ -2,7 +2,7 @@
 
 import re
 
-from samestep.data.text import encoding_of
+from samestep.data.text import to_text
 
 USUAL_SUFFIXES = {
     "audio": "aac aif aifc aiff amr au caf flac m4a mka mp2 mp3 oga ogg opus sph w64 wav wma wv",
@@ -25,7 +25,7 @@ _SIGNATURES = {
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
-class Kinds:
+class KindFilter:
     """The test of whether a file may hold one of some kinds of media. No kinds admit any file."""
 
     def __init__(self, kind: str | tuple[str, ...] | None) -> None:
@@ -53,6 +53,7 @@ class Kinds:
 
 
 def _is_text(start: bytes) -> bool:
-    if encoding := encoding_of(start):
-        return "".join(start.decode(encoding, "ignore").split()).isprintable()
-    return not _CONTROL.search(start)
+    if not _CONTROL.search(start):
+        return True
+    text = to_text(start)  # UTF-16 and UTF-32 are full of zero bytes.
+    return text is not None and "".join(text.split()).isprintable()

@@ -8,7 +8,7 @@ from pathlib import Path
 from samestep.data.cells import is_missing
 from samestep.data.collection import SPLIT_NAMES, Collection, split_names
 from samestep.data.files import Files, Kind, is_clutter, list_folder, nothing_found
-from samestep.data.kinds import Kinds
+from samestep.data.kinds import KindFilter
 from samestep.data.locating import locate
 from samestep.data.messages import some
 from samestep.data.storage import StrPath
@@ -195,7 +195,7 @@ def _from_tables(
     paths: dict[Path, str | None], kind: Kind, named: dict[str, str | None]
 ) -> tuple[Files, Columns]:
     """The rows of one table, or of one table for each split."""
-    usual = VOLUME_COLUMNS if "volume" in Kinds(kind).names else USUAL_COLUMNS
+    usual = VOLUME_COLUMNS if "volume" in KindFilter(kind).names else USUAL_COLUMNS
     expect = [*filter(None, named.values()), *" ".join(usual.values()).split()]
     parts, origins = [], []
     for path, split in paths.items():

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from samestep.atomic import replacing
 from samestep.data.cells import to_numbers
 from samestep.data.files import Files, Kind
 from samestep.data.locating import locate
 from samestep.data.messages import shorten, some
-from samestep.data.storage import StrPath, replacing
+from samestep.data.storage import StrPath
 from samestep.data.strings import folded, tidy
 from samestep.data.text import MAX_BYTES, decode, numbered_lines, read_bytes
-from samestep.data.workbooks import MAX_COLUMNS, Rows, read_sheets
+from samestep.data.workbooks import MAX_COLUMNS, NumberedRows, read_sheets
 from samestep.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ _GUARD = re.compile(rf"""^'(?='*(?:{_FORMULA}))|^="([^"]*)"$""")
 class Table:
     """The columns of a table, as text. Names match whatever their case, spaces, `_` and `-`."""
 
-    def __init__(self, path: Path, header: Sequence[str], rows: Rows) -> None:
+    def __init__(self, path: Path, header: Sequence[str], rows: NumberedRows) -> None:
         self.path = path
         self.columns = [tidy(name) for name in header]
         self._lines = array("i")
@@ -91,7 +92,7 @@ class Table:
         """Where a row stands, for messages: `labels.csv, line 7`."""
         return f"{self.path}, line {self._lines[row]}"
 
-    def _even(self, rows: Rows, header: list[str]) -> Iterator[list[str]]:
+    def _even(self, rows: NumberedRows, header: list[str]) -> Iterator[list[str]]:
         """Each row with one cell for each column. Its line is recorded on the way."""
         width = len(header)
         for line, cells in rows:
@@ -158,7 +159,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(i for i, cell in enumerate(cells) if cell.strip()) + 1]
 
 
-def _filled(rows: Rows) -> Rows:
+def _filled(rows: NumberedRows) -> NumberedRows:
     return (row for row in rows if "".join(row[1]).strip())
 
 
@@ -199,7 +200,7 @@ def _find_header(sample: list[tuple[int, list[str]]], expected: set[str]) -> _He
     return _Header(matches(at), widths[at] > 1 and agreement >= 0.5, agreement, -at, widths[at])
 
 
-def _text_rows(data: bytes, path: Path, expected: set[str]) -> Rows:
+def _text_rows(data: bytes, path: Path, expected: set[str]) -> NumberedRows:
     text = decode(data, path)
     if re.search(rf"(?m)^[^\n]{{{MAX_LINE_CHARACTERS}}}", text):
         raise InputError(
@@ -217,7 +218,7 @@ def _text_rows(data: bytes, path: Path, expected: set[str]) -> Rows:
     return _split(text, max(headers, key=headers.__getitem__, default=","), path, strict=True)
 
 
-def _split(text: str, separator: str, path: Path, strict: bool) -> Rows:
+def _split(text: str, separator: str, path: Path, strict: bool) -> NumberedRows:
     lines = (line for _, line in numbered_lines(text, path))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
@@ -240,7 +241,7 @@ def _split(text: str, separator: str, path: Path, strict: bool) -> Rows:
         ) from error
 
 
-def _workbook_rows(data: bytes, path: Path, expected: set[str]) -> Rows:
+def _workbook_rows(data: bytes, path: Path, expected: set[str]) -> NumberedRows:
     """The rows of the first sheet among those whose header has the most expected names."""
     sheets, matches = {}, {}
     for name, all_rows in read_sheets(data, path).items():

@@ -1,6 +1,5 @@
 """Text, lists, JSON and JSONL, in the encodings in which people save them."""
 
-import codecs
 import json
 import os
 import re
@@ -9,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import charset_normalizer
 import numpy as np
 
 from samestep.data.messages import shorten
@@ -20,14 +20,10 @@ MAX_BYTES = 256 * 2**20
 MAX_LINES = 5_000_000
 MAX_NESTING = 100
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# The zero halves of two neighbouring Latin characters in UTF-16.
+_WIDE = re.compile(rb"\0[^\0]\0")
+# A byte-order mark, an accent or a dash of UTF-8, as Windows-1252 shows it.
+_MISREAD_UTF_8 = re.compile("ï»¿|[ÂÃ][\xa0-\xbf]|â€")
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -74,45 +70,36 @@ def read_bytes(path: StrPath, limit: int) -> bytes:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
+def to_text(data: bytes) -> str | None:
+    """`data` as text, or None if it is valid in none of the encodings of `read_text`."""
+    # Almost any bytes are valid UTF-16, "niño" among them. So without a byte-order mark it is
+    # offered only where there are zero bytes, and in the order that they show.
+    wide = _WIDE.search(data, 0, 512)
+    unmarked = [("utf_16_be", "utf_16_le")[wide.start() % 2]] if wide else ["utf_8", "cp1252"]
+    match = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=["utf_16", "utf_32", *unmarked],
+        # With no sample, validity alone decides. The library scores samples as prose, and would
+        # reject or misread short files and tables of names and numbers.
+        steps=1,
+        chunk_size=0,
+        preemptive_behaviour=False,  # A cell that says "charset=…" declares nothing.
+    ).best()
+    return None if match is None else str(match).lstrip("\ufeff")
+
+
 def decode(data: bytes, path: StrPath) -> str:
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        text = _decode_windows(data) if encoding is None else ""
-        if not text:
-            raise InputError(
-                f"{path} is damaged or mixes encodings: byte {error.start:,} is not valid "
-                f"{error.encoding.upper()}. Save it again as UTF-8."
-            ) from error
-    if "\0" in text:
-        raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
+    text = to_text(data)
+    if text is None or "\0" in text:
+        raise InputError(
+            f"{path} holds binary data, or text that is damaged or in an unknown encoding. Check "
+            "that it is the right file, and save it again as UTF-8."
+        )
+    is_windows_1252 = len(text) == len(data) and not text.isascii()
+    if is_windows_1252 and _MISREAD_UTF_8.search(text):
+        raise InputError(f"{path} is damaged or mixes encodings. Save it again as UTF-8.")
     # Some Windows programs still end a file with Ctrl-Z.
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def encoding_of(data: bytes) -> str | None:
-    """The encoding that a byte-order mark names, or that UTF-16's zero bytes give away."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:512:2], data[1:512:2]
-    if 0 not in even and odd.count(0) > len(odd) / 2:
-        return "utf-16-le"
-    if 0 not in odd and even.count(0) > len(even) / 2:
-        return "utf-16-be"
-    return None
-
-
-def _decode_windows(data: bytes) -> str:
-    """`data` as Windows-1252, or nothing if it is rather UTF-8 with a few bad bytes."""
-    lenient = data.decode(errors="replace")
-    invalid = lenient.count("\ufffd")
-    valid_accents = len(lenient) - len(lenient.encode("ascii", "ignore")) - invalid
-    try:
-        return data.decode("cp1252") if valid_accents * 10 < invalid else ""
-    except UnicodeDecodeError:
-        return ""
+    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def numbered_lines(text: str, path: StrPath) -> Iterator[tuple[int, str]]:

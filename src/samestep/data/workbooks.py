@@ -17,10 +17,10 @@ MAX_UNPACKED_BYTES = 512 * 2**20
 MAX_ROWS = 2**20
 MAX_COLUMNS = 2**14
 
-Rows = Iterator[tuple[int, list[str]]]
+NumberedRows = Iterator[tuple[int, list[str]]]
 
 
-def read_sheets(data: bytes, path: StrPath) -> dict[str, Rows]:
+def read_sheets(data: bytes, path: StrPath) -> dict[str, NumberedRows]:
     """The numbered rows of each visible sheet. A formula gives the value last computed."""
     openpyxl = require("openpyxl", "all")
     with _reading(path):
@@ -50,7 +50,7 @@ def _reading(path: StrPath) -> Iterator[None]:
         ) from error
 
 
-def _rows(sheet: Any, path: StrPath) -> Rows:
+def _rows(sheet: Any, path: StrPath) -> NumberedRows:
     with _reading(path):
         # Some programs record a wrong size, and openpyxl would stop there.
         sheet.reset_dimensions()

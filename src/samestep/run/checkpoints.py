@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from samestep.data import read_json
+from samestep.atomic import sync
 from samestep.errors import InputError
-from samestep.run.files import sync, unused_name, writing
+from samestep.run.files import read_json, unused_name, writing
 from samestep.run.folder import FORMAT, check_format
 from samestep.run.trees import put_together, take_apart
 
@@ -27,7 +27,7 @@ _MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """The error for a checkpoint whose files are missing, cut short or changed."""
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -121,7 +121,7 @@ def newest_sound(folder: Path) -> Checkpoint | None:
 
 
 class Saver:
-    """Writes one checkpoint at a time on a thread. Training waits only for a copy of the state."""
+    """The writer of checkpoints, one at a time on a thread. Training waits only for a copy."""
 
     def __init__(self, folder: Path, before_publishing: Callable[[], None]) -> None:
         self._folder, self._before_publishing = folder, before_publishing

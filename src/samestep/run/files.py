@@ -1,13 +1,12 @@
-"""Writing that a crash cannot leave half done."""
+"""Reads and writes a run's small files, with errors that name the path and the cause."""
 
 import json
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from samestep.atomic import replacing
 from samestep.errors import InputError, RunError
 
 
@@ -23,42 +22,27 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
     except OSError as error:
         raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Make room or mend the permissions, "
+            f"Cannot write {path}: {error.strerror or error}. Make room or fix the permissions, "
             "then give the same command again; what was saved before is intact."
         ) from error
 
 
-def sync(path: Path) -> None:
-    """Put a file, or a folder's list of names, on the disk."""
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which then takes the place of `path` in one move."""
-    staged = path.with_name(f".{path.name}.partial")  # Beside it: a rename cannot cross mounts.
-    with writing(path):
-        try:
-            yield staged
-            sync(staged)
-            staged.replace(path)
-        finally:
-            staged.unlink(missing_ok=True)
-
-
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as staged:
+    with writing(path), replacing(path) as staged:
         staged.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}).") from error
 
 
 def unused_name(path: Path) -> Path:

@@ -8,9 +8,8 @@ from typing import Any, Literal, TypeVar
 
 import pydantic
 
-from samestep.data import read_json
 from samestep.errors import InputError
-from samestep.run.files import unused_name, write_json, writing
+from samestep.run.files import read_json, unused_name, write_json, writing
 
 FORMAT = 1
 
@@ -41,6 +40,8 @@ class Record(pydantic.BaseModel):
 
 
 class Start(pydantic.BaseModel):
+    """One start of a run: the first, or a resume."""
+
     time: str
     step: int
     hardware: str
@@ -49,6 +50,8 @@ class Start(pydantic.BaseModel):
 
 
 class BadSample(pydantic.BaseModel):
+    """A sample that could not be read."""
+
     index: int
     source: str | None
     cause: str
@@ -77,6 +80,8 @@ class Summary(pydantic.BaseModel):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder, and the paths of what it holds."""
+
     path: Path
 
     @property

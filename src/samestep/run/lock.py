@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from samestep.atomic import remove_partial_files
 from samestep.errors import InputError, RunError
 from samestep.run.files import writing
 
@@ -27,6 +28,8 @@ STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes.
 
 
 class Lock:
+    """The right to write a run folder, held inside a `with` block."""
+
     def __init__(self, run: Path) -> None:
         self._run, self._folder = run, run / ".lock"
         self._token = self._folder / secrets.token_hex(8)
@@ -42,6 +45,7 @@ class Lock:
                 self._take(staged)
             finally:
                 shutil.rmtree(staged, ignore_errors=True)
+        remove_partial_files(self._run)
         threading.Thread(target=self._beat, name="lock heartbeat", daemon=True).start()
         return self
 

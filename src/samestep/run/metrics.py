@@ -13,8 +13,9 @@ _BLOCK_BYTES = 1 << 16
 
 
 class MetricsLog:
-    """Opens the log to continue after `step`, dropping what a lost stretch of the run wrote.
+    """The writer of metrics.jsonl.
 
+    It continues after `step`, and drops what a lost stretch of the run wrote beyond it.
     That step's own validation stays only if the checkpoint knew of it (`validated`).
     """
 
@@ -40,7 +41,7 @@ class MetricsLog:
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """The records of a log that may be in the middle of a write. Non-finite figures are None."""
+    """The records of a log that may be in the middle of a write. Non-finite metrics are None."""
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(_parse, file))

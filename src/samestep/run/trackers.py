@@ -41,14 +41,14 @@ class Trackers:
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Pass on the numbers of one record of the log, as `train/loss`, `val/accuracy`…"""
-        figures = {
+        metrics = {
             f"{record['split']}/{key}": float(value)
             for key, value in record.items()
             if key != "step" and isinstance(value, int | float)
         }
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
-                tracker.write(record["step"], figures)
+                tracker.write(record["step"], metrics)
 
     def close(self) -> None:
         for name in list(self._open):
@@ -62,7 +62,7 @@ class Trackers:
         except Exception as error:
             log.warning(
                 f"log.{name} failed and is off until the next start ({type(error).__name__}: "
-                f"{error}). Training is not affected, and metrics.jsonl has every figure."
+                f"{error}). Training is not affected, and metrics.jsonl has every metric."
             )
             if tracker := self._open.pop(name, None):
                 with suppress(Exception):
@@ -70,6 +70,8 @@ class Trackers:
 
 
 class _TensorBoard:
+    """The tracker that writes TensorBoard's event files."""
+
     def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -78,8 +80,8 @@ class _TensorBoard:
             str(folder.path / "tensorboard"), purge_step=step + 1, flush_secs=10
         )
 
-    def write(self, step: int, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
 
     def close(self) -> None:
@@ -87,6 +89,8 @@ class _TensorBoard:
 
 
 class _Wandb:
+    """The tracker for Weights & Biases."""
+
     def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
         import wandb
 
@@ -118,8 +122,8 @@ class _Wandb:
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, step: int, figures: dict[str, float]) -> None:
-        self._run.log({"step": step, **figures})
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
 
     def close(self) -> None:
         self._run.finish()
