@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from tasks import PLAIN, TYPED, Plain, Typed
 
 import samestep
 from samestep.api.resolution import layers_of, request
+from samestep.api.sweeps import expand
 from samestep.configuration.config_file import to_yaml
 from samestep.durations import to_seconds, to_steps
 
@@ -152,6 +155,32 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
     assert same[0].parent == Path("runs").absolute() and same[0].name.startswith("typed-")
 
 
+def test_folders_have_the_names_that_the_first_release_gave_them():
+    assert folder("seed=3", "sizes=1,2", "optimizer.lr=0.1").name == "typed-e0c6aade"
+    sweep = expand(Typed, {"seed": [0, 1], "name": ["a/b"]}, [])
+    assert sweep[1].folder.path.parts[-2:] == ("typed-sweep-09e4ffbf", "seed=1,name=a_b-9bc3")
+
+
+def test_settings_are_built_without_torch():
+    code = (
+        "import sys, samestep\n"
+        "from samestep.configuration import config_file, grid, layers, resuming\n"
+        "config = layers.build(samestep.Config, [{'seed': 3}], task='any', presets={})\n"
+        "assert config.seed == 3 and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_anchors_merges_and_tabs_between_values_are_read():
+    Path("a.yaml").write_text(
+        f"task: {TYPED}\nname: &n '1'\t# a comment\nnote: *n\nseed: &n 2\nsizes: [*n,\t3]\n"
+        "table: &t {lr: 0.5, eps: 0.25}\noptimizer:\n  eps: 0.125\n  <<: *t\n---\n"
+    )
+    config = samestep.config("a.yaml")
+    assert (config.note, config.sizes) == ("1", (2, 3))
+    assert (config.optimizer.lr, config.optimizer.eps) == (0.5, 0.125)
+
+
 @pytest.mark.parametrize(
     "save",
     [
@@ -191,9 +220,11 @@ def test_a_settings_file_reads_the_same_however_it_was_saved(save):
             + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
             "limited",
         ),
+        ("sizes: &a [*a]\n", "line 2.*names nothing"),
+        ("---\nseed: 1\n", "several YAML documents"),
         ("# " + "x" * 5_000_000, "larger|limit"),
     ],
-    ids=["twice", "unclosed", "tag", "deep", "aliases", "large"],
+    ids=["twice", "unclosed", "tag", "deep", "aliases", "loop", "documents", "large"],
 )
 def test_a_settings_file_past_its_limits_is_refused(text, message):
     Path("a.yaml").write_text(f"task: {PLAIN}\n{text}")

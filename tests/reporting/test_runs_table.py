@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import samestep
+from samestep.reporting.overview import read_settings
 from samestep.reporting.table import print_runs
 from samestep.run.lock import Lock
 
@@ -65,6 +66,13 @@ def test_a_damaged_run_is_named_and_hides_no_other(make_run, capsys, name):
     assert name in samestep.report("runs").read_text("utf-8")
     with pytest.raises(samestep.InputError, match=name):
         samestep.report("runs/b")
+
+
+def test_an_edited_config_yaml_is_read_as_training_reads_it(make_run):
+    folder = make_run("a")
+    folder.config.write_text("optimizer:\n\tlr: 1e-3\nname: '007'\nlimit: 1:30:00\nema: null\n")
+    expected = {"optimizer.lr": 0.001, "name": "007", "limit": "1:30:00", "ema": None}
+    assert read_settings(folder) == expected
 
 
 def test_runs_are_found_in_subfolders_and_counted_as_people_count(make_run):

@@ -10,7 +10,7 @@ from samestep.api import targets
 from samestep.api.targets import Target
 from samestep.configuration.config_file import read_file
 from samestep.configuration.layers import build
-from samestep.configuration.parsing import Layer, from_words
+from samestep.configuration.parsing import SettingsLayer, from_words
 from samestep.configuration.values import absolute, config_digest
 from samestep.errors import InputError
 from samestep.run.folder import RunFolder
@@ -51,11 +51,13 @@ class Request:
         _given[self.folder.path] = self.target
 
 
-def layers_of(words: Iterable[str], settings: Layer) -> list[Layer]:
+def layers_of(words: Iterable[str], settings: SettingsLayer) -> list[SettingsLayer]:
     return [*from_words(words), settings]
 
 
-def request(target: TargetLike, layers: Sequence[Layer], *, complete: bool = True) -> Request:
+def request(
+    target: TargetLike, layers: Sequence[SettingsLayer], *, complete: bool = True
+) -> Request:
     """Defaults, then the preset, then a YAML file, then `layers`.
 
     Unless `complete`, required settings may be missing, and are None.
@@ -81,7 +83,9 @@ def request(target: TargetLike, layers: Sequence[Layer], *, complete: bool = Tru
 
 
 def saved_request(
-    run: str | os.PathLike[str], layers: Sequence[Layer] = (), task: type[Task] | None = None
+    run: str | os.PathLike[str],
+    layers: Sequence[SettingsLayer] = (),
+    task: type[Task] | None = None,
 ) -> Request:
     """The settings of an existing run, with `layers` over them."""
     targets.refuse_during_import()
@@ -95,7 +99,10 @@ def saved_request(
 
 
 def _request(
-    target: Target, layers: Sequence[Layer], complete: bool = True, saved: Layer | None = None
+    target: Target,
+    layers: Sequence[SettingsLayer],
+    complete: bool = True,
+    saved: SettingsLayer | None = None,
 ) -> Request:
     kind = target.kind
     settings = build(

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from samestep.api.resolution import Request, TargetLike, request
 from samestep.configuration.grid import Grid, points
-from samestep.configuration.parsing import Layer
+from samestep.configuration.parsing import SettingsLayer
 from samestep.configuration.values import absolute, digest
 from samestep.errors import InputError
 
 
-def expand(target: TargetLike, grid: Grid, layers: Sequence[Layer]) -> list[Request]:
+def expand(target: TargetLike, grid: Grid, layers: Sequence[SettingsLayer]) -> list[Request]:
     """Every combination is checked before the first one trains."""
     requests = {name: request(target, [*layers, point]) for name, point in points(grid).items()}
     first = next(iter(requests.values()))

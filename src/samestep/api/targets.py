@@ -23,11 +23,13 @@ _executing: list[Path] = []
 
 
 class _ReachedTheScript(BaseException):
-    """Ends the import of a file whose top level goes on to call samestep."""
+    """The exception that ends the import of a file whose top level goes on to call samestep."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """A task's class, with the name by which another process finds it."""
+
     kind: type[Task]
     reference: str
     """A recipe's name, `module:Class` or `/path/file.py:Class`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from samestep.configuration.parsing import Layer
+from samestep.configuration.parsing import SettingsLayer
 from samestep.configuration.yaml_reader import Unquoted
 from samestep.errors import InputError
 
@@ -29,14 +29,14 @@ def grid_of(words: Sequence[str]) -> Grid:
     return grid
 
 
-def points(grid: Grid) -> dict[str, Layer]:
+def points(grid: Grid) -> dict[str, SettingsLayer]:
     """Every combination of the grid's values, by the name of its folder."""
     for key, values in grid.items():
         if key == "run" or isinstance(values, str) or not len(values):
             raise InputError(
                 f"Cannot sweep {key}={values!r}. Give a list of values of a setting other than run."
             )
-    named: dict[str, Layer] = {}
+    named: dict[str, SettingsLayer] = {}
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         name = ",".join(f"{key}={_readable(value)}" for key, value in point.items())

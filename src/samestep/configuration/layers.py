@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic
 
-from samestep.configuration.parsing import Layer, all_keys, typed
+from samestep.configuration.parsing import SettingsLayer, all_keys, typed
 from samestep.configuration.values import absolute, map_paths
 from samestep.errors import InputError
 from samestep.settings import Config, Group, merge
@@ -13,11 +13,11 @@ from samestep.settings import Config, Group, merge
 
 def build(
     kind: type[Config],
-    layers: Sequence[Layer],
+    layers: Sequence[SettingsLayer],
     *,
     task: str,
-    presets: Mapping[str, Layer],
-    saved: Layer | None = None,
+    presets: Mapping[str, SettingsLayer],
+    saved: SettingsLayer | None = None,
     complete: bool = True,
 ) -> Config:
     """The defaults of `kind`, then a run's `saved` settings, then the preset, then `layers`.
@@ -40,7 +40,7 @@ def build(
     return with_absolute_paths(kind, validated(kind, values))
 
 
-def _allowing_missing(kind: type[Config], values: Layer) -> type[Config]:
+def _allowing_missing(kind: type[Config], values: SettingsLayer) -> type[Config]:
     optional: Any = {
         key: (Any, pydantic.Field(None, description=field.description))
         for key, field in kind.model_fields.items()
@@ -54,7 +54,7 @@ def with_absolute_paths(kind: type[Config], config: Config) -> Config:
     return validated(kind, map_paths(config, absolute))
 
 
-def validated(group: type[Group], values: Layer) -> Any:
+def validated(group: type[Group], values: SettingsLayer) -> Any:
     try:
         return group.model_validate(values)
     except pydantic.ValidationError as error:

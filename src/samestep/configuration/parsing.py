@@ -16,14 +16,14 @@ from samestep.configuration.yaml_reader import Unquoted, parse_yaml
 from samestep.errors import InputError
 from samestep.settings import Group, merge
 
-Layer = Mapping[str, Any]
+SettingsLayer = Mapping[str, Any]
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SEQUENCES = (list, tuple, set, frozenset)
 
 
-def from_words(words: Iterable[str]) -> list[Layer]:
+def from_words(words: Iterable[str]) -> list[SettingsLayer]:
     """A layer for each `key=value`, since their order matters."""
     layers = []
     for word in words:
@@ -37,7 +37,7 @@ def from_words(words: Iterable[str]) -> list[Layer]:
     return layers
 
 
-def typed(layer: Layer, group: type[Group], prefix: str = "") -> dict[str, Any]:
+def typed(layer: SettingsLayer, group: type[Group], prefix: str = "") -> dict[str, Any]:
     """The layer with dotted keys nested, text given its types, and unknown keys refused."""
     result: dict[str, Any] = {}
     for written, value in layer.items():
@@ -70,7 +70,7 @@ def typed(layer: Layer, group: type[Group], prefix: str = "") -> dict[str, Any]:
     return result
 
 
-def guess_types(layer: Layer) -> dict[str, Any]:
+def guess_types(layer: SettingsLayer) -> dict[str, Any]:
     """Without the task's settings to go by, text that reads as a number, boolean or null is one."""
     return {key: _value(value, Any, key) for key, value in layer.items()}
 

@@ -23,6 +23,8 @@ LINEAR = ("lr", "data_wait")
 
 @dataclass
 class Curve:
+    """One run's values of one metric, by step."""
+
     name: str
     style: str
     """The CSS classes that give the run its colour."""
@@ -32,6 +34,8 @@ class Curve:
 
 @dataclass
 class _Axis:
+    """A range of values, and the range of pixels that it is drawn on."""
+
     low: float
     high: float
     start: float

@@ -61,7 +61,7 @@ class _Run:
         return Curve(self.name, self.style, steps, values)
 
     def is_telling(self, split: str, key: str) -> bool:
-        """False for a group's rate that is just `lr`, and for a score that never moves."""
+        """False for a group's learning rate that is just `lr`, and for a score that never moves."""
         if split == "train" and key.startswith("lr/"):
             return self.series[split, key] != self.series.get((split, "lr"))
         if split == "val" and key in list(self.row["val"])[1:]:

@@ -190,7 +190,7 @@ def compare(rows: Sequence[Row]) -> Iterator[Comparison]:
 
 
 def _number_or_last(value: Any) -> float:
-    """By their folders' names, the rates 1e-3 and 3e-3 would come before 3e-4."""
+    """By their folders' names, the learning rates 1e-3 and 3e-3 would come before 3e-4."""
     return value if isinstance(value, int | float) else math.inf
 
 

@@ -22,7 +22,7 @@ _LINE_SECONDS = 10.0
 
 
 class _OnceEach(logging.Handler):
-    """Data is listed several times in a start, and what is said about it would repeat."""
+    """A handler that drops repeated messages about the data, which a start lists several times."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,6 +37,8 @@ class _OnceEach(logging.Handler):
 
 
 class _Terminal(_OnceEach):
+    """The handler that prints on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "file_only", False):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -65,6 +67,8 @@ def messages(shown: bool = True) -> Iterator[None]:
 
 
 class _File(_OnceEach):
+    """The handler that appends to a run's log.txt."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
@@ -135,7 +139,7 @@ class ProgressDisplay:
             self._bar.start()
             self._bar.console.show_cursor()
 
-    def update(self, step: int, loss: float, rate: float) -> None:
+    def update(self, step: int, loss: float, learning_rate: float) -> None:
         now, (then, since) = time.monotonic(), self._shown
         due = now - then > (0.25 if self._bar else _LINE_SECONDS)
         if not (due or step in (self._started[1] + 1, self._total)):
@@ -145,7 +149,7 @@ class ProgressDisplay:
         speed = (step - since) * self._batch_size / max(now - then, 1e-9)
         text = (
             f"step {step}/{self._total}  epoch {step / self._steps_per_epoch:.1f}  loss {loss:.4g} "
-            f" lr {rate:.2g}  {speed:,.0f} samples/s  "
+            f" lr {learning_rate:.2g}  {speed:,.0f} samples/s  "
             f"{describe_seconds(left)} left"
         )
         if self._bar:
