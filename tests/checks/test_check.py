@@ -225,11 +225,17 @@ class Misshapen(Plain):
         (Ungrouped, "^net.0.weight, net.0.bias would never be updated.*parameter_groups"),
         (Listed, "in heads get a gradient, but are neither updated nor saved.*ModuleList"),
         (Rooted, r"None of the first \d+ steps is finite.*first seen in forward\(\)"),
-        (Misshapen, r"tasks.py:\d+ raised RuntimeError: mat1 and mat2"),
     ],
 )
 def test_weights_that_would_not_be_trained_are_a_fault(task, pattern):
     assert_only("gradients", "fault", pattern, task)
+
+
+def test_pytorchs_own_error_is_quoted_with_the_tasks_line():
+    with pytest.raises(RuntimeError) as raised:
+        nn.Linear(7, 5)(torch.zeros(8, 6))
+    pattern = rf"tasks.py:\d+ raised RuntimeError: {re.escape(str(raised.value))}"
+    assert_only("gradients", "fault", pattern, Misshapen)
 
 
 def test_a_gradient_that_stays_zero_warns():

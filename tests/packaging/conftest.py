@@ -107,7 +107,9 @@ def install(wheel, repository, tmp_path_factory):
         else:
             extras = project["optional-dependencies"].get(extra, [])
             borrow([*project["dependencies"], *extras], new.packages)
-            new.install("--no-index", "--no-build-isolation", wanted, PYTHONPATH=str(builder))
+            # Nothing is fetched, and pip's settings may not suit what another tool has installed.
+            variables = {"PYTHONPATH": str(builder), "PIP_CONFIG_FILE": os.devnull}
+            new.install("--no-index", "--no-build-isolation", wanted, **variables)
         made[source, extra, afresh] = new
         return new
 
