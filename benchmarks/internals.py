@@ -9,9 +9,9 @@ from typing import Any
 from unittest.mock import patch
 
 import samestep
-from samestep.checks.sandbox import choices_alone
-from samestep.engine.runtime import lay_out
-from samestep.engine.stepper import Stepper
+from samestep.engine import devices
+from samestep.engine.runtime import set_memory_format, single_process_runtime
+from samestep.engine.trainer import Trainer
 from samestep.loading.reading import SampleReader
 from samestep.optim.lars import Lars
 from samestep.optim.sam import perturbed
@@ -41,26 +41,22 @@ def before_each_step(tick: Callable[[], None]) -> AbstractContextManager[Any]:
 
     It is called from inside the engine, since a captured step runs none of the task's Python.
     """
-    take = Stepper.take
+    take = Trainer._take_step
 
-    def tick_and_take(stepper: Stepper) -> Any:
+    def tick_and_take(trainer: Trainer) -> Any:
         tick()
-        return take(stepper)
+        return take(trainer)
 
-    return patch.object(Stepper, "take", tick_and_take)
+    return patch.object(Trainer, "_take_step", tick_and_take)
 
 
 def count_workers(task: samestep.Task) -> int:
     """The data workers that samestep would give the task, in one process."""
-    return choices_alone(task, {}).workers
+    return single_process_runtime(task, {}).workers
 
 
 def device_name(task: samestep.Task) -> str:
-    return choices_alone(task, {}).hardware.partition(" × ")[2]
-
-
-def set_memory_format(task: samestep.Task, channels_last: bool) -> None:
-    lay_out(task, channels_last)
+    return devices.device_name(devices.pick_device(task.config))
 
 
 def read_sample(dataset: Any, index: int) -> Any:

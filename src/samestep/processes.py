@@ -16,52 +16,51 @@ STOP_SIGNALS = [
 ]
 
 
-class StopSignals:
-    """Notes the signals that ask a run to stop. The loop acts on them between steps."""
+class StopToken:
+    """The reasons why a command should stop: signals that it has received, and its time limit.
 
-    def __init__(self) -> None:
-        self.received: set[str] = set()
+    While `listening`, the token is the signals' handler. The trainer acts on it between steps.
+    """
+
+    def __init__(self, owns_process: bool = False) -> None:
+        self.reasons: set[str] = set()
         self.started = time.time()
-        self.training = False
-        self._listening = False
-        self._owns_process = False
+        self.defers_interrupt = False
+        """Whether a first Ctrl-C is only noted. Before the training there is nothing to save."""
+        self._owns_process = owns_process
 
-    @contextmanager
-    def listening(self, *, owns_process: bool = False) -> Iterator[None]:
-        """Handle the stop signals inside this block. An inner block joins the outer one."""
-        if self._listening:
-            yield
-            return
-        self.received, self.started = set(), time.time()
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        self._listening, self._owns_process = True, owns_process
-        previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-        if owns_process and hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        try:
-            yield
-        finally:
-            self._listening = self.training = False
-            for number, handler in previous.items():
-                # A late signal must not turn a process that has saved into one that was killed.
-                signal.signal(number, signal.SIG_IGN if owns_process else handler or signal.SIG_DFL)
-
-    def _note(self, number: int, _frame: FrameType | None) -> None:
+    def __call__(self, number: int, _frame: FrameType | None) -> None:
         name = signal.Signals(number).name
         if name == "SIGINT":
-            if name in self.received and self._owns_process:
+            if name in self.reasons and self._owns_process:
                 os._exit(STOPPED)
-            if name in self.received or not self.training:
-                self.received.add(name)
+            if name in self.reasons or not self.defers_interrupt:
+                self.reasons.add(name)
                 raise KeyboardInterrupt
             os.write(2, b"\r\x1b[K" if os.isatty(2) else b"\n")  # Over the progress bar.
             os.write(2, b"Stopping after this step. Press Ctrl-C again to leave at once.\n")
-        self.received.add(name)
+        self.reasons.add(name)
 
 
-signals = StopSignals()
+@contextmanager
+def listening(*, owns_process: bool = False) -> Iterator[StopToken]:
+    """Note the stop signals inside this block. An inner block gets the outer one's token."""
+    if isinstance(outer := signal.getsignal(signal.SIGTERM), StopToken):
+        yield outer
+        return
+    token = StopToken(owns_process)
+    if threading.current_thread() is not threading.main_thread():
+        yield token
+        return
+    previous = {number: signal.signal(number, token) for number in STOP_SIGNALS}
+    if owns_process and hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    try:
+        yield token
+    finally:
+        for number, handler in previous.items():
+            # A late signal must not turn a process that has saved into one that was killed.
+            signal.signal(number, signal.SIG_IGN if owns_process else handler or signal.SIG_DFL)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from enum import StrEnum
 
 import numpy as np
 import torch
@@ -16,8 +17,30 @@ MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 Shape = int | Sequence[int]
 
 
+class Stream(StrEnum):
+    """The labels that keep a run's random streams apart. They are part of the run format."""
+
+    BUILD = "build"
+    INITIALIZE = "initialize"
+    DATASET = "dataset"
+    DEMO = "demo"
+    ORDER = "order"
+    REPLACEMENT = "replacement"
+    SAMPLE = "sample"
+    COLLATE = "collate"
+    AUGMENT = "augment"
+    RNG_CALL = "call"
+    STEP = "step"
+    RANK = "process"
+    PASS = "pass"
+    ALL_RANKS = "shared"
+    EVALUATION = "evaluation"
+    PREDICT = "predict"
+    SCORE = "score"
+
+
 def derive(*place: int | str) -> int:
-    """A 63-bit key for a place in a run, such as `(seed, "dropout", step, rank)`."""
+    """A 63-bit key for a place in a run, such as `(seed, Stream.ORDER, epoch)`."""
     return xxhash.xxh3_64_intdigest(" ".join(map(str, place)).encode()) >> 1
 
 
@@ -71,7 +94,7 @@ class Rng:
     def _bits(self, shape: Shape) -> Tensor:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         self._calls += 1
-        streams = _mix(self._keys * _signed(GOLDEN) + derive("call", self._calls))
+        streams = _mix(self._keys * _signed(GOLDEN) + derive(Stream.RNG_CALL, self._calls))
         offsets = torch.arange(math.prod(shape), device=streams.device) * _signed(GOLDEN)
         return _mix(streams[:, None] + offsets).reshape(len(streams), *shape)
 

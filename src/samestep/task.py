@@ -17,7 +17,7 @@ from samestep.randomness import Rng
 
 @dataclass(frozen=True)
 class InferenceNetwork:
-    """What `export` writes to ONNX. The first axis of every input and output is the batch."""
+    """The network that `export` writes to ONNX. Every input and output has the batch first."""
 
     module: nn.Module
     inputs: Mapping[str, Tensor]
@@ -42,7 +42,10 @@ class Task(nn.Module):
     Config: ClassVar[type[settings.Config]] = settings.Config
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Named sets of settings, chosen with `preset=NAME`. `samestep demo` uses "demo"."""
+    """Named sets of settings, chosen with `preset=NAME`.
+
+    `samestep demo` uses "demo", and a run without a GPU points to "small".
+    """
 
     commands: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     """Functions to run as `samestep TARGET NAME`. Typer makes their arguments into options."""
@@ -58,7 +61,7 @@ class Task(nn.Module):
     """So many consecutive samples of a training batch always reach one forward pass together."""
 
     validation_loss: bool = True
-    """Evaluation also runs `forward` and `loss`. Turn it off where that figure means nothing."""
+    """Evaluation also runs `forward` and `loss`. Turn it off where that metric means nothing."""
 
     channels_last: bool = True
     """Convolution weights may be laid out channels-last, which is usually faster."""
@@ -124,7 +127,7 @@ class Task(nn.Module):
         ]
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
-        """Any optimiser over `groups`, whose rates follow the schedule. None is optimizer.name."""
+        """Any optimiser over `groups`, which the schedule then drives. None is optimizer.name."""
         return None
 
     # Starting a run

@@ -11,18 +11,19 @@ from tasks import Busy, Contrastive, Convolutional, Masked, Mixing, Plain
 from torch import nn
 
 import samestep
-from samestep.checks.sandbox import StepSandbox, choices_alone
-from samestep.engine.step.obstacles import obstacle
-from samestep.engine.stepper import dataset_of, order_of
+from samestep.checks.sandbox import StepSandbox
+from samestep.engine.runtime import single_process_runtime
+from samestep.engine.step.obstacles import find_obstacle
 from samestep.engine.weights import build
+from samestep.loading.datasets import dataset_of
 
 
 def obstacle_of(kind, **settings):
     task = build(kind, samestep.config(kind, device="cpu", **settings))
     dataset = dataset_of(task, "train")
-    bench = StepSandbox(task, dataset, order_of(task, dataset), choices_alone(task, {}), True)
-    bench.take(1)
-    return obstacle(bench.step, bench.state, [(n, bench.batches(n)) for n in (2, 3)])
+    sandbox = StepSandbox(task, dataset, single_process_runtime(task, {}), True)
+    sandbox.take(1)
+    return find_obstacle(sandbox.step, sandbox.feed, 2)
 
 
 def doing(extra):

@@ -11,7 +11,7 @@ from helpers import assert_same_run, last_state, losses, records, summary
 from tasks import Busy, Plain, Points
 
 import samestep
-from samestep.engine import memory, session
+from samestep.engine import memory, setup
 from samestep.engine.state import State
 from samestep.run import lock
 
@@ -21,7 +21,7 @@ def guard(request, monkeypatch):
     """A GPU decides on a skip without asking the host. That code runs on a CPU too."""
     on_device = request.param == "device"
     monkeypatch.setattr(
-        session, "State", lambda task, choices, **_: State(task, choices, on_device)
+        setup, "State", lambda task, runtime, _, done: State(task, runtime, on_device, done)
     )
 
 
@@ -47,7 +47,9 @@ def test_a_non_finite_step_changes_nothing(toy, guard, name, bad):
 def test_deciding_on_the_device_gives_the_same_run(toy, monkeypatch, name):
     toy(NAN=[1, 5])
     samestep.train(Busy, run="host", optimizer={"name": name})
-    monkeypatch.setattr(session, "State", lambda task, choices, **_: State(task, choices, True))
+    monkeypatch.setattr(
+        setup, "State", lambda task, runtime, _, done: State(task, runtime, True, done)
+    )
     samestep.train(Busy, run="device", optimizer={"name": name})
     # The rate is then a float32 tensor, and Adam magnifies that rounding where a gradient is ~0.
     assert [loss for _, loss in losses("device")] == pytest.approx(

@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import samestep
-from samestep.loading.order import Order, Shares
+from samestep.loading.order import BatchSplit, Order
 
 lengths = st.integers(1, 300) | st.integers(4000, 20_000)
 
@@ -75,11 +75,11 @@ def test_wrong_weights_are_refused(weights):
 @given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 8), st.integers(1, 50))
 def test_shares_cover_the_batch_evenly_in_whole_groups(groups, group_size, processes, microbatch):
     assume(processes <= groups and microbatch >= group_size)
-    shares = Shares(groups * group_size, group_size, processes, microbatch)
+    shares = BatchSplit(groups * group_size, group_size, processes, microbatch)
     parts = [shares.of_microbatches(rank) for rank in range(processes)]
     rows = [row for spans in parts for span in spans for row in range(*span)]
     assert rows == list(range(groups * group_size))
-    for sizes in [[b - a for a, b in spans] for spans in [*parts, shares.of_processes()]]:
+    for sizes in [[b - a for a, b in spans] for spans in [*parts, shares.of_ranks()]]:
         assert all(size > 0 and size % group_size == 0 for size in sizes)
         assert max(sizes) - min(sizes) <= group_size
     assert max(b - a for spans in parts for a, b in spans) <= microbatch

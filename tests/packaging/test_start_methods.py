@@ -18,8 +18,8 @@ from samestep.api.opening import resolved
 from samestep.api.resolution import request
 from samestep.api.targets import recipes
 from samestep.data import loader
-from samestep.engine.stepper import dataset_of
 from samestep.engine.weights import build
+from samestep.loading.datasets import dataset_of
 from samestep.loading.reading import EvaluationReader
 from samestep.recipes.grounding.demo import write_relations
 

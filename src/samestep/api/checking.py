@@ -5,6 +5,7 @@ import logging
 import sysconfig
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,14 @@ import torch
 from samestep.api.opening import resolved
 from samestep.api.resolution import TargetLike, layers_of, request
 from samestep.checks.finding import Finding, Level, Verdict
-from samestep.checks.samples import Survey
-from samestep.checks.sandbox import choices_alone
-from samestep.checks.steps import Trials
-from samestep.engine import runtime as choosing
+from samestep.checks.samples import DataChecks
+from samestep.checks.steps import StepChecks
 from samestep.engine.memory import is_out_of_memory
-from samestep.engine.stepper import dataset_of
+from samestep.engine.runtime import single_process_runtime
 from samestep.engine.weights import build
 from samestep.errors import InputError
-from samestep.optim.schedules import peak_rate
+from samestep.loading.datasets import dataset_of
+from samestep.optim.schedules import peak_learning_rate
 from samestep.reporting.terminal import messages
 from samestep.settings import Config
 from samestep.task import Task
@@ -56,48 +56,52 @@ def check(
         if overfit is not None:
             return _examine_steps(task, dataset_of(task, "train"), overfit)
         log.info("Reading the data.")
-        survey = Survey(task)
+        data = DataChecks(task)
         findings = []
-        for name, examination in (("data", survey.reads), ("repeatability", survey.repeats)):
+        for name, examination in (("data", data.reads), ("repeatability", data.repeats)):
             findings.append(_examine(name, examination))
             if findings[-1].level == "fault":
                 return findings
-        findings.append(_examine("overlap", survey.overlap))
-        return findings + _examine_steps(task, survey.datasets["train"], None)
+        findings.append(_examine("overlap", data.overlap))
+        return findings + _examine_steps(task, data.datasets["train"], None)
 
 
 def _examine_steps(task: Task, dataset: Any, overfit: int | None) -> list[Finding]:
-    choices = choices_alone(task, {})
-    choices.precision, choices.microbatch = "fp32", None
-    choices.deterministic, choices.channels_last = True, False
-    config = _for_trials(task)
-    log.info(f"Trying the step on batches of {config.batch_size}, on {choices.device}.")
-    trials = Trials(type(task), config, dataset, choices)
-    with choosing.applied(choices):
-        if choices.device.type == "cuda" and task.config.deterministic is not True:
+    runtime = replace(
+        single_process_runtime(task, {}),
+        precision="fp32",
+        microbatch=None,
+        deterministic=True,
+        channels_last=False,
+    )
+    config = _for_checks(task)
+    log.info(f"Trying the step on batches of {config.batch_size}, on {runtime.device}.")
+    checks = StepChecks(type(task), config, dataset, runtime)
+    with runtime.applied():
+        if runtime.device.type == "cuda" and task.config.deterministic is not True:
             # The run will not insist on repeatable kernels, so a lack of one is no fault.
             torch.use_deterministic_algorithms(True, warn_only=True)
         if overfit is not None:
-            return [_examine("overfitting", lambda: trials.overfit(overfit))]
-        gradients = _examine("gradients", trials.gradients)
-        if not trials.runs:
+            return [_examine("overfitting", lambda: checks.overfit(overfit))]
+        gradients = _examine("gradients", checks.gradients)
+        if not checks.runs:
             return [gradients]
         return [
             gradients,
-            _examine("splitting", trials.splitting),
-            _examine("resume", trials.resume),
-            _examine("capture", trials.capture, on_error="warning"),
-            _examine("overfitting", lambda: trials.overfit(None), on_error="warning"),
+            _examine("splitting", checks.splitting),
+            _examine("resume", checks.resume),
+            _examine("capture", checks.capture, on_error="warning"),
+            _examine("overfitting", lambda: checks.overfit(None), on_error="warning"),
         ]
 
 
-def _for_trials(task: Task) -> Config:
-    """A small batch of at least two groups, at the peak rate from the first step."""
+def _for_checks(task: Task) -> Config:
+    """A small batch of at least two groups, at the peak learning rate from the first step."""
     config, group = task.config, task.group_size
     wanted = _BATCH_SIZE if config.microbatch == "auto" else min(_BATCH_SIZE, config.microbatch)
     return config.replace(
         batch_size=min(config.batch_size, group * max(2, -(-wanted // group))),
-        optimizer={"lr": peak_rate(config), "reference_batch": None},
+        optimizer={"lr": peak_learning_rate(config), "reference_batch": None},
         schedule={"name": "constant", "warmup": 0},
     )
 
@@ -120,5 +124,5 @@ def _explain(error: Exception) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_TASK)] or frames
     return (
         f"{own[-1].filename}:{own[-1].lineno} raised {type(error).__name__}: "
-        f"{str(error).rstrip('.')}. Mend that; `samestep train` shows the traceback."
+        f"{str(error).rstrip('.')}. Fix that; `samestep train` shows the traceback."
     )

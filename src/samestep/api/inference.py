@@ -3,21 +3,19 @@
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from samestep.api.resolution import Request, layers_of, saved_request
-from samestep.checks.sandbox import choices_alone
 from samestep.cluster.world import World
 from samestep.configuration.values import absolute
-from samestep.engine import runtime as choosing
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
 from samestep.engine.evaluation.predictions import write_predictions
-from samestep.engine.rehearsal import needs_plain_layout
-from samestep.engine.stepper import dataset_of
+from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError
-from samestep.loading.reading import check_dataset
+from samestep.loading.datasets import check_dataset, dataset_of
 from samestep.reporting.terminal import messages
 from samestep.task import Task, overrides
 
@@ -121,17 +119,17 @@ def predict(
 
 def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
     """With the choices of the training run, so that its scores come out again."""
-    choices = choices_alone(task, asked.folder.read_record().choices)
-    with choosing.applied(choices):
-        task.to(choices.device)
+    runtime = single_process_runtime(task, asked.folder.read_record().choices)
+    with runtime.applied():
+        task.to(runtime.device)
         while True:
-            choosing.lay_out(task, choices.channels_last)
+            set_memory_format(task, runtime.channels_last)
             try:
-                evaluation = Evaluator(task, dataset, choices, World(), scored).run()
+                evaluation = Evaluator(task, dataset, runtime, World(), scored).run()
             except RuntimeError as error:
-                if not (choices.channels_last and needs_plain_layout(error)):
+                if not (runtime.channels_last and needs_plain_layout(error)):
                     raise
-                choices.channels_last = False
+                runtime = replace(runtime, channels_last=False)
             else:
                 assert evaluation is not None  # Nothing interrupts it.
                 return evaluation

@@ -23,7 +23,7 @@ from samestep.configuration.values import computed
 from samestep.errors import InputError
 from samestep.loading.order import steps_per_epoch
 from samestep.optim.schedules import total_steps
-from samestep.randomness import derive, seed_host
+from samestep.randomness import Stream, derive, seed_host
 from samestep.reporting.terminal import FILE_ONLY
 from samestep.run import snapshot
 from samestep.run.files import write_text, writing
@@ -131,7 +131,7 @@ def _write_demo_data(request: Request) -> None:
         try:
             shutil.rmtree(staged, ignore_errors=True)
             staged.mkdir()
-            seed_host(derive("demo"))
+            seed_host(derive(Stream.DEMO))
             request.target.kind.write_demo_data(staged)
             staged.rename(data)
         finally:
@@ -142,7 +142,7 @@ def resolved(request: Request) -> Config:
     """The settings after the task has looked at its data."""
     kind = request.target.kind
     source = _source(request.config.init_from)
-    seed_host(derive(request.config.seed, "dataset"))
+    seed_host(derive(request.config.seed, Stream.DATASET))
     try:
         config = kind.resolve(request.config, source)
     except pydantic.ValidationError as error:

@@ -7,25 +7,27 @@ from typing import Any
 
 from samestep.api.resolution import layers_of, saved_request
 from samestep.checks.diagnosis import Diagnosis, diagnose
-from samestep.checks.sandbox import StepSandbox, choices_to_replay
+from samestep.checks.sandbox import StepSandbox
 from samestep.data import progress
-from samestep.engine import runtime as choosing
-from samestep.engine.stepper import dataset_of, identity_of, order_of
+from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
 from samestep.engine.weights import build, give_first_weights
 from samestep.errors import InputError
-from samestep.loading.order import source_of
+from samestep.loading.datasets import dataset_of, identity_of, order_of, source_of
+from samestep.loading.order import BatchSplit
 from samestep.optim.schedules import total_steps
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
 from samestep.run.folder import RunFolder
 from samestep.run.metrics import read_metrics
-from samestep.task import overrides
+from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Replay:
+    """A step's batch and, if the step was skipped, the cause."""
+
     step: int
     indices: list[int]
     """The samples of the global batch, as indices of the training set."""
@@ -64,28 +66,37 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         skipped = any(r["step"] == step and r.get("skipped") for r in read_metrics(folder.metrics))
         needs_state = skipped or overrides(task, "augment")
         start = _nearest_checkpoint(folder, step) if needs_state else None
-        choices = choices_to_replay(task, record.choices)
-        with choosing.applied(choices):
+        runtime = _runtime(task, record.choices)
+        with runtime.applied():
             if needs_state and start is None:
                 give_first_weights(task)
-            bench = StepSandbox(task, dataset, order, choices)
+            sandbox = StepSandbox(task, dataset, runtime)
             if start is not None:
-                bench.state.load_state_dict(start.read())
+                sandbox.state.load_state_dict(start.read())
             if not skipped:
-                return _rebuild(bench, step)
+                return _rebuild(sandbox, step)
             done = start.progress["step"] if start else 0
             for number in progress(range(done + 1, step), f"Training from step {done}"):
-                bench.take(number)
-            result = _rebuild(bench, step)
-            bench.divide(choices.microbatch)
-            return _explained(result, diagnose(bench, step))
+                sandbox.take(number)
+            result = _rebuild(sandbox, step)
+            sandbox.feed.divide(runtime.microbatch)
+            return _explained(result, diagnose(sandbox, step))
 
 
-def _rebuild(bench: StepSandbox, step: int) -> Replay:
-    bench.divide(None)
-    indices = bench.read(step).indices
-    sources = [source_of(bench.dataset, index) for index in indices]
-    return Replay(step, indices, sources, bench.augmented(step)[0])
+def _runtime(task: Task, recorded: dict[str, Any]) -> Runtime:
+    """With a pass for each of the run's ranks: it fits, and BatchNorm sees what it saw."""
+    runtime, ranks = single_process_runtime(task, recorded), recorded_processes(recorded)
+    if runtime.microbatch is None and ranks > 1 and not task.sync_batch_norm:
+        split = BatchSplit(task.config.batch_size, task.group_size, ranks)
+        return replace(runtime, microbatch=split.of_ranks()[0][1])
+    return runtime
+
+
+def _rebuild(sandbox: StepSandbox, step: int) -> Replay:
+    sandbox.feed.divide(None)
+    indices = sandbox.feed.peek(step).indices
+    sources = [source_of(sandbox.feed.dataset, index) for index in indices]
+    return Replay(step, indices, sources, sandbox.augmented(step)[0])
 
 
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:
@@ -108,7 +119,9 @@ def _explained(result: Replay, found: Diagnosis | None) -> Replay:
     blamed = {result.indices[row]: result.sources[row] for row in found.rows}
     text = f"Step {result.step} was skipped. {found}"
     if len(found.rows) == len(result.indices) > 1:
-        suspects = "the data and augment" if found.stage == "data" else "the weights and the rate"
+        suspects = (
+            "the data and augment" if found.stage == "data" else "the weights and the learning rate"
+        )
         text += f" Every sample is affected, so look at {suspects}."
     elif blamed:
         named = (

@@ -2,31 +2,31 @@
 
 import logging
 import os
-import pickle
-import sys
-import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from samestep.api.claiming import claim
 from samestep.api.inference import load
-from samestep.api.opening import DEMO_DATA
-from samestep.api.process import Ending, mark_failed, train_here
+from samestep.api.launching import launch_ranks
+from samestep.api.opening import DEMO_DATA, describe_start
 from samestep.api.resolution import Request, TargetLike, layers_of, request
 from samestep.api.sweeps import expand
 from samestep.cluster import slurm
-from samestep.cluster.rendezvous import is_main_process, is_restart, lost_a_peer, placement
+from samestep.cluster.rendezvous import is_main_process, is_restart, join, lost_a_peer, placement
 from samestep.configuration.grid import Grid
 from samestep.configuration.values import absolute, map_paths
-from samestep.engine.runtime import count_processes
+from samestep.durations import to_seconds
+from samestep.engine.devices import count_processes, pick_device
+from samestep.engine.trainer import fit
+from samestep.engine.weights import build
 from samestep.errors import InputError, RunError
-from samestep.processes import signals
+from samestep.processes import StopToken, listening
 from samestep.reporting.html import write_report
 from samestep.reporting.terminal import messages
-from samestep.run.folder import RunFolder
-from samestep.run.lock import Lock
+from samestep.run.folder import RunFolder, Summary
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Result:
-    """How a call of `train` ended."""
+    """The way in which a call of `train` ended."""
 
     status: Literal["finished", "stopped", "failed"]
     """"stopped" can be continued. Only a sweep returns "failed"; `train` raises the error."""
@@ -59,8 +59,10 @@ def train(target: TargetLike, /, *words: str, fresh: bool = False, **settings: A
     words, settings: "optimizer.lr=0.1", or `optimizer={"lr": 0.1}`.
     fresh: move the existing run aside and start again.
     """
-    with signals.listening(), messages(is_main_process()):
-        return _train(request(target, layers_of(words, settings)), fresh, isinstance(target, type))
+    with listening() as stop, messages(is_main_process()):
+        return _train(
+            request(target, layers_of(words, settings)), fresh, isinstance(target, type), stop
+        )
 
 
 def sweep(
@@ -71,15 +73,15 @@ def sweep(
     `run` names the folder that holds them all. A run that fails does not hold up the others;
     a signal or `time_limit` ends the sweep, and the same call continues it.
     """
-    with signals.listening(), messages(is_main_process()):
+    with listening() as stop, messages(is_main_process()):
         requests, results = expand(target, grid, layers_of(words, settings)), []
         for number, each in enumerate(requests, 1):
-            if signals.received:
+            if stop.reasons:
                 results.append(Result("stopped", 0, {}, each.folder.path))
                 continue
             log.info(f"Run {number} of {len(requests)}: {each.folder.path.name}")
             try:
-                result = _train(each, fresh, isinstance(target, type))
+                result = _train(each, fresh, isinstance(target, type), stop)
                 results.append(Result(result.status, result.step, result.metrics, result.run))
             except RunError as error:
                 if placement() is not None:  # The other processes may not have failed with us.
@@ -93,7 +95,7 @@ def sweep(
 
 def demo(recipe: TargetLike = "audio", /, *words: str, **settings: Any) -> Result:
     """Train on data that the task generates. The data stays in the run folder."""
-    with signals.listening(), messages(is_main_process()):
+    with listening() as stop, messages(is_main_process()):
         layers = layers_of(words, settings)
         first = request(recipe, layers, complete=False)
         if "data" not in type(first.config).model_fields:
@@ -103,65 +105,88 @@ def demo(recipe: TargetLike = "audio", /, *words: str, **settings: Any) -> Resul
                 "The demo makes its own data. To use yours: samestep train TARGET data=…"
             )
         preset = [{"preset": "demo"}] if "demo" in first.target.kind.presets else []
-        named = request(recipe, [*preset, *layers, {"data": os.sep}])
+        named = request(recipe, [*preset, {"processes": 1}, *layers, {"data": os.sep}])
         run = absolute(named.config.run or Path("runs", f"demo-{named.target.name}-{named.digest}"))
-        return _train(named.changed(run=run, data=run / DEMO_DATA), False, isinstance(recipe, type))
+        return _train(
+            named.changed(run=run, data=run / DEMO_DATA), False, isinstance(recipe, type), stop
+        )
 
 
-def _train(asked: Request, fresh: bool, given_class: bool) -> Result:
+def _train(asked: Request, fresh: bool, given_class: bool, stop: StopToken) -> Result:
     folder = asked.folder
     asked, fresh = asked.changed(run=folder.path), fresh and not is_restart()
     if given_class:
         asked.remember_class()
-    signals.training = False
-    count = 1 if placement() else count_processes(asked.config)
+    stop.defers_interrupt = False
     try:
-        ending = train_here(asked, fresh) if count == 1 else _launch(asked, fresh, count)
+        count = 1 if placement() else count_processes(asked.config)
+        if count > 1 and asked.config.processes == "auto":
+            count, fresh = _ranks_for(count, asked, fresh), False
+        if count == 1:
+            summary, task = train_rank(asked, fresh, stop)
+        else:
+            summary, task = launch_ranks(asked, fresh, count, stop), None
     except RuntimeError as error:
         if lost_a_peer(error):
-            raise RunError("Another process of the job has ended; see its error.") from error
+            raise RunError(
+                "The connection to the job's other processes has failed. If one of them has ended, "
+                f"see its error. The error here: {error}"
+            ) from error
         if is_main_process():
             _write_report(folder)
         raise
-    summary = ending.summary
     if is_main_process():
         _write_report(folder)
         if summary.status == "stopped":
-            slurm.requeue_after_warning(signals.received, summary.step > summary.starts[-1].step)
+            slurm.requeue_after_warning(stop.reasons, summary.step > summary.starts[-1].step)
     status: Any = summary.status
-    return Result(status, summary.step, summary.val, folder.path, ending.task)
+    return Result(status, summary.step, summary.val, folder.path, task)
 
 
-def _launch(asked: Request, fresh: bool, count: int) -> Ending:
-    from samestep.cluster.launch import launch
+def _ranks_for(gpus: int, asked: Request, fresh: bool) -> int:
+    """One for each GPU that a batch has samples for. Only a task that has been built can tell."""
+    with ExitStack() as stack:
+        if (claimed := claim(asked, fresh, stack)) is None:
+            return 1
+        config = claimed[0]
+        most = max(1, config.batch_size // build(asked.target.kind, config).group_size)
+        if most < gpus:
+            log.warning(
+                f"batch_size={config.batch_size} can be divided among only {most} of the {gpus} "
+                "GPUs. A larger one uses more of them."
+            )
+        return min(most, gpus)
 
-    if not asked.target.importable:
-        raise InputError(
-            f"{asked.target.kind.__name__} is defined in a function or a notebook, where {count} "
-            "processes cannot import it. Move it to the top level of a file, or set processes=1."
-        )
-    job = {
-        "task": asked.target.reference,
-        "snapshot": asked.folder.code,
-        "config": map_paths(asked.config, absolute),
-        "saved": asked.saved,
-        "fresh": fresh,
-        "launcher": os.getpid(),
-        "started": signals.started,
-        "command": sys.argv,
-    }
-    with tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
-        Path(scratch, "job").write_bytes(pickle.dumps(job))
-        try:
-            launch(["-P", "-m", "samestep.api.worker", str(Path(scratch, "job"))], count)
-        except (InputError, RunError) as error:
-            if asked.folder.exists():
-                # The main process was killed before it could say so. If another job has the
-                # folder, the lock is refused and the folder is left alone.
-                with suppress(InputError, RunError), Lock(asked.folder.path):
-                    mark_failed(asked.folder, error)
-            raise
-    return Ending(asked.folder.read_summary(), None)
+
+def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, Task | None]:
+    """Train in this process: alone, or as one rank of a job that a launcher has started.
+
+    Also returns the task with its best weights, if this call finished the run.
+    """
+    place, folder, kind = placement(), asked.folder, asked.target.kind
+    device = pick_device(asked.config, *((place.local_rank, place.local_size) if place else ()))
+    timeout = to_seconds(asked.config.faults.timeout)
+    with join(place, device, folder.path, timeout) as world, ExitStack() as stack:
+        lock = None
+
+        def open_folder() -> dict | None:
+            nonlocal lock
+            if (claimed := claim(asked, fresh, stack)) is None:
+                return None
+            config, lock = claimed
+            describe_start(asked)
+            return map_paths(config, absolute)
+
+        if (values := world.from_main(open_folder)) is None:
+            log.info(
+                f"{folder.path} is finished. A longer steps= extends it, and --fresh starts again."
+            )
+            return world.from_main(folder.read_summary), None
+        with world.patient():
+            task = build(kind, kind.Config.model_validate(values))
+        summary = fit(task, folder, world, device, lock, stop)
+        stop.reasons.update(*world.all_gather(set(stop.reasons)))
+        return summary, task if summary.status == "finished" else None
 
 
 def _write_report(folder: RunFolder) -> None:

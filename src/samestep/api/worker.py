@@ -6,19 +6,19 @@ import sys
 import traceback
 from pathlib import Path
 
-from samestep.processes import die_with_parent, signals
+from samestep.processes import die_with_parent, listening
 
 
 def main(job_file: Path) -> None:
-    with signals.listening(owns_process=True):
+    with listening(owns_process=True) as stop:
         job = pickle.loads(job_file.read_bytes())  # Written by our launcher, in its own folder.
         die_with_parent(job["launcher"])
-        signals.started, sys.argv = job["started"], job["command"]
+        stop.started, sys.argv = job["started"], job["command"]
 
         from samestep.api import targets
-        from samestep.api.process import train_here
         from samestep.api.resolution import Request
-        from samestep.cluster.outcome import Outcome, record
+        from samestep.api.training import train_rank
+        from samestep.cluster.exits import RankExit, record
         from samestep.cluster.rendezvous import is_main_process, lost_a_peer
         from samestep.errors import InputError, RunError
         from samestep.reporting.terminal import messages
@@ -27,17 +27,17 @@ def main(job_file: Path) -> None:
             with messages(is_main_process()):
                 target = targets.find(job["task"], job["snapshot"])
                 config = target.kind.Config.model_validate(job["config"])
-                train_here(Request(target, config, job["saved"]), job["fresh"])
-            outcome = Outcome("done", " ".join(signals.received))
+                train_rank(Request(target, config, job["saved"]), job["fresh"], stop)
+            ending = RankExit("done", " ".join(stop.reasons))
         except InputError as error:
-            outcome = Outcome("input", str(error))
+            ending = RankExit("input", str(error))
         except RunError as error:
-            outcome = Outcome("run", str(error))
+            ending = RankExit("run", str(error))
         except Exception as error:
-            outcome = Outcome("echo" if lost_a_peer(error) else "crash", traceback.format_exc())
+            ending = RankExit("echo" if lost_a_peer(error) else "crash", traceback.format_exc())
         sys.stdout.flush()
-        record(outcome)
-        if outcome.kind != "done":
+        record(ending)
+        if ending.kind != "done":
             os._exit(1)  # A process group with work in flight would hang the interpreter's exit.
 
 

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
+from samestep._torch import BatchNorm
 from samestep.checks.sandbox import StepSandbox
 from samestep.engine.batches import tensors_in
 from samestep.engine.step.losses import read_loss
@@ -26,6 +26,8 @@ _STAGES = {
 
 
 class Diagnosis(NamedTuple):
+    """The place where a step first went non-finite."""
+
     stage: str
     """One of data, forward, loss and backward."""
     layer: str | None
@@ -47,48 +49,48 @@ def non_finite_rows(tree: Any, size: int) -> list[int] | None:
     return torch.stack(masks).any(0).nonzero().flatten().tolist() if masks else []
 
 
-def diagnose(bench: StepSandbox, number: int) -> Diagnosis | None:
-    """The bench holds the state before step `number`. None if the step is finite this time."""
-    before = bench.state.copy()
-    watch = _Watch(bench, number)
-    if watch.outcome.applied:
+def diagnose(sandbox: StepSandbox, number: int) -> Diagnosis | None:
+    """The sandbox holds the state before step `number`. None if the step is finite this time."""
+    before = sandbox.state.copy()
+    watch = _WatchedStep(sandbox, number)
+    if watch.result.applied:
         return None
     # Masks of minus infinity and labels of NaN are no cause, and a sound step has them too.
-    other = _Watch(bench, number + 1)
-    bench.state.load_state_dict(before)
-    usual = other.seen if other.outcome.applied else {}
+    other = _WatchedStep(sandbox, number + 1)
+    sandbox.state.load_state_dict(before)
+    usual = other.seen if other.result.applied else {}
     seen = {place: rows for place, rows in watch.seen.items() if place not in usual} or watch.seen
     if not seen:  # Every gradient is finite, but their norm overflows.
         return Diagnosis("backward", None, [])
     (stage, *_), rows = next(iter(seen.items()))
     layer = next((layer for kind, layer, _ in seen if kind != "data"), None)
-    return Diagnosis(stage, layer, sorted(rows) or _rows_that_fail_alone(bench, number))
+    return Diagnosis(stage, layer, sorted(rows) or _rows_that_fail_alone(sandbox, number))
 
 
-class _Watch:
-    """Takes a step, and notes in order each place that gives a non-finite value."""
+class _WatchedStep:
+    """One step, taken with hooks that note in order each place that gives a non-finite value."""
 
-    def __init__(self, bench: StepSandbox, number: int) -> None:
+    def __init__(self, sandbox: StepSandbox, number: int) -> None:
         self.seen: dict[_Place, set[int]] = {}
         """The rows affected."""
-        self._spans = list(pairwise(accumulate(bench.read(number).sizes, initial=0)))
-        self._whole_batch_loss = bench.task.whole_batch_loss
+        self._spans = list(pairwise(accumulate(sandbox.feed.peek(number).sizes, initial=0)))
+        self._whole_batch_loss = sandbox.task.whole_batch_loss
         self._passes, self._open = -1, list[str]()
         self._settled: set[_Place] = set()
         self._nodes: set[Any] = set()
-        for span, batch in zip(self._spans, bench.augmented(number), strict=True):
+        for span, batch in zip(self._spans, sandbox.augmented(number), strict=True):
             for entry, tensor in enumerate(tensors_in(batch)):
                 self._note(("data", "", entry), span, tensor)
-        with ExitStack() as self._hooks, self._watching_loss(bench):
-            for name, module in bench.task.named_modules():
+        with ExitStack() as self._hooks, self._watching_loss(sandbox):
+            for name, module in sandbox.task.named_modules():
                 enter, leave = partial(self._enter, name or "forward"), self._leave
                 self._hooks.enter_context(module.register_forward_pre_hook(enter))
                 self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-            self.outcome = bench.take(number)
+            self.result = sandbox.take(number)
 
     @contextmanager
-    def _watching_loss(self, bench: StepSandbox) -> Iterator[None]:
-        plain: Callable[[Any, Any], Any] = bench.step.loss
+    def _watching_loss(self, sandbox: StepSandbox) -> Iterator[None]:
+        plain: Callable[[Any, Any], Any] = sandbox.step.gradients.loss
 
         def loss(output: Any, batch: Any) -> Any:
             self._enter("loss", None, ())
@@ -97,11 +99,11 @@ class _Watch:
             self._leave(None, (), None if read.weight == 0 else read.value)
             return returned
 
-        bench.step.loss = loss
+        sandbox.step.gradients.loss = loss
         try:
             yield
         finally:
-            bench.step.loss = plain
+            sandbox.step.gradients.loss = plain
 
     def _enter(self, layer: str, _module: Any, inputs: Any) -> None:
         if self._open:  # The inputs are the work of the layer that calls this one.
@@ -139,13 +141,13 @@ class _Watch:
             self.seen.setdefault(place, set()).update(span[0] + row for row in rows)
 
 
-def _rows_that_fail_alone(bench: StepSandbox, number: int) -> list[int]:
-    task, size, rows = bench.task, bench.task.group_size, list[int]()
-    bench.divide(size)
+def _rows_that_fail_alone(sandbox: StepSandbox, number: int) -> list[int]:
+    task, size, rows = sandbox.task, sandbox.task.group_size, list[int]()
+    sandbox.feed.divide(size)
     for module in task.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, BatchNorm):
             module.eval()
-    for group, batch in enumerate([] if task.whole_batch_loss else bench.augmented(number)):
+    for group, batch in enumerate([] if task.whole_batch_loss else sandbox.augmented(number)):
         task.zero_grad()
         with suppress(ValueError, RuntimeError):  # Not every task can run on so few samples.
             loss = read_loss(task.loss(task(batch), batch))

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from samestep._torch import tree_leaves
 from samestep.checks.diagnosis import non_finite_rows
 from samestep.checks.finding import Verdict
 from samestep.data.messages import some
 from samestep.engine.step.attributes import digest
-from samestep.engine.stepper import dataset_of, order_of
-from samestep.loading.order import Shares, shuffle, source_of
+from samestep.loading.datasets import dataset_of, order_of, source_of
+from samestep.loading.order import BatchSplit, shuffle
 from samestep.loading.reading import SampleReader, Unreadable
 from samestep.task import Task
 
@@ -57,8 +57,8 @@ def _name(dataset: Any, index: int) -> str:
     return source_of(dataset, index) or f"sample {index}"
 
 
-class Survey:
-    """`reads` comes first. It passes over as much of each split as time allows."""
+class DataChecks:
+    """The checks of a task's data. `reads` comes first, and covers as much as time allows."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -71,7 +71,7 @@ class Survey:
         found = {split: dataset_of(task, split) for split in self._inputs}
         self.datasets = {split: dataset for split, dataset in found.items() if dataset is not None}
         # These refuse what a run would: too large a batch, bad weights, or broken groups.
-        Shares(order_of(task, found["train"]).batch_size, task.group_size)
+        BatchSplit(order_of(task, found["train"]).batch_size, task.group_size)
         if found["val"] is not None and not len(found["val"]):
             return "fault", "The validation set is empty. Without one, dataset() returns None."
         for split, dataset in self.datasets.items():
@@ -86,13 +86,13 @@ class Survey:
         if unreadable:
             tolerated = len(unreadable) <= task.config.faults.bad_samples
             return "warning" if tolerated else "fault", (
-                f"Cannot read {some(unreadable, 3)}. Mend or remove them; faults.bad_samples says "
+                f"Cannot read {some(unreadable, 3)}. Fix or remove them; faults.bad_samples says "
                 "how many may be replaced."
             )
         if non_finite:
             return "warning", (
                 f"There is NaN or infinity in {some(non_finite)}. Unless the loss masks that out, "
-                "their steps will be skipped; mend or remove them."
+                "their steps will be skipped; fix or remove them."
             )
         read = (f"{counts[s]} of {len(d)} {s}" for s, d in self.datasets.items())
         return "ok", f"Read {' and '.join(read)} samples."

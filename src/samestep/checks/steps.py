@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from samestep._torch import BatchNorm, Dropout, tree_leaves
 from samestep.checks.diagnosis import diagnose
 from samestep.checks.finding import Verdict
 from samestep.checks.sandbox import StepSandbox
@@ -17,8 +17,7 @@ from samestep.data.messages import progress, some
 from samestep.engine.batches import tensors_in
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import attributes, changed, digest, snapshot
-from samestep.engine.step.obstacles import obstacle
-from samestep.engine.stepper import order_of
+from samestep.engine.step.obstacles import find_obstacle
 from samestep.engine.weights import build, give_first_weights
 from samestep.settings import Config
 from samestep.task import Task
@@ -30,7 +29,7 @@ _SPLIT_TOLERANCE = 2e-3  # Of the gradient's norm. Rounding in fp32 stays far be
 _OVERFIT_STEPS, _OVERFIT_SECONDS = 200, 10.0
 
 _Quiet = Callable[[nn.Module], bool]
-_RANDOM_OR_SHARED = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
+_RANDOM_OR_SHARED = Dropout | BatchNorm
 # Ways to turn dropout and batch statistics off: which modules go into eval mode. The last is for
 # models that return their losses only in training mode.
 _QUIET: tuple[_Quiet, ...] = (
@@ -40,17 +39,20 @@ _QUIET: tuple[_Quiet, ...] = (
 )
 
 
-class Trials:
-    """`gradients` comes first. Each trial builds the task anew, so none sees another's traces."""
+class StepChecks:
+    """The checks of a task's step. `gradients` comes first.
 
-    def __init__(self, kind: type[Task], config: Config, dataset: Any, choices: Runtime) -> None:
-        self._kind, self._config, self._dataset, self._choices = kind, config, dataset, choices
+    Each builds the task anew, so none sees another's traces.
+    """
+
+    def __init__(self, kind: type[Task], config: Config, dataset: Any, runtime: Runtime) -> None:
+        self._kind, self._config, self._dataset, self._runtime = kind, config, dataset, runtime
         self._weights: dict[str, Any] | None = None
         self._set_by_initialize: list[str] = []
         self.runs = False
-        """A step has been applied, so the other trials can tell something."""
+        """A step has been applied, so the other checks can tell something."""
 
-    def _bench(self, on_device: bool = False, **changes: Any) -> StepSandbox:
+    def _sandbox(self, on_device: bool = False, **changes: Any) -> StepSandbox:
         task = build(self._kind, self._config.replace(**changes))
         if self._weights is None or self._set_by_initialize:
             before = snapshot(task)
@@ -59,18 +61,17 @@ class Trials:
             self._weights = copy.deepcopy(task.state_dict())
         else:  # Initialising may be costly.
             task.load_state_dict(self._weights)
-        return self._bench_for(task, on_device)
+        return self._sandbox_for(task, on_device)
 
-    def _bench_for(self, task: Task, on_device: bool = False) -> StepSandbox:
-        order = order_of(task, self._dataset)
-        return StepSandbox(task, self._dataset, order, self._choices, on_device)
+    def _sandbox_for(self, task: Task, on_device: bool = False) -> StepSandbox:
+        return StepSandbox(task, self._dataset, self._runtime, on_device)
 
     def gradients(self) -> Verdict:
-        bench = self._bench()
-        trained = {n: p for n, p in bench.task.named_parameters() if p.requires_grad}
+        sandbox = self._sandbox()
+        trained = {n: p for n, p in sandbox.task.named_parameters() if p.requires_grad}
         missing, still, applied = dict(trained), dict(trained), False
         for number in _within(_SEARCH_SECONDS, _SEARCH_STEPS, least=_STEPS):
-            if bench.take(number).applied:
+            if sandbox.take(number).applied:
                 applied = True
                 missing = {n: p for n, p in missing.items() if p.grad is None}
                 still = {n: p for n, p in still.items() if p.grad is None or _is_zero(p.grad)}
@@ -78,10 +79,10 @@ class Trials:
                 break
         if not applied:
             return "fault", (
-                f"None of the first {number} steps is finite. {diagnose(bench, 1) or ''} Look for "
-                "a division by zero, or a logarithm or root of zero."
+                f"None of the first {number} steps is finite. {diagnose(sandbox, 1) or ''} Look "
+                "for a division by zero, or a logarithm or root of zero."
             )
-        self.runs, optimised = True, set(bench.state.updater.parameters)
+        self.runs, optimised = True, set(sandbox.state.optimizer.parameters)
         if missing:
             return "fault", (
                 f"{some(missing)} got no gradient in {number} steps. Use them in the loss, "
@@ -92,7 +93,7 @@ class Trials:
                 f"{some(forgotten)} would never be updated. Add them to parameter_groups(), or "
                 "freeze them."
             )
-        if loose := _unregistered(bench.task):
+        if loose := _unregistered(sandbox.task):
             return "fault", (
                 f"The weights in {some(loose)} get a gradient, but are neither updated nor saved. "
                 "Keep them in an nn.ModuleList, nn.ModuleDict or nn.Parameter."
@@ -132,27 +133,26 @@ class Trials:
         self, number: int, quiet: _Quiet, microbatch: int | None = None, masks: int = 1
     ) -> Tensor:
         """Of a step's batch at the first weights. `masks` seeds whatever dropout is left."""
-        bench = self._bench(optimizer={"sam_rho": 0.0, "clip_norm": None})
-        bench.divide(microbatch)
-        for module in filter(quiet, bench.task.modules()):
+        sandbox = self._sandbox(optimizer={"sam_rho": 0.0, "clip_norm": None})
+        sandbox.feed.divide(microbatch)
+        for module in filter(quiet, sandbox.task.modules()):
             module.training = False
-        batches = bench.batches(number)
-        bench.step.prepare(number)
-        bench.step.seeds.begin(masks)
+        batch = sandbox.step.prepare(number, sandbox.feed.pop(number))
+        sandbox.step.seeds.begin(masks)
         # cuDNN rounds to TF32, and its recurrent layers have no gradient in eval mode.
         with torch.backends.cudnn.flags(enabled=False):
-            bench.step.run(batches)
-        parameters = bench.state.updater.parameters
+            sandbox.step.compute(batch)
+        parameters = sandbox.state.optimizer.parameters
         found = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
         return torch.cat([gradient.flatten() for gradient in found])
 
     def resume(self) -> Verdict:
-        straight, half = self._bench(), _STEPS // 2
+        straight, half = self._sandbox(), _STEPS // 2
         first = snapshot(straight.task)
         _take(straight, 1, half)
         saved, halfway = straight.state.copy(), snapshot(straight.task)
         end = _take(straight, half + 1, _STEPS)
-        resumed = self._bench_for(build(self._kind, self._config))
+        resumed = self._sandbox_for(build(self._kind, self._config))
         resumed.state.load_state_dict(saved)
         try:
             exact = _take(resumed, half + 1, _STEPS) == end
@@ -173,8 +173,8 @@ class Trials:
                 f"initialize() or load_weights() sets {some(self._set_by_initialize)} outside the "
                 f"state_dict, and a resume calls neither. {fix}"
             )
-        if _take(self._bench(), 1, _STEPS) != end:
-            return "fault" if self._choices.device.type == "cpu" else "warning", (
+        if _take(self._sandbox(), 1, _STEPS) != end:
+            return "fault" if self._runtime.device.type == "cpu" else "warning", (
                 "Two runs from the same start end with other weights, so a resume would too. Look "
                 "for an unseeded generator, a clock, a global variable, or on a GPU a kernel that "
                 "is not repeatable."
@@ -185,21 +185,18 @@ class Trials:
         )
 
     def capture(self) -> Verdict:
-        bench = self._bench(on_device=True)
-        bench.take(1)  # A first step may set things up once, as it does in a rehearsal.
-        steps = [(number, bench.batches(number)) for number in (2, 3)]
-        if reason := obstacle(bench.step, bench.state, steps):
+        sandbox = self._sandbox(on_device=True)
+        sandbox.take(1)  # A first step may set things up once, as it does in a rehearsal.
+        if reason := find_obstacle(sandbox.step, sandbox.feed, 2):
             return "warning", f"On a GPU the step would run without a CUDA graph: {reason}."
         return "ok", "Nothing was found that keeps the step from being one CUDA graph."
 
     def overfit(self, steps: int | None) -> Verdict:
         """Without `steps`, only until the loss has halved or a few seconds are up."""
-        bench = self._bench()
-        batches, losses = bench.batches(1), []
+        sandbox, losses = self._sandbox(), []
         brief = _within(_OVERFIT_SECONDS, _OVERFIT_STEPS)
         for _ in progress(range(steps), "Overfitting") if steps else brief:
-            bench.step.prepare(1)
-            losses.append(float(bench.step.run(copy.deepcopy(batches)).loss))
+            losses.append(float(sandbox.step.run(1, sandbox.feed.copy(1)).loss))
             halved = losses[-1] <= losses[0] - abs(losses[0]) / 2
             if halved and not steps:
                 break
@@ -227,11 +224,11 @@ def _within(seconds: float, most: int, least: int = 1) -> Iterator[int]:
             return
 
 
-def _take(bench: StepSandbox, first: int, last: int) -> list[int]:
+def _take(sandbox: StepSandbox, first: int, last: int) -> list[int]:
     """Takes these steps, and returns a digest of each tensor that a checkpoint would hold."""
     for number in range(first, last + 1):
-        bench.take(number)
-    return [digest(tensor) for tensor in tensors_in(bench.state.state_dict())]
+        sandbox.take(number)
+    return [digest(tensor) for tensor in tensors_in(sandbox.state.state_dict())]
 
 
 def _is_zero(gradient: Tensor) -> bool:

@@ -13,7 +13,7 @@ import typer
 
 import samestep
 from samestep.errors import InputError
-from samestep.processes import STOPPED, signals
+from samestep.processes import STOPPED, listening
 
 TargetArgument = Annotated[
     str,
@@ -104,7 +104,7 @@ def demo(
     words = settings or []
     if _SETTING.fullmatch(recipe):
         recipe, words = "audio", [recipe, *words]
-    with signals.listening(owns_process=True):
+    with listening(owns_process=True):
         result = samestep.demo(recipe, *words)
     _show([result])
     _say("\nTry next:")
@@ -136,7 +136,7 @@ def train(
     sweep: SweepOption = None,
 ) -> None:
     """Start a run, or continue it."""
-    with signals.listening(owns_process=True):
+    with listening(owns_process=True):
         if sweep:
             from samestep.configuration.grid import grid_of
 

@@ -12,36 +12,38 @@ from samestep.cluster.world import World
 
 
 class SharedBatchNorm(TorchFunctionMode):
-    """Inside this block, `F.batch_norm` in training mode takes global statistics.
+    """A context in which `F.batch_norm` in training mode takes the statistics of all ranks.
 
     Swapping modules for `SyncBatchNorm` would fail on the CPU, and lose what subclasses add.
     """
 
-    def __init__(self, group: World) -> None:
+    def __init__(self, world: World) -> None:
         super().__init__()
-        self._group = group
+        self._world = world
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.batch_norm and kwargs["training"]:
-            return _batch_norm(self._group, *args, **kwargs)
+            return _batch_norm(self._world, *args, **kwargs)
         return func(*args, **(kwargs or {}))
 
 
 class _Sum(torch.autograd.Function):
+    """A differentiable sum over all ranks."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: World) -> Tensor:
-        ctx.group = group
-        return group.sum(tensor.clone())
+    def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
+        ctx.world = world
+        return world.all_reduce(tensor.clone())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return ctx.group.sum(gradient.clone(memory_format=torch.contiguous_format)), None
+        return ctx.world.all_reduce(gradient.clone(memory_format=torch.contiguous_format)), None
 
 
 def _batch_norm(
-    group: World,
+    world: World,
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -57,7 +59,7 @@ def _batch_norm(
     # In float64, where the mean of squares minus the squared mean loses nothing that matters.
     var, mean = (statistic.double() for statistic in local)
     moments = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // x.shape[1])
-    count, total, squares = _Sum.apply(moments, group)
+    count, total, squares = _Sum.apply(moments, world)
     mean = total / count
     var = (squares / count - mean**2).clamp_min(0)
     if running_mean is not None and running_var is not None:

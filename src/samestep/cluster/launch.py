@@ -13,23 +13,23 @@ from typing import Any
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from samestep.cluster import outcome
+from samestep.cluster import exits
 from samestep.cluster.rendezvous import host_store
 from samestep.errors import InputError, RunError
-from samestep.processes import STOP_SIGNALS, signals, stop_signals_blocked, usable_cores
+from samestep.processes import STOP_SIGNALS, StopToken, stop_signals_blocked, usable_cores
 
 _ECHO_SECONDS = 5.0  # How long to wait for the cause, when only its echoes have been seen.
 
 
-def launch(arguments: Sequence[str], count: int) -> None:
+def launch(arguments: Sequence[str], count: int, stop: StopToken) -> None:
     """Run `python *arguments` `count` times as one job, and raise the first error in it."""
     if sys.platform == "win32":
         raise InputError("Several processes are not supported on Windows. Set processes=1.")
     store = host_store("127.0.0.1")
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch, _quiet_elastic():
-        notes = [Path(scratch, f"outcome-{rank}") for rank in range(count)]
+        notes = [Path(scratch, f"exit-{rank}") for rank in range(count)]
         environments = {
-            rank: _environment(rank, count, store.port) | {outcome.VARIABLE: str(note)}
+            rank: _environment(rank, count, store.port) | {exits.VARIABLE: str(note)}
             for rank, note in enumerate(notes)
         }
         with stop_signals_blocked(), _own_signal_handlers():
@@ -41,8 +41,8 @@ def launch(arguments: Sequence[str], count: int) -> None:
                 DefaultLogsSpecs(log_dir=scratch),
             )
         try:
-            signals.training = True
-            _supervise([job.subprocess_handlers[rank].proc for rank in range(count)], notes)
+            stop.defers_interrupt = True
+            _supervise([job.subprocess_handlers[rank].proc for rank in range(count)], notes, stop)
         finally:
             # SIGKILL: the others may be busy or frozen, and what they had saved is safe.
             job.close(signal.SIGKILL)
@@ -65,17 +65,17 @@ def _environment(rank: int, count: int, port: int) -> dict[str, str]:
     }
 
 
-def _supervise(processes: list[Any], notes: list[Path]) -> None:
+def _supervise(processes: list[Any], notes: list[Path], stop: StopToken) -> None:
     forwarded: set[str] = set()
     first_echo = None
     while True:
-        for name in signals.received - forwarded:
+        for name in stop.reasons - forwarded:
             forwarded.add(name)
             # Ctrl-C goes on as SIGTERM, so that no process mistakes it for a second one.
             for process in processes:
                 process.send_signal(signal.Signals["SIGTERM" if name == "SIGINT" else name])
         codes = [process.poll() for process in processes]
-        endings = [outcome.read(note) for note in notes]
+        endings = [exits.read(note) for note in notes]
         for rank, (code, ending) in enumerate(zip(codes, endings, strict=True)):
             _raise_failure(rank, code, ending)
         if echoes := [ending for ending in endings if ending and ending.kind == "echo"]:
@@ -83,12 +83,12 @@ def _supervise(processes: list[Any], notes: list[Path]) -> None:
             if None not in codes or time.monotonic() - first_echo > _ECHO_SECONDS:
                 raise RunError(echoes[0].text)
         elif None not in codes:
-            signals.received.update(*(ending.text.split() for ending in endings if ending))
+            stop.reasons.update(*(ending.text.split() for ending in endings if ending))
             return
         time.sleep(0.05)
 
 
-def _raise_failure(rank: int, code: int | None, ending: outcome.Outcome | None) -> None:
+def _raise_failure(rank: int, code: int | None, ending: exits.RankExit | None) -> None:
     if ending is None and code is not None:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         hint = " If memory ran out, lower microbatch." if code == -signal.SIGKILL else ""

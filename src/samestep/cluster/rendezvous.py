@@ -72,12 +72,12 @@ def join(
         backend, store=store, rank=place.rank, world_size=place.size, timeout=_NEVER
     )
     control = None if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NEVER)
-    group = World(place.rank, place.size, place.local_rank, place.local_size, control)
+    world = World(place.rank, place.size, place.local_size, control)
     # An error takes no part in a collective on its way out: the others may be anywhere.
-    with Watchdog(store.clone(), group, timeout):
-        yield group
-        group.barrier()
-    group.barrier()  # Every watchdog has stopped, so the store's host may now leave.
+    with Watchdog(store.clone(), world, timeout):
+        yield world
+        world.barrier()
+    world.barrier()  # Every watchdog has stopped, so the store's host may now leave.
     dist.destroy_process_group()
 
 

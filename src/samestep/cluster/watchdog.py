@@ -9,37 +9,39 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from samestep.cluster.outcome import abort
+from samestep.cluster.exits import abort
 from samestep.cluster.world import World
 
-_PULSE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _GRACE_SECONDS = 3.0  # For a process that is failing by itself to show its own error first.
 
 
-class _Pulse(NamedTuple):
+class _Heartbeat(NamedTuple):
+    """One rank's sign of life, with the counters of its `World`."""
+
     host: str
     beat: int
     ticks: int
-    exchanges: int
+    collectives: int
     patient: bool
 
 
 class Watchdog:
-    """Each process publishes a pulse in the store, and judges everyone's.
+    """Two threads in each rank, which publish its heartbeat in the store and judge everyone's.
 
-    A pulse that stands still is a frozen process. If all pulses beat but no work gets done, the
-    process that has entered the fewest collectives is the one that the others are waiting for.
+    A heartbeat that stands still is a frozen rank. If all beat but no work gets done, the rank
+    that has entered the fewest collectives is the one that the others are waiting for.
     """
 
-    def __init__(self, store: dist.Store, group: World, timeout: float) -> None:
-        self._store, self._group, self._timeout = store, group, timeout
-        self._keys = [f"pulse/{rank}" for rank in range(group.size)]
-        self._pulses = [_Pulse("?", 0, 0, 0, False)] * group.size
+    def __init__(self, store: dist.Store, world: World, timeout: float) -> None:
+        self._store, self._world, self._timeout = store, world, timeout
+        self._keys = [f"heartbeat/{rank}" for rank in range(world.size)]
+        self._heartbeats = [_Heartbeat("?", 0, 0, 0, False)] * world.size
         self._done = threading.Event()
         self._peer_failed = False
         # Counted in the judge's own rounds, so that a job suspended as a whole is not condemned.
         self._round = self._heard = self._worked = 0
-        self._beaten = [0] * group.size
+        self._beaten = [0] * world.size
 
     def __enter__(self) -> "Watchdog":
         self._publish(0)
@@ -55,35 +57,39 @@ class Watchdog:
                 self._store.set("failed", "")
 
     def _publish(self, beat: int) -> None:
-        group = self._group
-        pulse = _Pulse(socket.gethostname(), beat, group.ticks, group.exchanges, group.patience > 0)
-        self._store.set(self._keys[group.rank], json.dumps(pulse))
+        world = self._world
+        heartbeat = _Heartbeat(
+            socket.gethostname(), beat, world.ticks, world.collectives, world.patience > 0
+        )
+        self._store.set(self._keys[world.rank], json.dumps(heartbeat))
 
     def _listen(self) -> None:
         beat = 0
         with suppress(dist.DistError):
-            while not self._done.wait(_PULSE_SECONDS) and not self._store.check(["failed"]):
+            while not self._done.wait(_HEARTBEAT_SECONDS) and not self._store.check(["failed"]):
                 self._publish(beat := beat + 1)
                 if self._store.check(self._keys):
-                    self._hear([_Pulse(*json.loads(p)) for p in self._store.multi_get(self._keys)])
+                    self._hear(
+                        [_Heartbeat(*json.loads(p)) for p in self._store.multi_get(self._keys)]
+                    )
         self._peer_failed = True
 
-    def _hear(self, pulses: list[_Pulse]) -> None:
-        for rank, (old, new) in enumerate(zip(self._pulses, pulses, strict=True)):
+    def _hear(self, heartbeats: list[_Heartbeat]) -> None:
+        for rank, (old, new) in enumerate(zip(self._heartbeats, heartbeats, strict=True)):
             if new.beat != old.beat:
                 self._beaten[rank] = self._round
             if new.ticks != old.ticks or new.patient:
                 self._worked = self._round
-        self._pulses, self._heard = pulses, self._round
+        self._heartbeats, self._heard = heartbeats, self._round
 
     def _judge(self) -> None:
-        while not self._done.wait(_PULSE_SECONDS):
+        while not self._done.wait(_HEARTBEAT_SECONDS):
             self._round += 1
             if self._peer_failed and not self._done.wait(_GRACE_SECONDS):
                 abort("Another process of the job has ended; see its error.", echo=True)
             if stuck := self._stuck():
-                names = ", ".join(f"{rank} on {self._pulses[rank].host}" for rank in stuck)
-                if not self._group.is_main:
+                names = ", ".join(f"{rank} on {self._heartbeats[rank].host}" for rank in stuck)
+                if not self._world.is_main:
                     time.sleep(_GRACE_SECONDS)  # Let the main process say it, if it can.
                 abort(
                     f"Process {names} has not answered for {self._timeout:.0f} s, so the job ends. "
@@ -93,14 +99,18 @@ class Watchdog:
 
     def _stuck(self) -> list[int]:
         def silent(since: int, slack: int = 2) -> bool:
-            return (self._round - since - slack) * _PULSE_SECONDS > self._timeout
+            return (self._round - since - slack) * _HEARTBEAT_SECONDS > self._timeout
 
         if silent(self._heard, slack=1):
             return [0]  # The store lives beside it.
         if frozen := [rank for rank, since in enumerate(self._beaten) if silent(since)]:
             return frozen
-        # With more slack, since work stops a little before a freezing process's last pulse.
+        # With more slack, since work stops a little before a freezing process's last heartbeat.
         if silent(self._worked, slack=4):
-            fewest = min(pulse.exchanges for pulse in self._pulses)
-            return [rank for rank, pulse in enumerate(self._pulses) if pulse.exchanges == fewest]
+            fewest = min(heartbeat.collectives for heartbeat in self._heartbeats)
+            return [
+                rank
+                for rank, heartbeat in enumerate(self._heartbeats)
+                if heartbeat.collectives == fewest
+            ]
         return []

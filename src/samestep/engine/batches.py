@@ -7,19 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+from samestep._torch import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from samestep.cluster.world import World
 from samestep.errors import InputError
+from samestep.loading.reading import LocalBatch
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """On a GPU the copy runs on its own stream, beside the step before."""
+def to_device(batch: LocalBatch, device: torch.device) -> LocalBatch:
     if device.type == "cpu":
         return batch
-    if device.type != "cuda" or not all(map(_is_plain, tree_leaves(batch))):
-        return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
-    compute, copier = torch.cuda.current_stream(device), _copy_stream(device)
+    return batch._replace(microbatches=_moved(batch.microbatches, device))
+
+
+def _moved(tree: Any, device: torch.device) -> Any:
+    """On a GPU the copy runs on its own stream, beside the step before."""
+    if device.type != "cuda" or not all(map(_is_plain, tree_leaves(tree))):
+        return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
+    compute, copier = torch.cuda.current_stream(device), copy_stream(device)
 
     def send(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -28,9 +33,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return leaf
 
     with torch.cuda.stream(copier):
-        batch = tree_map(send, batch)
+        tree = tree_map(send, tree)
     compute.wait_stream(copier)
-    return batch
+    return tree
 
 
 def _is_plain(leaf: Any) -> bool:
@@ -38,7 +43,7 @@ def _is_plain(leaf: Any) -> bool:
 
 
 @cache
-def _copy_stream(device: torch.device) -> "torch.cuda.Stream":
+def copy_stream(device: torch.device) -> "torch.cuda.Stream":
     return torch.cuda.Stream(device)
 
 
@@ -50,15 +55,15 @@ def detached(tree: Any) -> Any:
     return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tree)
 
 
-class Joiner:
-    """Joins this process's microbatches with those of the others, in the batch's order.
+class BatchJoiner:
+    """The means to join this rank's microbatches with those of the others, in the batch's order.
 
-    `sizes` are the rows of each microbatch here, and `counts` the rows of each process.
+    `sizes` are the rows of each microbatch here, and `counts` the rows of each rank.
     """
 
-    def __init__(self, group: World, sizes: Sequence[int], counts: Sequence[int]) -> None:
-        self._group, self._sizes, self._counts = group, sizes, counts
-        self._whole = group.size == 1 and len(sizes) == 1
+    def __init__(self, world: World, sizes: Sequence[int], counts: Sequence[int]) -> None:
+        self._world, self._sizes, self._counts = world, sizes, counts
+        self._whole = world.size == 1 and len(sizes) == 1
 
     def outputs(self, parts: list[Any], strict: bool) -> Any:
         """Unless `strict`, an output without rows is taken from the first microbatch."""
@@ -95,7 +100,7 @@ class Joiner:
         if isinstance(first, list | tuple) and not any(isinstance(item, str) for item in first):
             return _LazySequence(self, parts)
         if isinstance(first, list | tuple | np.ndarray) and self._has_rows(parts):
-            shares = self._group.share([row for part in parts for row in part])
+            shares = self._world.all_gather([row for part in parts for row in part])
             return [row for share in shares for row in share]
         return first
 
@@ -111,11 +116,13 @@ class Joiner:
                 "A tensor that is needed for the whole batch has another shape in each microbatch: "
                 f"{[tuple(part.shape) for part in column]}. Pad it to a fixed size."
             )
-        return torch.cat(self._group.gather_rows(torch.cat(list(column)), self._counts))
+        return torch.cat(self._world.all_gather_rows(torch.cat(list(column)), self._counts))
 
 
 class _Lazy:
-    def __init__(self, joiner: Joiner, parts: list[Any]) -> None:
+    """A global batch whose entries are gathered when they are first read."""
+
+    def __init__(self, joiner: BatchJoiner, parts: list[Any]) -> None:
         self._joiner, self._parts = joiner, parts
         self._joined: dict[Any, Any] = {}
 
@@ -131,6 +138,8 @@ class _Lazy:
 
 
 class _LazyMapping(_Lazy, Mapping):
+    """A lazy batch that stands for a dict."""
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self._parts[0])
 
@@ -139,6 +148,8 @@ class _LazyMapping(_Lazy, Mapping):
 
 
 class _LazySequence(_Lazy, Sequence):
+    """A lazy batch that stands for a list or a tuple."""
+
     def __getattr__(self, name: str) -> Any:
         fields = getattr(self._parts[0], "_fields", ())  # A named tuple.
         if name not in fields:

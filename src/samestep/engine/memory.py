@@ -1,13 +1,22 @@
-"""Noticing that memory has run out, or is about to."""
+"""Noticing that memory has run out, or is about to, and making room."""
 
+import logging
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
+
+from samestep.engine.step.step import Step
+from samestep.errors import InputError, RunError
+from samestep.loading.feed import Feed
+
+log = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
 
 _BUDGET = 0.6  # Of the free memory, for a forward pass. The backward pass needs the rest.
 
@@ -16,6 +25,57 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     )
+
+
+def within_memory(step: Step, feed: Feed, work: Callable[[], Value], halve: bool = True) -> Value:
+    """Do `work`, which takes a step. When memory runs out, make room and do it again."""
+    while True:
+        collectives = step.world.collectives
+        try:
+            return work()
+        except Exception as error:
+            # Once this rank has joined a collective of the step, it cannot go back alone.
+            alone = step.world.collectives == collectives
+            if step.graph is None or not is_out_of_memory(error):
+                smaller = _halved(step, feed, error, possible=halve and alone)
+        # Out here, the failed pass's memory has been freed.
+        if not release_graph(step):
+            feed.divide(smaller)
+            torch.cuda.empty_cache()
+
+
+def release_graph(step: Step) -> bool:
+    """A graph keeps a whole step's memory to itself. Returns whether there was one."""
+    if step.graph is None:
+        return False
+    log.warning("Out of memory beside the CUDA graph, so the step now runs without it.")
+    step.drop_graph()
+    return True
+
+
+def _halved(step: Step, feed: Feed, error: Exception, possible: bool) -> int:
+    """The microbatch to try after `error`, which is raised again if that would not help."""
+    size, group_size = feed.largest_pass, feed.split.group_size
+    if "Expected more than 1 value per channel" in str(error):
+        raise InputError(
+            "A forward pass got a single sample, too few for BatchNorm. Raise microbatch or "
+            "batch_size, or use fewer processes."
+        ) from error
+    if not is_out_of_memory(error):
+        raise error
+    if size == group_size:
+        raise RunError(
+            f"Out of memory with only {size} sample(s) in a forward pass. Models too large for "
+            "one device are not supported; make the model or its inputs smaller."
+        ) from error
+    smaller = -(-size // group_size // 2) * group_size
+    if not possible or step.state.task.config.microbatch != "auto":
+        raise RunError(
+            f"Out of memory with {size} samples in a forward pass. Give the same command with "
+            f"microbatch={smaller}."
+        ) from error
+    log.warning(f"Out of memory with {size} samples in a forward pass; now microbatch={smaller}.")
+    return smaller
 
 
 def used_megabytes(device: torch.device) -> float:

@@ -1,4 +1,4 @@
-"""The few numbers of a run that do not follow from its step. Saved in each checkpoint."""
+"""The few numbers of a run that each checkpoint holds beside the tensors."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from samestep.run.folder import BadSample
 
 
 class Best(pydantic.BaseModel):
+    """The validation that has scored best so far."""
+
     step: int
     criterion: str
     value: float
@@ -17,7 +19,10 @@ class Best(pydantic.BaseModel):
 
 
 class Progress(pydantic.BaseModel):
+    """The step number and the counters beside it. Only the trainer advances them."""
+
     step: int = 0
+    """The last step taken."""
     steps: int = 0
     validated: int = 0
     """The last step whose validation is complete."""
@@ -29,6 +34,15 @@ class Progress(pydantic.BaseModel):
     loss_sum: float = 0.0
     loss_count: int = 0
     """Of the steps since the last validation."""
+
+    def count_good_step(self, loss: float) -> None:
+        self.skipped_in_a_row = 0
+        self.loss_sum += loss
+        self.loss_count += 1
+
+    def reached(self, *intervals: int | None) -> bool:
+        """Whether the step is a multiple of any of these."""
+        return any(every and self.step % every == 0 for every in intervals)
 
     def adapt(self, steps: int, criterion: str) -> None:
         """Take in what a resume may change."""

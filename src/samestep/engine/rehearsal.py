@@ -1,192 +1,119 @@
-"""A few real steps before each launch, after which every tensor is put back.
+"""A few real steps before each start, after which every tensor is put back.
 
 They find the microbatch, compile, capture the graph, and make a broken task fail in seconds.
 """
 
 import logging
-import os
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
 
+from samestep._torch import BatchNorm, is_compile_error
 from samestep.cluster.world import World
-from samestep.engine.memory import host_budget, is_out_of_memory
-from samestep.engine.step.graph import Graph, disagreement, effect
-from samestep.engine.step.obstacles import obstacle
+from samestep.engine.capture import can_capture, capture
+from samestep.engine.memory import host_budget, is_out_of_memory, within_memory
+from samestep.engine.runtime import Runtime, keep_compiled_code_in, needs_plain_layout
+from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
-from samestep.engine.stepper import Stepper
 from samestep.errors import InputError
-from samestep.run.folder import RunFolder
+from samestep.loading.feed import Feed
 
 log = logging.getLogger(__name__)
 
 # Compiling takes minutes and saves about a quarter of a step.
 _COMPILE_ABOVE_SECONDS = 20 * 60
 _TIMED_STEPS = 3
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def needs_plain_layout(error: BaseException) -> bool:
-    """Whether a `view` or a custom kernel has failed on a channels-last tensor."""
-    words = ("view size is not compatible", "contiguous")
-    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-
-
-def rehearse(stepper: Stepper, cache: Path) -> float:
-    """Settles `stepper.choices`, and returns about how many seconds a step takes."""
-    state, choices, config = stepper.state, stepper.choices, stepper.state.task.config
+def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Runtime, float]:
+    """Returns the runtime with every choice made, and about how many seconds a step takes."""
+    state, world, compiles = step.state, step.world, runtime.compile
     saved = state.copy()
     try:
-        if stepper.group.size > 1:
-            _fit_in_memory_alone(stepper)
-        seconds = _fit_in_memory(stepper, stepper.step, possible=stepper.group.size == 1)
-        _tell_of_divided_statistics(stepper)
-        graphs = _can_capture(stepper)
-        if choices.device.type == "cuda":
-            seconds = min(_timed(stepper, stepper.step) for _ in range(_TIMED_STEPS))
-        if graphs and not choices.compile:
-            seconds = _capture(stepper) or seconds
-        if choices.compile is None:
-            left = seconds * (stepper.schedule.total - stepper.next)
-            choices.compile = stepper.group.from_main(lambda: left > _COMPILE_ABOVE_SECONDS)
-        if choices.compile:
-            stepper.graph = None
-            _compile(stepper, cache, required=config.compile is True)
+        if world.size > 1 and state.task.config.microbatch == "auto":
+            _fit_in_memory_alone(step, feed, runtime)
+            state.load_state_dict(saved)
+        seconds = _fit_in_memory(step, feed, runtime, world.local_size, halve=world.size == 1)
+        _warn_of_divided_statistics(step, feed)
+        graphs = can_capture(step, feed, runtime)
+        if graphs and not compiles:
+            capture(step, feed, runtime)
+        if runtime.device.type == "cuda":
+            seconds = min(_timed(step, feed) for _ in range(_TIMED_STEPS))
+        if compiles is None:
+            left = seconds * (step.schedule.total - state.step)
+            compiles = world.from_main(lambda: left > _COMPILE_ABOVE_SECONDS)
+        if compiles:
+            step.drop_graph()
+            compiles = _compile(step, feed, cache)
             if graphs:
-                seconds = _capture(stepper) or seconds
-        choices.cuda_graph = stepper.graph is not None
-        return seconds
+                capture(step, feed, runtime)
+                seconds = _timed(step, feed)
     finally:
         state.load_state_dict(saved)
+    captured = step.graph is not None
+    return replace(runtime, microbatch=feed.microbatch, compile=compiles, graph=captured), seconds
 
 
-def _timed(stepper: Stepper, step: Step | Graph) -> float:
-    batches = stepper.borrow()
-    started = time.perf_counter()
-    stepper.step.prepare(stepper.next)
-    step.run(batches).loss.item()
+def _timed(step: Step, feed: Feed) -> float:
+    number = step.state.step + 1
+    batch, started = feed.copy(number), time.perf_counter()
+    step.run(number, batch).loss.item()
     return time.perf_counter() - started
 
 
-def _fit_in_memory(
-    stepper: Stepper, step: Step, possible: bool, adapt: Callable[[], None] = lambda: None
-) -> float:
-    watched = (
-        stepper.choices.device.type == "cpu" and stepper.state.task.config.microbatch == "auto"
-    )
-    while True:
-        try:
-            with host_budget(stepper.group.local_size) if watched and possible else nullcontext():
-                return _timed(stepper, step)
-        except Exception as error:
-            smaller = stepper.halved(error, possible)
-        stepper.set_microbatch(smaller)
-        adapt()
+def _fit_in_memory(step: Step, feed: Feed, runtime: Runtime, sharers: int, halve: bool) -> float:
+    """`sharers` is the number of ranks that draw on this machine's memory."""
+    watched = halve and runtime.device.type == "cpu" and step.state.task.config.microbatch == "auto"
+
+    def attempt() -> float:
+        with host_budget(sharers) if watched else nullcontext():
+            return _timed(step, feed)
+
+    return within_memory(step, feed, attempt, halve)
 
 
-def _fit_in_memory_alone(stepper: Stepper) -> None:
-    """Each process tries its share without collectives, in which a failure would strand others."""
-    if stepper.state.task.config.microbatch != "auto":
-        return
-    start, stop = stepper.shares.of_processes()[stepper.group.rank]
-    saved = stepper.state.copy()
-    own = replace(stepper.shares, batch_size=stop - start, processes=1)
-    step = Step(stepper.state, stepper.schedule, stepper.choices, World(), own)
-
-    def adapt() -> None:
-        spans = stepper.shares.of_microbatches(stepper.group.rank)
-        step.divide(replace(own, microbatch=spans[0][1] - spans[0][0]))
-
+def _fit_in_memory_alone(step: Step, feed: Feed, runtime: Runtime) -> None:
+    """Each rank tries its rows without collectives, in which a failure would strand the others."""
+    world = step.world
+    start, stop = feed.split.of_ranks()[world.rank]
+    own_rows = replace(feed.split, batch_size=stop - start, processes=1)
+    alone = Step(step.state, step.schedule, runtime, Parallel(step.state.task, World(), own_rows))
     try:
-        adapt()
-        _fit_in_memory(stepper, step, possible=True, adapt=adapt)
+        _fit_in_memory(alone, feed, runtime, world.local_size, halve=True)
     except Exception as error:
-        # A share alone may be too small for the task. A real fault shows again in the next step.
+        # A rank's rows alone may be too few for the task. A real fault shows in the next step.
         if is_out_of_memory(error.__cause__ or error) or needs_plain_layout(error):
             raise
-    stepper.state.load_state_dict(saved)
-    found = stepper.group.share(stepper.shares.microbatch)
-    stepper.set_microbatch(min(filter(None, found), default=None))
+    feed.divide(min(filter(None, world.all_gather(feed.microbatch)), default=None))
 
 
-def _tell_of_divided_statistics(stepper: Stepper) -> None:
-    task, spans = stepper.state.task, stepper.shares.of_microbatches(0)
-    batch_norm = nn.modules.batchnorm._BatchNorm
-    if len(spans) > 1 and any(isinstance(m, batch_norm) and m.training for m in task.modules()):
-        samples = spans[0][1] * (stepper.group.size if task.sync_batch_norm else 1)
+def _warn_of_divided_statistics(step: Step, feed: Feed) -> None:
+    task, spans = step.state.task, feed.split.of_microbatches(0)
+    if len(spans) > 1 and any(isinstance(m, BatchNorm) and m.training for m in task.modules()):
+        samples = spans[0][1] * (step.world.size if task.sync_batch_norm else 1)
         log.warning(
             f"With microbatches, BatchNorm takes its statistics over about {samples} samples at a "
-            f"time, not over the batch of {stepper.shares.batch_size}."
+            f"time, not over the batch of {feed.split.batch_size}."
         )
 
 
-def _can_capture(stepper: Stepper) -> bool:
-    wanted, on_gpu = stepper.state.task.config.cuda_graph, stepper.choices.device.type == "cuda"
-    if wanted is False or (wanted == "auto" and not on_gpu):
-        return False
-    if not on_gpu:
-        reason = "the device is not a CUDA GPU"
-    elif stepper.group.size > 1:
-        reason = "the gradient exchange between processes asks the host which parameters were used"
-    else:
-        steps = [(stepper.next + ahead, stepper.borrow(ahead)) for ahead in (0, 1)]
-        if (found := obstacle(stepper.step, stepper.state, steps)) is None:
-            return True
-        reason = found
-    _fall_back(stepper, reason)
-    return False
-
-
-def _capture(stepper: Stepper) -> float | None:
-    """Returns the seconds of a replay, or None after falling back."""
-    step, state, start = stepper.step, stepper.state, stepper.state.copy()
-    # The eager step goes first, since a graph keeps its memory and both might not fit.
-    eager = effect(step, step, state, start, stepper.next + 1, stepper.borrow(1))
-    try:
-        graph = Graph(step, stepper.next, stepper.borrow())
-        replayed = effect(graph, step, state, start, stepper.next + 1, stepper.borrow(1))
-        reason = disagreement(eager, replayed, exact=stepper.choices.deterministic)
-    except RuntimeError as error:
-        reason = f"capturing failed: {str(error).splitlines()[0]}"
-    if reason is not None:
-        _fall_back(stepper, reason)
-        return None
-    stepper.graph = graph
-    return _timed(stepper, graph)
-
-
-def _fall_back(stepper: Stepper, reason: str) -> None:
-    if stepper.state.task.config.cuda_graph is True:
-        raise InputError(f"cuda_graph=true, but {reason}. Set cuda_graph=auto to go on without.")
-    log.warning(f"The step runs without a CUDA graph, because {reason}.")
-
-
-def _keep_compiled_code_in(cache: Path) -> None:
-    """In the run folder, where a requeued job finds it from any node, unless the user chose."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    # PyTorch sets the variable to its default on import, and an earlier run may have set it too.
-    given = Path(os.environ.get(_CACHE_VARIABLE, default_cache_dir()))
-    if given == Path(default_cache_dir()) or RunFolder(given.parent).exists():
-        os.environ[_CACHE_VARIABLE] = str(cache)
-
-
-def _compile(stepper: Stepper, cache: Path, required: bool) -> None:
-    _keep_compiled_code_in(cache)
-    step, plain = stepper.step, (stepper.step.forward, stepper.step.loss)
+def _compile(step: Step, feed: Feed, cache: Path) -> bool:
+    """Returns whether that worked."""
+    keep_compiled_code_in(cache)
     log.info("Compiling. This can take minutes; compile=false skips it.")
-    step.forward = torch.compile(step.forward)
-    if not stepper.state.task.whole_batch_loss:  # There `loss` gathers its batch as it reads it.
-        step.loss = torch.compile(step.loss)
+    step.gradients.wrap_model(torch.compile)
     try:
-        _timed(stepper, step)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        if required or stepper.group.size > 1:
+        _timed(step, feed)
+    except Exception as error:
+        if not is_compile_error(error):
+            raise
+        if step.state.task.config.compile is True or step.world.size > 1:
             raise InputError(f"Compiling failed: {error}\nSet compile=false.") from error
         log.warning(f"The step runs uncompiled, because {str(error).splitlines()[0]}")
-        (step.forward, step.loss), stepper.choices.compile = plain, False
+        step.gradients.wrap_model(lambda function: function)
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""The tensors of a run: all that a checkpoint holds beside the step number."""
+"""The state of a run: all that a checkpoint holds."""
 
 import copy
 from collections import defaultdict
@@ -9,42 +9,53 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.cluster.world import World
-from samestep.engine.runtime import Runtime, lay_out
+from samestep._torch import flatten_tensors, own_buffers, unflatten_tensors, unsaved_buffer_names
+from samestep.engine.progress import Progress
+from samestep.engine.runtime import Runtime, set_memory_format
 from samestep.errors import InputError
-from samestep.optim.ema import Average
+from samestep.optim.ema import WeightAverage
+from samestep.optim.optimizer import TaskOptimizer
 from samestep.optim.scaling import LossScale
-from samestep.optim.updater import Updater
 from samestep.task import Task
 
 
 class State:
-    """`on_device` keeps every decision of a step off the host, as a GPU needs."""
+    """A run's step number, counters, model, optimiser, moving average and loss scale.
 
-    def __init__(self, task: Task, choices: Runtime, on_device: bool) -> None:
+    `on_device` keeps every decision of a step off the host, as a GPU needs.
+    """
+
+    def __init__(self, task: Task, runtime: Runtime, on_device: bool, progress: Progress) -> None:
         if any(nn.parameter.is_lazy(parameter) for parameter in task.parameters()):
             raise InputError(
                 f"{type(task).__name__} has lazy layers whose size is not known yet. Give their "
                 "sizes, or run them once in __init__."
             )
-        self.task = task.to(choices.device).train()
-        lay_out(task, choices.channels_last)
-        self.updater = Updater(task, on_device)
+        self.task = task.to(runtime.device).train()
+        set_memory_format(task, runtime.channels_last)
+        self.optimizer = TaskOptimizer(task, on_device)
         decay = task.config.optimizer.ema
-        self.average = Average(task, decay) if decay else None
-        self.scale = LossScale(choices.device) if choices.precision == "fp16" else None
+        self.average = WeightAverage(task, decay) if decay else None
+        self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
         self.buffers = Buffers(task)
+        self.progress = progress
+
+    @property
+    def step(self) -> int:
+        """The last step taken."""
+        return self.progress.step
 
     def _parts(self) -> dict[str, Any]:
         parts = {
             "model": self.task,
-            "optimizer": self.updater,
+            "optimizer": self.optimizer,
             "ema": self.average,
-            "loss_scale": self.scale,
+            "loss_scale": self.loss_scale,
         }
         return {name: part for name, part in parts.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
+        """The tensors, by part."""
         return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -59,10 +70,10 @@ class State:
         return _copy_to_host(self.state_dict())
 
     @contextmanager
-    def evaluating(self, averaged: bool = True) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         """Eval mode and the averaged weights. Afterwards everything is as it was."""
         buffers = self.buffers.save()
-        with self.average.swapped_in() if self.average and averaged else nullcontext():
+        with self.average.swapped_in() if self.average else nullcontext():
             try:
                 self.task.train(False)
                 yield
@@ -84,10 +95,10 @@ class Buffers:
 
     def __init__(self, model: nn.Module, also: list[Tensor] | None = None) -> None:
         self._slots = [
-            (module._buffers, name, buffer)
+            (own_buffers(module), name, buffer)
             for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            for name, buffer in own_buffers(module).items()
+            if buffer is not None and name not in unsaved_buffer_names(module)
         ]
         by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for tensor in [*(slot[2] for slot in self._slots), *(also or [])]:
@@ -107,7 +118,7 @@ class Buffers:
 
     def save(self) -> list[Tensor]:
         self.settle()
-        return [torch._utils._flatten_dense_tensors(g).clone() for g in self._groups]
+        return [flatten_tensors(g).clone() for g in self._groups]
 
     def restore(self, saved: list[Tensor], only_if: Tensor | None = None) -> None:
         self.settle()
@@ -115,12 +126,4 @@ class Buffers:
             pairs = zip(saved, self.save(), strict=True)
             saved = [torch.where(only_if, old, new) for old, new in pairs]
         for group, flat in zip(self._groups, saved, strict=True):
-            torch._foreach_copy_(group, torch._utils._unflatten_dense_tensors(flat, group))
-
-    def take_mains(self, group: World) -> None:
-        """Otherwise each process would validate with other statistics than the checkpoint's."""
-        if group.size > 1:
-            saved = self.save()
-            for flat in saved:
-                group.take_mains(flat.view(torch.uint8))
-            self.restore(saved)
+            torch._foreach_copy_(group, unflatten_tensors(flat, group))

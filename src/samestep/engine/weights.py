@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep.engine.progress import Progress
 from samestep.errors import InputError
-from samestep.randomness import derive, seed_host
+from samestep.randomness import Stream, derive, seed_host
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
 from samestep.run.folder import RunFolder
 from samestep.settings import Config
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def build(kind: type[Task], config: Config) -> Task:
-    seed_host(derive(config.seed, "build"))
+    seed_host(derive(config.seed, Stream.BUILD))
     torch.manual_seed(config.seed)  # As a plain script would, so that it gets the same weights.
     task = kind(config)
     if "config" not in vars(task):
@@ -30,7 +30,7 @@ def build(kind: type[Task], config: Config) -> Task:
 
 
 def give_first_weights(task: Task) -> None:
-    seed_host(derive(task.config.seed, "initialize"))
+    seed_host(derive(task.config.seed, Stream.INITIALIZE))
     task.initialize()
     if (path := task.config.init_from) is None:
         return

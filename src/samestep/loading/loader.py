@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from samestep.loading.reading import Collate, Load
+from samestep._torch import forget_weights, shut_down_workers
+from samestep.loading.reading import Collate, LocalBatch
 from samestep.processes import die_with_parent, stop_signals_blocked
 from samestep.task import Task, overrides
 
@@ -24,8 +25,7 @@ def collate_of(task: Task) -> Collate:
         return default_collate
     if _start_method() == "fork":
         return task.collate
-    shell = copy.copy(task)
-    vars(shell).update(_modules={}, _parameters={}, _buffers={})
+    forget_weights(shell := copy.copy(task))
     return shell.collate
 
 
@@ -35,8 +35,8 @@ def _start_method() -> str:
 
 
 def load(
-    reader: Callable[[int], Load], jobs: Sequence[int], workers: int, pin: bool
-) -> Generator[Load, None, None]:
+    reader: Callable[[int], LocalBatch], jobs: Sequence[int], workers: int, pin: bool
+) -> Generator[LocalBatch, None, None]:
     """Yield `reader(job)` for each job, in order. Closing the generator ends the workers."""
     if workers == 0 or not jobs:
         for job in jobs:
@@ -60,14 +60,13 @@ def load(
     try:
         yield from iterator
     finally:
-        iterator._shutdown_workers()
-        for worker in iterator._workers:
+        for worker in shut_down_workers(iterator):
             if worker.is_alive():  # Stuck in a read, and deaf to the loader's SIGTERM.
                 worker.kill()
                 worker.join()
 
 
-def _on_one_thread(reader: Callable[[int], Load], job: int) -> Load:
+def _on_one_thread(reader: Callable[[int], LocalBatch], job: int) -> LocalBatch:
     """Read as a worker would: a large sum rounds differently on several threads."""
     threads = torch.get_num_threads()
     if threads == 1:
@@ -80,10 +79,12 @@ def _on_one_thread(reader: Callable[[int], Load], job: int) -> Load:
 
 
 class _Jobs(Dataset):
-    def __init__(self, reader: Callable[[int], Load]) -> None:
+    """A reader, in the form that a DataLoader takes."""
+
+    def __init__(self, reader: Callable[[int], LocalBatch]) -> None:
         self._reader = reader
 
-    def __getitem__(self, job: int) -> Load:
+    def __getitem__(self, job: int) -> LocalBatch:
         return self._reader(job)
 
 

@@ -1,6 +1,5 @@
 """Which samples form each step's batch, and who computes which part of it. Pure arithmetic."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samestep.errors import InputError
-from samestep.randomness import GOLDEN, MIX_ROUNDS, derive
+from samestep.randomness import GOLDEN, MIX_ROUNDS, Stream, derive
 
 Span = tuple[int, int]
 
@@ -69,7 +68,7 @@ class Order:
 
     def replacement(self, step: int, row: int, attempt: int) -> int:
         """The sample to try in place of an unreadable one."""
-        key = derive(self.seed, "replacement", step, row, attempt)
+        key = derive(self.seed, Stream.REPLACEMENT, step, row, attempt)
         if self._cumulative is None:
             return key % self.length
         return int(self._draw(np.zeros(1), key)[0])
@@ -78,7 +77,7 @@ class Order:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         count = min(max(1, _BLOCK // self.batch_size), self.steps_per_epoch - batch)
         places = np.arange(batch * self.batch_size, (batch + count) * self.batch_size)
-        key = derive(self.seed, "order", epoch)
+        key = derive(self.seed, Stream.ORDER, epoch)
         if self._cumulative is None:
             return shuffle(places, self.length, key).reshape(count, -1)
         return self._draw(places, key).reshape(count, -1)
@@ -115,8 +114,8 @@ def split(span: Span, parts: int, group_size: int = 1) -> list[Span]:
 
 
 @dataclass(frozen=True)
-class Shares:
-    """How the rows of a global batch fall to processes, and within each to microbatches."""
+class BatchSplit:
+    """The division of a global batch's rows among ranks, and within each into microbatches."""
 
     batch_size: int
     group_size: int = 1
@@ -136,29 +135,12 @@ class Shares:
                 "or use fewer processes."
             )
 
-    def of_processes(self) -> list[Span]:
+    def of_ranks(self) -> list[Span]:
         return split((0, self.batch_size), self.processes, self.group_size)
 
     def of_microbatches(self, rank: int) -> list[Span]:
-        """Every process makes as many passes as the one with the most rows, where it can."""
-        shares = self.of_processes()
+        """Every rank makes as many passes as the one with the most rows, where it can."""
+        shares = self.of_ranks()
         largest = shares[0][1] // self.group_size
         most = largest if self.microbatch is None else self.microbatch // self.group_size
         return split(shares[rank], -(-largest // most), self.group_size)
-
-
-def source_of(dataset: Any, index: int) -> str | None:
-    """The name of a sample's file, where the dataset tells."""
-    source: Callable[[int], Any] | None = getattr(dataset, "source", None)
-    if callable(source):
-        return str(source(index))
-    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # a Subset
-        return source_of(dataset.dataset, int(dataset.indices[index]))
-    for name in ("samples", "paths", "files"):  # torchvision's folders, and the usual names
-        entries = getattr(dataset, name, None)
-        if isinstance(entries, list | tuple) and len(entries) == len(dataset):
-            entry = entries[index]
-            entry = entry[0] if isinstance(entry, tuple) and entry else entry
-            if isinstance(entry, str) or hasattr(entry, "__fspath__"):
-                return str(entry)
-    return None

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
-
 from samestep.errors import InputError
-from samestep.loading.order import Order, Span, source_of, split
+from samestep.loading.datasets import source_of
+from samestep.loading.order import Order, Span, split
 from samestep.loading.seeding import Seeder
-from samestep.randomness import GOLDEN, derive, seed_host
+from samestep.randomness import GOLDEN, Stream, derive, seed_host
 
 Collate = Callable[[list[Any]], Any]
 
@@ -19,6 +18,8 @@ _ATTEMPTS = 200  # Replacements tried for one place in a batch.
 
 
 class Unreadable(NamedTuple):
+    """A sample that could not be read, and why."""
+
     sample: int
     source: str | None
     cause: str
@@ -28,8 +29,8 @@ class Unreadable(NamedTuple):
         return f"sample {self.sample}{f' ({self.source})' if self.source else ''}: {self.cause}"
 
 
-class Load(NamedTuple):
-    """One process's part of a batch. `indices` are those read, in order over `microbatches`."""
+class LocalBatch(NamedTuple):
+    """One rank's part of a batch. `indices` are those read, in order over `microbatches`."""
 
     microbatches: list[Any]
     sizes: list[int]
@@ -37,20 +38,9 @@ class Load(NamedTuple):
     unreadable: list[Unreadable]
 
 
-def check_dataset(dataset: Any, split_name: str) -> None:
-    if isinstance(dataset, IterableDataset):
-        raise InputError(
-            f"The {split_name} data is an IterableDataset. A stream cannot be entered at a given "
-            "step, so it could not resume exactly. Return a dataset with __len__ and __getitem__."
-        )
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise InputError(
-            f"dataset({split_name!r}) returned a {type(dataset).__name__}. Return a map-style "
-            "dataset, with __len__ and __getitem__; samestep makes the batches."
-        )
-
-
 class SampleReader:
+    """A dataset whose samples are read under a given seed."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._seed = dataset, Seeder(dataset)
 
@@ -67,19 +57,23 @@ class SampleReader:
             )
 
 
-class _Reader(SampleReader):
+class _BatchReader(SampleReader):
+    """A reader that collates its samples into microbatches."""
+
     def __init__(self, dataset: Any, collate: Collate) -> None:
         super().__init__(dataset)
         self._collate = collate
 
-    def _load(
+    def _batch(
         self, read: list[tuple[int, Any]], spans: list[Span], bad: list[Unreadable], key: int
-    ) -> Load:
+    ) -> LocalBatch:
         batches, first = [], spans[0][0] if spans else 0
         for start, stop in spans:
-            seed_host(derive(key, "collate", start))
+            seed_host(derive(key, Stream.COLLATE, start))
             batches.append(self._collate([row[1] for row in read[start - first : stop - first]]))
-        return Load(batches, [stop - start for start, stop in spans], [row[0] for row in read], bad)
+        return LocalBatch(
+            batches, [stop - start for start, stop in spans], [row[0] for row in read], bad
+        )
 
 
 def _cause(error: Exception) -> str:
@@ -89,8 +83,8 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error} (raised at {Path(frame.filename).name}:{frame.lineno})"
 
 
-class TrainingReader(_Reader):
-    """Called with a step, reads the `spans` of its batch. Unreadable samples are replaced."""
+class TrainingReader(_BatchReader):
+    """A function from a step to the `spans` of its batch. Unreadable samples are replaced."""
 
     def __init__(
         self, dataset: Any, collate: Collate, order: Order, spans: list[Span], tolerated: int
@@ -99,10 +93,10 @@ class TrainingReader(_Reader):
         self._order, self._spans = order, spans
         self._attempts = _ATTEMPTS if tolerated else 1
 
-    def __call__(self, step: int) -> Load:
-        key = derive(self._order.seed, "sample", step)
+    def __call__(self, step: int) -> LocalBatch:
+        key = derive(self._order.seed, Stream.SAMPLE, step)
         read, bad = self._seed.sparingly(lambda: self._read(step, key))
-        return self._load(read, self._spans if read else [], bad, key)
+        return self._batch(read, self._spans if read else [], bad, key)
 
     def _read(self, step: int, step_key: int) -> tuple[list[tuple[int, Any]], list[Unreadable]]:
         """Gives no samples at all if some place cannot be filled."""
@@ -121,8 +115,8 @@ class TrainingReader(_Reader):
         return read, bad
 
 
-class EvaluationReader(_Reader):
-    """Called with a batch's number, reads that batch. Unreadable samples are left out.
+class EvaluationReader(_BatchReader):
+    """A function from a batch's number to that batch. Unreadable samples are left out.
 
     The batches do not depend on the number of processes, so neither do the scores.
     """
@@ -137,13 +131,17 @@ class EvaluationReader(_Reader):
         seed: int,
     ) -> None:
         super().__init__(dataset, collate)
-        self._indices, self._batch_size, self._key = indices, batch_size, derive(seed, "evaluation")
+        self._indices, self._batch_size, self._key = (
+            indices,
+            batch_size,
+            derive(seed, Stream.EVALUATION),
+        )
         self._microbatch = microbatch or batch_size
 
-    def __call__(self, number: int) -> Load:
+    def __call__(self, number: int) -> LocalBatch:
         indices = self._indices[number * self._batch_size : (number + 1) * self._batch_size]
         samples = [(index, self.sample(index, derive(self._key, index))) for index in indices]
         bad = [sample for _, sample in samples if isinstance(sample, Unreadable)]
         read = [row for row in samples if not isinstance(row[1], Unreadable)]
         spans = split((0, len(read)), -(-len(read) // self._microbatch))
-        return self._load(read, spans, bad, derive(self._key, number))
+        return self._batch(read, spans, bad, derive(self._key, number))

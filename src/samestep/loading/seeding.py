@@ -19,7 +19,7 @@ Samples = TypeVar("Samples")
 
 
 class Seeder:
-    """Seeds the global generators and those stored on a dataset or its transforms.
+    """A function that seeds the global generators, and those on a dataset or its transforms.
 
     A stored generator would otherwise be copied into every worker and repeat itself there.
     """

@@ -1,1 +1,1 @@
-"""Optimisers, their rates, and what surrounds an update."""
+"""Optimisers, their learning rates, and what surrounds an update."""

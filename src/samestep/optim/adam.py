@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
+from samestep._torch import fused_adam, fused_adamw
+
 _ONE = torch.ones(())
 
 
 class HostAdam(torch.optim.Adam):
-    """For a small model those checks take longer than the update. Its state must exist already."""
+    """Fused Adam without the checks, which for a small model take longer than the update.
+
+    Its state must exist already.
+    """
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -17,7 +22,7 @@ class HostAdam(torch.optim.Adam):
                 continue
             counts = [self.state[p]["step"] for p in parameters]
             torch._foreach_add_(counts, [_ONE] * len(counts))
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            kernel = fused_adamw if group["decoupled_weight_decay"] else fused_adam
             kernel(
                 [_as_stored(p, p) for p in parameters],
                 [_as_stored(p.grad, p) for p in parameters],

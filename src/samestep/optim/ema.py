@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 
-class Average:
-    """average ← decay × average + (1 − decay) × weights, starting from the initial weights.
+class WeightAverage:
+    """The moving average of a model's trained parameters.
 
+    average ← decay × average + (1 − decay) × weights, starting from the initial weights.
     Buffers are not averaged: the averaged model uses those of the trained one.
     """
 

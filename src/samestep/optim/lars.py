@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._torch import fused_sgd
+
 
 class Lars(torch.optim.Optimizer):
     """SGD with momentum in which each tensor's step is `trust` times its own norm.
 
     Tensors of fewer than two dimensions get neither that scaling nor weight decay. Like PyTorch's
-    fused optimisers, it takes a tensor as its rate and changes nothing while `found_inf` is 1.
+    fused optimisers, it takes a tensor as its learning rate and changes nothing while
+    `found_inf` is 1.
     """
 
     found_inf: Tensor | None = None
@@ -33,7 +36,7 @@ class Lars(torch.optim.Optimizer):
             if weights := [p for p in parameters if p.ndim >= 2]:
                 _adapt(weights, group["weight_decay"], group["trust"])
             # What is left is plain SGD, whose fused kernel already knows how to skip a step.
-            torch._fused_sgd_(
+            fused_sgd(
                 parameters,
                 [p.grad for p in parameters],
                 [self.state[p]["momentum_buffer"] for p in parameters if group["momentum"]],

@@ -10,7 +10,7 @@ _GROWTH_INTERVAL = 2000
 
 
 class LossScale:
-    """Halves when a gradient overflows, and doubles after a long run of good steps.
+    """The factor on an fp16 loss. It halves on an overflow, and doubles after many good steps.
 
     Unlike `GradScaler`, it tells that search apart from a step that is bad at any scale.
     """

@@ -15,14 +15,14 @@ def total_steps(config: Config, steps_per_epoch: int) -> int:
 
 
 class Schedule:
-    """Called with a step (from 1), gives the rate of a group whose `lr_scale` is 1."""
+    """The learning rate of each step (from 1), for a group whose `lr_scale` is 1."""
 
     def __init__(self, config: Config, steps_per_epoch: int) -> None:
         self._settings = settings = config.schedule
         self.total = total = total_steps(config, steps_per_epoch)
         self._warmup = to_steps(settings.warmup, steps_per_epoch, total)
         self._milestones = [to_steps(m, steps_per_epoch, total) for m in settings.milestones]
-        self._peak = peak_rate(config)
+        self._peak = peak_learning_rate(config)
         if self._warmup > total:
             raise InputError(
                 f"schedule.warmup={settings.warmup} is {self._warmup} steps, but the run has only "
@@ -42,6 +42,6 @@ class Schedule:
         return self._peak * (left + settings.floor * (1 - left))
 
 
-def peak_rate(config: Config) -> float:
+def peak_learning_rate(config: Config) -> float:
     reference = config.optimizer.reference_batch or config.batch_size
     return config.optimizer.lr * (config.batch_size / reference)

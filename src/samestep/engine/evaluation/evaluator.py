@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset
 
+from samestep._torch import tree_map_only
 from samestep.cluster.world import World
-from samestep.engine.batches import Joiner, to_device
+from samestep.engine.batches import BatchJoiner, to_device
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.losses import read_loss, weighted_means
 from samestep.errors import InputError
 from samestep.loading.loader import collate_of, load
-from samestep.loading.reading import EvaluationReader, Load, Unreadable
-from samestep.randomness import derive, seed_all
+from samestep.loading.reading import EvaluationReader, LocalBatch, Unreadable
+from samestep.randomness import Stream, derive, seed_all
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Evaluation:
-    """Only the main process has the rows and the samples."""
+    """The result of a pass over a dataset. Only rank 0 has the rows and the samples."""
 
     scores: dict[str, float]
     rows: dict[str, Any]
@@ -42,6 +42,8 @@ class Evaluation:
 
 
 class _Part(NamedTuple):
+    """What one batch adds to an evaluation."""
+
     number: int
     indices: list[int]
     unreadable: list[Unreadable]
@@ -50,17 +52,28 @@ class _Part(NamedTuple):
 
 
 class Evaluator:
-    """The task must be in eval mode. With `scored` false, it only predicts."""
+    """A task's pass over one dataset. The task must be in eval mode.
+
+    With `scored` false, it only predicts. When memory runs out, `make_room` may free some and
+    return True; otherwise the microbatch is halved.
+    """
 
     def __init__(
-        self, task: Task, dataset: Any, choices: Runtime, group: World, scored: bool = True
+        self,
+        task: Task,
+        dataset: Any,
+        runtime: Runtime,
+        world: World,
+        scored: bool = True,
+        make_room: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._task, self._choices, self._group, self._scored = task, choices, group, scored
+        self._task, self._runtime, self._world, self._scored = task, runtime, world, scored
         self.dataset = dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
         self._batch_size = task.config.evaluate.batch_size or task.config.batch_size
-        self._microbatch = choices.microbatch or self._batch_size
+        self._microbatch = runtime.microbatch or self._batch_size
         self._predicts = overrides(task, "predict")
         self._computes_loss = scored and task.validation_loss
+        self._make_room = make_room
         self._named: set[int] = set()
         if len(self.dataset) == 0:
             raise InputError(
@@ -79,13 +92,13 @@ class Evaluator:
         if most is not None and most < len(indices):
             indices = [i * len(indices) // most for i in range(most)]
         numbers = range(
-            self._group.rank, math.ceil(len(indices) / self._batch_size), self._group.size
+            self._world.rank, math.ceil(len(indices) / self._batch_size), self._world.size
         )
         parts = self._own_parts(indices, numbers, interrupted)
-        if self._group.any(len(parts) < len(numbers))[0]:
+        if self._world.vote(cut_short=len(parts) < len(numbers)).cut_short:
             return None
         parts = sorted(
-            (p for own in self._group.collect(parts) for p in own), key=lambda p: p.number
+            (p for own in self._world.gather(parts) for p in own), key=lambda p: p.number
         )
         result = Evaluation(
             scores={},
@@ -94,13 +107,13 @@ class Evaluator:
             unreadable=[sample for part in parts for sample in part.unreadable],
         )
         if self._scored:
-            result.scores = self._group.from_main(lambda: self._score(result, parts))
+            result.scores = self._world.from_main(lambda: self._score(result, parts))
         return result
 
     def _own_parts(
         self, indices: Sequence[int], numbers: Sequence[int], interrupted: Callable[[], bool]
     ) -> list[_Part]:
-        task, choices = self._task, self._choices
+        task, runtime = self._task, self._runtime
         parts: list[_Part] = []
         while True:
             reader = EvaluationReader(
@@ -112,36 +125,40 @@ class Evaluator:
                 task.config.seed,
             )
             left = numbers[len(parts) :]
-            loads = load(reader, left, choices.workers, pin=choices.device.type == "cuda")
+            batches = load(reader, left, runtime.workers, pin=runtime.device.type == "cuda")
             try:
-                with closing(loads):
-                    for number, loaded in zip(left, loads, strict=True):
+                with closing(batches):
+                    for number, local in zip(left, batches, strict=True):
                         if interrupted():
                             break
-                        parts.append(self._evaluate(number, loaded))
+                        parts.append(self._evaluate(number, local))
                 return parts
             except Exception as error:
-                if not is_out_of_memory(error) or self._microbatch == 1:
+                if not is_out_of_memory(error):
+                    raise
+                if self._make_room():
+                    continue
+                if self._microbatch == 1:
                     raise
             self._microbatch = -(-self._microbatch // 2)
             log.warning(f"Out of memory; evaluating {self._microbatch} samples at a time.")
 
     @torch.no_grad()
-    def _evaluate(self, number: int, loaded: Load) -> _Part:
-        self._group.tick()
-        seed_all(derive(self._task.config.seed, "predict", number), self._choices.device)
-        batches = to_device(loaded.microbatches, self._choices.device)
-        with self._choices.autocast():
-            losses = self._losses(batches, loaded.sizes) if self._computes_loss and batches else []
-            predicted = zip(batches, loaded.sizes, strict=True) if self._predicts else ()
+    def _evaluate(self, number: int, local: LocalBatch) -> _Part:
+        self._world.tick()
+        seed_all(derive(self._task.config.seed, Stream.PREDICT, number), self._runtime.device)
+        batches = to_device(local, self._runtime.device).microbatches
+        with self._runtime.autocast():
+            losses = self._losses(batches, local.sizes) if self._computes_loss and batches else []
+            predicted = zip(batches, local.sizes, strict=True) if self._predicts else ()
             rows = [_checked_rows(self._task.predict(batch), size) for batch, size in predicted]
-        return _Part(number, loaded.indices, loaded.unreadable, rows, losses)
+        return _Part(number, local.indices, local.unreadable, rows, losses)
 
     def _losses(self, batches: list[Any], sizes: list[int]) -> list[tuple[float, dict[str, float]]]:
         task = self._task
         try:
             if task.whole_batch_loss:
-                joiner = Joiner(World(), sizes, [sum(sizes)])
+                joiner = BatchJoiner(World(), sizes, [sum(sizes)])
                 output = joiner.outputs([task(batch) for batch in batches], strict=True)
                 losses = [(sum(sizes), read_loss(task.loss(output, joiner.batch(batches))))]
             else:
@@ -162,7 +179,7 @@ class Evaluator:
         return [
             (
                 float(size if loss.weight is None else loss.weight),
-                {k: float(v) for k, v in loss.figures.items()},
+                {k: float(v) for k, v in loss.metrics.items()},
             )
             for size, loss in losses
         ]
@@ -179,7 +196,7 @@ class Evaluator:
         scores: dict[str, Any] = {}
         if all(part.losses for part in parts if part.indices):
             scores = weighted_means(loss for part in parts for loss in part.losses)
-        seed_all(derive(self._task.config.seed, "score"), self._choices.device)
+        seed_all(derive(self._task.config.seed, Stream.SCORE), self._runtime.device)
         scores |= self._task.score(result.rows)
         try:
             return {name: math.nan if v is None else float(v) for name, v in scores.items()}

@@ -10,6 +10,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from samestep._torch import own_buffers, unsaved_buffer_names
+
 _OF_EVERY_MODULE = set(vars(nn.Module()))
 _SET_BY_THE_ENGINE = ("step", "progress")
 _ITEMS = 64  # Of a longer container, only the length is compared.
@@ -18,7 +20,7 @@ _ITEMS = 64  # Of a longer container, only the length is compared.
 def attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """The plain attributes and non-persistent buffers of every module, by dotted name."""
     for prefix, module in model.named_modules():
-        unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        unsaved = {name: own_buffers(module).get(name) for name in unsaved_buffer_names(module)}
         for name, value in (vars(module) | unsaved).items():
             path = f"{prefix}.{name}".lstrip(".")
             if name not in _OF_EVERY_MODULE and path not in _SET_BY_THE_ENGINE:

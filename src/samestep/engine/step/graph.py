@@ -1,84 +1,127 @@
 """The whole step, optimiser included, as one CUDA graph."""
 
-import copy
+import struct
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from samestep.engine.batches import tensors_in
-from samestep.engine.state import State
-from samestep.engine.step.step import Outcome, Step
+from samestep._torch import tree_flatten, tree_unflatten
+from samestep.engine.batches import copy_stream, tensors_in
+from samestep.engine.step.result import StepResult
+from samestep.engine.step.seeds import Seeds
+from samestep.loading.reading import LocalBatch
+
+Scalars = list[tuple[Tensor, float]]
 
 _WARM_UP_STEPS = 3  # cuDNN and cuBLAS choose kernels and take their workspaces outside the graph.
-_TOLERANCE = 0.05  # Between two runs of kernels that add in any order, at half precision.
 
 
 class Graph:
-    """Capturing takes real steps, so the caller puts the state back afterwards."""
+    """A step captured as one CUDA graph, for batches of one shape.
 
-    def __init__(self, step: Step, number: int, batches: list[Any]) -> None:
-        stream = torch.cuda.Stream()
+    Around a replay the device gets only copies: the batch, the step's scalars, and its result.
+    """
+
+    def __init__(
+        self,
+        compute: Callable[[LocalBatch], StepResult],
+        seeds: Seeds,
+        number: int,
+        batch: LocalBatch,
+        scalars: Scalars,
+    ) -> None:
+        self._signature, self._inputs = _signature(batch), _Inputs(batch, scalars)
+        self._inputs.send(batch, scalars)
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_STEPS):
-                step.prepare(number)
-                step.run(copy.deepcopy(batches))
-        torch.cuda.current_stream().wait_stream(stream)
-        fixed = copy.deepcopy(batches)
-        self._inputs, self._signature = tensors_in(fixed), _signature(fixed)
-        self._graph = torch.cuda.CUDAGraph()
         try:
-            step.seeds.begin_capture(self._graph)
-            # thread_local: the loader's pinning thread may call CUDA meanwhile.
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                try:
-                    self._outcome = step.run(fixed)
-                finally:
-                    step.seeds.end_capture()
+            with torch.cuda.stream(stream):
+                for _ in range(_WARM_UP_STEPS):
+                    seeds.begin(number)
+                    compute(self._inputs.receive())
+                seeds.prepare_capture(self._graph)
+                # thread_local: the loader's pinning thread may call CUDA meanwhile.
+                capture = torch.cuda.graph(
+                    self._graph, stream=stream, capture_error_mode="thread_local"
+                )
+                with capture, seeds.capturing():
+                    self._result = compute(self._inputs.receive())
         finally:
-            step.seeds.end_capture()
+            torch.cuda.current_stream().wait_stream(stream)
 
-    def fits(self, batches: list[Any]) -> bool:
-        return _signature(batches) == self._signature
+    def fits(self, batch: LocalBatch) -> bool:
+        return _signature(batch) == self._signature
 
-    def run(self, batches: list[Any]) -> Outcome:
-        """The next replay overwrites the outcome's tensors."""
-        for fixed, given in zip(self._inputs, tensors_in(batches), strict=True):
-            fixed.copy_(given)
+    def replay(self, batch: LocalBatch, scalars: Scalars) -> StepResult:
+        """The next replay overwrites the result's tensors."""
+        self._inputs.send(batch, scalars)
         self._graph.replay()
-        return self._outcome
+        return self._result
 
 
-def _signature(batches: list[Any]) -> list[Any]:
-    return [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in tree_leaves(batches)]
+def _signature(batch: LocalBatch) -> Any:
+    """All of a batch that a step could branch on, but for the values of its tensors and text."""
+    leaves, structure = tree_flatten(batch.microbatches)
+    kinds = [(type(x), x.shape, x.dtype) if isinstance(x, Tensor) else type(x) for x in leaves]
+    return structure, kinds
 
 
-def effect(
-    runner: Step | Graph, step: Step, state: State, start: Any, number: int, batches: list[Any]
-) -> dict[str, float]:
-    """Take one step from the state `start`, and sum up what it did."""
-    state.load_state_dict(start)
-    step.prepare(number)
-    outcome = runner.run(batches)
-    moves = [
-        (tensor.cpu().double() - start["model"][name].double()).nan_to_num(0, 0, 0).norm()
-        for name, tensor in state.task.state_dict().items()
-        if isinstance(tensor, Tensor)
-    ]
-    return {
-        "loss": float(outcome.loss),
-        "gradient norm": float(outcome.grad_norm),
-        "size of the update": float(torch.stack(moves).norm()),
-    }
+class _Inputs:
+    """The fixed addresses at which a graph finds its batch and its scalars.
+
+    Batches arrive in two slots in turn, so one is copied while the step before reads the other.
+    The scalars arrive in one small tensor, whose first word names the slot.
+    """
+
+    def __init__(self, batch: LocalBatch, scalars: Scalars) -> None:
+        self._scalars = [tensor for tensor, _ in scalars]
+        device = self._scalars[0].device
+        self._format = "q" + "".join("d" if t.is_floating_point() else "q" for t in self._scalars)
+        self._words = torch.zeros(len(self._format), dtype=torch.int64, device=device)
+        leaves, self._structure = tree_flatten(batch.microbatches)
+        self._leaves = [_Slots(x, device) if isinstance(x, Tensor) else x for x in leaves]
+        self._batch, self._slot = batch._replace(microbatches=[]), 0
+        self._slot_is_free = torch.cuda.current_stream().record_event()
+
+    def send(self, batch: LocalBatch, scalars: Scalars) -> None:
+        compute, copier = torch.cuda.current_stream(), copy_stream(self._words.device)
+        tensors, self._slot = tensors_in(batch.microbatches), 1 - self._slot
+        copier.wait_event(self._slot_is_free)
+        self._slot_is_free = compute.record_event()  # After the replay that reads the other slot.
+        if any(tensor.is_cuda for tensor in tensors):
+            copier.wait_stream(compute)
+        with torch.cuda.stream(copier), torch.no_grad():
+            targets = (leaf for leaf in self._leaves if isinstance(leaf, _Slots))
+            for target, tensor in zip(targets, tensors, strict=True):
+                target.slots[self._slot].copy_(tensor, non_blocking=True)
+        words = bytearray(struct.pack(self._format, self._slot, *(value for _, value in scalars)))
+        pinned = torch.frombuffer(words, dtype=torch.int64).pin_memory()
+        self._words.copy_(pinned, non_blocking=True)
+        compute.wait_stream(copier)
+
+    def receive(self) -> LocalBatch:
+        """The graph's first kernels."""
+        for tensor, word in zip(self._scalars, self._words[1:], strict=True):
+            tensor.copy_(word.view(torch.float64) if tensor.is_floating_point() else word)
+        leaves = [x.take(self._words[:1]) if isinstance(x, _Slots) else x for x in self._leaves]
+        return self._batch._replace(microbatches=tree_unflatten(leaves, self._structure))
 
 
-def disagreement(eager: dict[str, float], replayed: dict[str, float], exact: bool) -> str | None:
-    """Where the effects of the same step, taken both ways, part."""
-    for name, wanted in eager.items():
-        tolerance = 0 if exact else _TOLERANCE
-        if not np.isclose(replayed[name], wanted, rtol=tolerance, atol=0, equal_nan=True):
-            return f"its {name} is {replayed[name]:.6g}, the eager step's {wanted:.6g}"
-    return None
+class _Slots:
+    """Two places on the device for one tensor of the batch, and a third that the step works on."""
+
+    def __init__(self, example: Tensor, device: torch.device) -> None:
+        self._tensor = tensor = example.detach().to(device, copy=True)
+        self._requires_grad, count = example.requires_grad, tensor.numel()
+        both = torch.empty(2, count, dtype=tensor.dtype, device=device)
+        self.slots = [row.as_strided(tensor.shape, tensor.stride()) for row in both]
+        # Moving bytes one at a time would be several times slower.
+        word = torch.int64 if count and tensor.nbytes % 8 == 0 else tensor.dtype
+        self._source = both.view(word)
+        self._target = tensor.as_strided((1, count), (count, 1)).view(word)
+
+    def take(self, slot: Tensor) -> Tensor:
+        torch.index_select(self._source, 0, slot, out=self._target)
+        return self._tensor.detach().requires_grad_(self._requires_grad)

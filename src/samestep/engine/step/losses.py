@@ -10,10 +10,12 @@ from samestep.errors import InputError
 
 
 class Loss(NamedTuple):
+    """The result of one call of a task's `loss`."""
+
     value: Tensor
     weight: Tensor | None
     """The denominator of the mean, where that is not the number of samples."""
-    figures: dict[str, Tensor]
+    metrics: dict[str, Tensor]
     """Detached float32 scalars, "loss" among them. Zero where the weight is."""
 
 
@@ -25,11 +27,11 @@ def read_loss(returned: Any) -> Loss:
         raise InputError(
             f'loss() returned {found}. Return a scalar tensor, or a dict with one under "loss".'
         )
-    figures = {name: _scalar(name, item, value.device) for name, item in named.items()}
-    weight = figures.pop("weight", None)
+    metrics = {name: _scalar(name, item, value.device) for name, item in named.items()}
+    weight = metrics.pop("weight", None)
     if weight is not None:  # A mean over nothing is 0/0, but it adds nothing to the whole.
-        figures = {name: torch.where(weight == 0, 0.0, item) for name, item in figures.items()}
-    return Loss(value.reshape(()) if value.ndim else value, weight, figures)
+        metrics = {name: torch.where(weight == 0, 0.0, item) for name, item in metrics.items()}
+    return Loss(value.reshape(()) if value.ndim else value, weight, metrics)
 
 
 def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
@@ -45,11 +47,11 @@ def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
 
 
 def weighted_means(parts: Iterable[tuple[Any, Mapping[str, Any]]]) -> dict[str, Any]:
-    """Each figure's mean over the (weight, figures) that have it. For tensors or floats."""
+    """Each metric's mean over the (weight, metrics) that have it. For tensors or floats."""
     sums: dict[str, Any] = {}
     weights: dict[str, Any] = {}
-    for weight, figures in parts:
-        for name, value in figures.items():
+    for weight, metrics in parts:
+        for name, value in metrics.items():
             sums[name] = sums.get(name, 0.0) + weight * value
             weights[name] = weights.get(name, 0.0) + weight
     return {name: sums[name] / (weights[name] + (weights[name] == 0)) for name in sums}

@@ -5,7 +5,7 @@ steps must dispatch the very same operations, read nothing back, and leave Pytho
 """
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from samestep.engine.state import State
+from samestep._torch import TorchDispatchMode, tree_leaves
 from samestep.engine.step.attributes import attributes, changed, snapshot
 from samestep.engine.step.step import Step
+from samestep.loading.feed import Feed
 
 _READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "_pack_padded_sequence"}
 _DATA_SHAPED = {
@@ -38,22 +37,22 @@ _FROM_HOST = {torch.tensor, torch.as_tensor}
 _NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
-def obstacle(step: Step, state: State, steps: Sequence[tuple[int, list[Any]]]) -> str | None:
-    """Takes the given (number, microbatches) for real, and returns the first obstacle seen."""
-    if not state.updater.built_in:
+def find_obstacle(step: Step, feed: Feed, first: int) -> str | None:
+    """Takes the step `first` and the next for real, and returns the first obstacle seen."""
+    if not step.state.optimizer.built_in:
         return "the task's own optimiser may keep state on the host; optimizer.name's do not"
-    for leaf in tree_leaves(steps[0][1]):
+    for leaf in tree_leaves(feed.peek(first).microbatches):
         if not (leaf is None or isinstance(leaf, Tensor | str | Path)):
             return (
                 f"the batch holds a Python {type(leaf).__name__}, which a graph would never "
                 "renew; make it a tensor"
             )
-    task, traces = state.task, []
-    for number, batches in steps:
-        step.prepare(number)
+    task, traces = step.state.task, []
+    for number in (first, first + 1):
+        batch = step.prepare(number, feed.copy(number))
         before, held = snapshot(task, tensors=False), dict(attributes(task))
         with _Operations(held) as operations, _Calls(operations), step.seeds.watching() as draws:
-            step.run(batches)
+            step.compute(batch)
         if operations.problem:
             return operations.problem
         # A graph would go on reading the old tensor. One that is only written does no harm.

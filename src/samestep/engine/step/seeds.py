@@ -3,45 +3,46 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from samestep.randomness import derive, seed_all
+from samestep._torch import register_generator
+from samestep.randomness import Stream, derive, seed_all
 
 
 class Seeds:
-    """Each step starts from a state that follows from its number. A pass that is run twice (for
-    SAM, or for a whole-batch loss) starts from the same state both times.
+    """The seeding of the global generators during a step.
 
-    A captured graph cannot reseed. It switches between generators instead, one for each call of
-    `enter`, and `begin` seeds them all before the replay.
+    Each step starts from a state that follows from its number. A pass that is run twice (for SAM,
+    or for a whole-batch loss) starts from the same state both times.
+
+    A captured graph cannot reseed. It switches between generators instead, one for each pass
+    that is entered, and `begin` seeds them all before the replay.
     """
 
     def __init__(self, seed: int, rank: int, device: torch.device) -> None:
-        self._seed, self._rank, self._device = seed, rank, device
-        self._step = 0
+        self._seed, self._rank, self._device = seed, f"{Stream.RANK} {rank}", device
+        self._key = partial(derive, seed)
         self._entered: list[str] = []
         self._generators: list[tuple[str, torch.Generator]] = []
         self._capturing = False
         self._watched: list[tuple[Any, ...]] | None = None
 
     def begin(self, step: int) -> None:
-        self._step, self._entered = step, []
-        seed_all(self._key(f"process {self._rank}"), self._device)
+        self._key, self._entered = partial(derive, self._seed, Stream.STEP, step), []
+        seed_all(self._key(self._rank), self._device)
         for place, generator in self._generators:
             generator.manual_seed(self._key(place))
 
     def enter_pass(self, microbatch: int) -> None:
-        self._enter(f"process {self._rank} pass {microbatch}")
+        self._enter(f"{self._rank} {Stream.PASS} {microbatch}")
 
     def enter_shared(self) -> None:
-        """For work that every process must do alike."""
-        self._enter("shared")
-
-    def _key(self, place: str) -> int:
-        return derive(self._seed, "step", self._step, place)
+        """For work that every rank must do alike."""
+        self._enter(Stream.ALL_RANKS)
 
     def _enter(self, place: str) -> None:
         if self._capturing:
@@ -73,15 +74,19 @@ class Seeds:
     def _default(self) -> torch.Generator:
         return torch.cuda.default_generators[self._device.index]
 
-    def begin_capture(self, graph: "torch.cuda.CUDAGraph") -> None:
+    def prepare_capture(self, graph: "torch.cuda.CUDAGraph") -> None:
         """Call after an eager step, which shows how many generators the graph needs."""
-        self._own = self._default().graphsafe_get_state()
-        self._generators = [(place, self._own.clone_state()) for place in self._entered]
+        own = self._default().graphsafe_get_state()
+        self._generators = [(place, own.clone_state()) for place in self._entered]
         for _, generator in self._generators:
-            graph.register_generator_state(generator)
-        self._entered, self._capturing = [], True
+            register_generator(graph, generator)
 
-    def end_capture(self) -> None:
-        if self._capturing:
-            self._default().graphsafe_set_state(self._own)
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        own = self._default().graphsafe_get_state()
+        self._entered, self._capturing = [], True
+        try:
+            yield
+        finally:
+            self._default().graphsafe_set_state(own)
             self._capturing = False

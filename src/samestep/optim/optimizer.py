@@ -1,4 +1,4 @@
-"""Builds a task's optimiser, sets its rates, and saves and restores its state."""
+"""Builds a task's optimiser, sets its learning rates, and saves and restores its state."""
 
 import copy
 import inspect
@@ -7,30 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._torch import silence_uncaptured_warning, stored_values
 from samestep.errors import InputError
 from samestep.optim.adam import HostAdam
 from samestep.optim.lars import Lars
-from samestep.optim.schedules import peak_rate
+from samestep.optim.schedules import peak_learning_rate
 from samestep.settings import OptimizerSettings
 from samestep.task import Task
 
 
-class Updater:
+class TaskOptimizer:
     """The optimiser of a task.
 
     A built-in one has all its state from the start and never replaces a tensor, so a captured
-    graph can hold on to it. With `on_device` its rates are tensors, and `apply` skips a bad step
-    without the host knowing. The task's own optimiser is used as any loop would use it.
+    graph can hold on to it. With `on_device` its learning rates are tensors, and `step` skips a bad
+    update without the host knowing. The task's own optimiser is used as any loop would use it.
     """
 
     def __init__(self, task: Task, on_device: bool) -> None:
-        settings, peak = task.config.optimizer, peak_rate(task.config)
+        settings, peak = task.config.optimizer, peak_learning_rate(task.config)
         groups = _groups(task, peak)
         own = task.make_optimizer([dict(group) for group in groups])
         self.built_in = own is None
         self.on_device = on_device and self.built_in
-        self.optimizer = _build(settings, groups, peak, on_device) if own is None else _checked(own)
-        self.groups = self.optimizer.param_groups
+        self._inner = _build(settings, groups, peak, on_device) if own is None else _checked(own)
+        self.groups = self._inner.param_groups
         self.parameters: list[Any] = [p for group in self.groups for p in group["params"]]
         self.names = [str(group.get("name", i)) for i, group in enumerate(self.groups)]
         self._scales = [float(group["lr"]) / peak if peak else 0.0 for group in self.groups]
@@ -39,16 +40,22 @@ class Updater:
                 group["lr"] = torch.zeros((), device=self.parameters[0].device)
                 if "capturable" in group:
                     group["capturable"] = self.parameters[0].is_cuda
-            # That warning is wrong for fused optimisers, which lose nothing outside a graph.
-            self.optimizer._warned_capturable_if_run_uncaptured = True
+            self._cancelled = torch.zeros((), device=self.parameters[0].device)
+            self._inner.found_inf = self._cancelled  # type: ignore[attr-defined]
+            silence_uncaptured_warning(self._inner)
 
-    def rates(self, rate: float) -> list[float]:
+    def learning_rates(self, rate: float) -> list[float]:
+        """Of each group, when the schedule gives `rate`."""
         return [rate * scale for scale in self._scales]
 
-    def set_rate(self, rate: float) -> None:
-        for group, scaled in zip(self.groups, self.rates(rate), strict=True):
+    def learning_rate_tensors(self, rate: float) -> list[tuple[Tensor, float]]:
+        """With `on_device`: the tensors to fill in place, since a graph reads their addresses."""
+        return list(zip((g["lr"] for g in self.groups), self.learning_rates(rate), strict=True))
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group, scaled in zip(self.groups, self.learning_rates(rate), strict=True):
             if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(scaled)  # In place, because a captured graph reads this address.
+                group["lr"].fill_(scaled)
             else:
                 group["lr"] = scaled
 
@@ -62,25 +69,25 @@ class Updater:
                 gradient = parameter.grad = gradient.to_dense()
             elif gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
-                gradient = parameter.grad._values()
+                gradient = stored_values(parameter.grad)
             found.append(gradient)
         return found
 
-    def apply(self, unless: Tensor | None = None) -> None:
+    def step(self, unless: Tensor | None = None) -> None:
         """Update the weights. With `on_device`, `unless` is a flag that cancels the update."""
         if unless is not None:
-            self.optimizer.found_inf = unless.float()  # type: ignore[attr-defined]
-        self.optimizer.step()
+            self._cancelled.copy_(unless)
+        self._inner.step()
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.optimizer.state_dict()
+        state = self._inner.state_dict()
         return {"state": state["state"]} if self.built_in else state
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if not self.built_in:
             self._replace_state(saved)
             return
-        current = self.optimizer.state_dict()["state"]
+        current = self._inner.state_dict()["state"]
         if _shapes(current) != _shapes(saved["state"]):
             raise ValueError("the optimiser's parameters differ from those that were saved")
         for number, state in current.items():
@@ -88,9 +95,9 @@ class Updater:
                 tensor.copy_(saved["state"][number][name])
 
     def _replace_state(self, saved: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(copy.deepcopy(saved))
-        self.groups = self.optimizer.param_groups
-        for parameter, state in self.optimizer.state.items():
+        self._inner.load_state_dict(copy.deepcopy(saved))
+        self.groups = self._inner.param_groups
+        for parameter, state in self._inner.state.items():
             for name, value in state.items():
                 # Fused kernels assume that state is laid out like its parameter.
                 if isinstance(value, Tensor) and value.ndim > 3 and value.shape == parameter.shape:

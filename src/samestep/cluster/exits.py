@@ -6,33 +6,35 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
-VARIABLE = "SAMESTEP_OUTCOME"
+VARIABLE = "SAMESTEP_EXIT_FILE"
 
 
-class Outcome(NamedTuple):
+class RankExit(NamedTuple):
+    """The way in which one rank ended."""
+
     kind: Literal["done", "input", "run", "crash", "echo"]
     """An `InputError`, a `RunError`, any other exception, or the loss of another process."""
     text: str
     """The error, or for "done" the reasons for stopping early."""
 
 
-def record(outcome: Outcome) -> bool:
+def record(ending: RankExit) -> bool:
     """Returns False when some other launcher started this process."""
     if VARIABLE not in os.environ:
         return False
     path = Path(os.environ[VARIABLE])
     staged = path.with_suffix(".partial")
-    staged.write_text(json.dumps(outcome))
+    staged.write_text(json.dumps(ending))
     staged.replace(path)
     return True
 
 
-def read(path: Path) -> Outcome | None:
-    return Outcome(*json.loads(path.read_text())) if path.exists() else None
+def read(path: Path) -> RankExit | None:
+    return RankExit(*json.loads(path.read_text())) if path.exists() else None
 
 
 def abort(message: str, *, echo: bool = False) -> NoReturn:
     """End this process now, from any thread."""
-    if not record(Outcome("echo" if echo else "run", message)):
+    if not record(RankExit("echo" if echo else "run", message)):
         print(f"Error: {message}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -1,0 +1,83 @@
+"""Decides whether the step runs as a CUDA graph: it must have no obstacle, and equal the eager."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.engine.runtime import Runtime
+from samestep.engine.step.obstacles import find_obstacle
+from samestep.engine.step.step import Step
+from samestep.errors import InputError
+from samestep.loading.feed import Feed
+from samestep.loading.reading import LocalBatch
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.05  # Between two runs of kernels that add in any order, at half precision.
+
+
+def can_capture(step: Step, feed: Feed, runtime: Runtime) -> bool:
+    wanted, on_gpu = step.state.task.config.cuda_graph, runtime.device.type == "cuda"
+    if wanted is False or (wanted == "auto" and not on_gpu):
+        return False
+    reason: str | None
+    if not on_gpu:
+        reason = "the device is not a CUDA GPU"
+    elif step.world.size > 1:
+        reason = "the gradient exchange between processes asks the host which parameters were used"
+    else:
+        reason = find_obstacle(step, feed, step.state.step + 1)
+    if reason is not None:
+        _fall_back(step, reason)
+    return reason is None
+
+
+def capture(step: Step, feed: Feed, runtime: Runtime) -> None:
+    """Capture on one batch, and compare a replay with the eager step on the next."""
+    number, start = step.state.step + 1, step.state.copy()
+    first = feed.copy(number)
+    # The eager step goes first, since a graph keeps its memory and both might not fit.
+    eager = effect(step, start, number + 1, feed.copy(number + 1))
+    try:
+        step.capture(number, first)
+        replayed = effect(step, start, number + 1, feed.copy(number + 1))
+        reason = disagreement(eager, replayed, exact=runtime.deterministic)
+    except RuntimeError as error:
+        reason = f"capturing failed: {str(error).splitlines()[0]}"
+    if reason is not None:
+        step.drop_graph()
+        _fall_back(step, reason)
+
+
+def effect(step: Step, start: dict[str, Any], number: int, batch: LocalBatch) -> dict[str, float]:
+    """Take one step from the state `start`, and sum up what it did."""
+    step.state.load_state_dict(start)
+    result = step.run(number, batch)
+    moves = [
+        (tensor.cpu().double() - start["model"][name].double()).nan_to_num(0, 0, 0).norm()
+        for name, tensor in step.state.task.state_dict().items()
+        if isinstance(tensor, Tensor)
+    ]
+    return {
+        "loss": float(result.loss),
+        "gradient norm": float(result.grad_norm),
+        "size of the update": float(torch.stack(moves).norm()),
+    }
+
+
+def disagreement(eager: dict[str, float], replayed: dict[str, float], exact: bool) -> str | None:
+    """Where the effects of the same step, taken both ways, differ."""
+    for name, wanted in eager.items():
+        tolerance = 0 if exact else _TOLERANCE
+        if not np.isclose(replayed[name], wanted, rtol=tolerance, atol=0, equal_nan=True):
+            return f"its {name} is {replayed[name]:.6g}, the eager step's {wanted:.6g}"
+    return None
+
+
+def _fall_back(step: Step, reason: str) -> None:
+    if step.state.task.config.cuda_graph is True:
+        raise InputError(f"cuda_graph=true, but {reason}. Set cuda_graph=auto to go on without.")
+    log.warning(f"The step runs without a CUDA graph, because {reason}.")

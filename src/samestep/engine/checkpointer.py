@@ -1,0 +1,78 @@
+"""When a run saves, and which checkpoints it keeps."""
+
+import math
+import time
+from dataclasses import replace
+from functools import partial
+
+from samestep.durations import is_time, to_seconds
+from samestep.engine.reporter import MetricsReporter
+from samestep.engine.setup import Setup
+from samestep.run.checkpoints import Saver
+from samestep.run.folder import RunFolder
+from samestep.run.lock import Lock
+
+
+class Checkpointer:
+    """The `checkpoint.*` settings at work. Every rank has one; only the holder of `lock` writes."""
+
+    def __init__(
+        self, setup: Setup, folder: RunFolder, lock: Lock | None, reporter: MetricsReporter
+    ) -> None:
+        self._setup, self._folder, self._reporter = setup, folder, reporter
+        self._state, self._world = setup.state, setup.step.world
+        settings = setup.state.task.config.checkpoint
+        timed = is_time(settings.every)
+        self._seconds = to_seconds(settings.every) if timed else math.inf
+        self._every = None if timed else setup.to_steps(settings.every)
+        self._keep, self._keep_every = settings.keep, setup.to_steps(settings.keep_every)
+        self._saved_step, self._saved_at = self._state.step, time.monotonic()
+        self._saver = None
+        if lock is not None:
+            self._saver = Saver(folder.checkpoints, partial(self._before_publishing, lock))
+
+    def is_due(self) -> bool:
+        """By the step, on which all ranks agree."""
+        return self._state.progress.reached(self._every, self._keep_every)
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        return time.monotonic() - self._saved_at > self._seconds
+
+    def save(self) -> None:
+        """Copy the state, and write it in the background."""
+        state = self._state
+        if state.step == self._saved_step:
+            return
+        self._saved_step, self._saved_at = state.step, time.monotonic()
+        if self._saver is not None:
+            kept = partial(self._kept, state.progress.best_step)
+            with self._world.patient(), self._reporter.timing("checkpoint"):
+                self._saver.save(state.state_dict(), state.progress.model_dump(), kept)
+
+    def poll(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._saver is not None:
+            self._saver.poll()
+
+    def wait(self) -> None:
+        """On every rank, until the last checkpoint is on the disk."""
+        with self._reporter.timing("checkpoint"):
+            self._world.from_main(self._saver.wait if self._saver else lambda: None)
+
+    def close(self) -> None:
+        if self._saver is not None:
+            self._saver.close()
+
+    def _kept(self, best: int, steps: list[int]) -> list[int]:
+        for_good = [step for step in steps if self._keep_every and step % self._keep_every == 0]
+        return [*steps[-self._keep :], best, *for_good]
+
+    def _before_publishing(self, lock: Lock) -> None:
+        lock.check()
+        self._reporter.sync()
+        setup = self._setup
+        choices = replace(setup.runtime, microbatch=setup.feed.microbatch).to_record()
+        if setup.record.choices != choices:  # Memory ran out.
+            setup.record.choices = choices
+            self._folder.write_record(setup.record)

@@ -1,0 +1,182 @@
+"""All that comes before the first step of a start: data, state, resume and rehearsal."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from samestep.cluster.world import World
+from samestep.durations import describe_seconds, to_steps
+from samestep.engine.batches import tensors_in
+from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.memory import release_graph
+from samestep.engine.progress import Progress
+from samestep.engine.rehearsal import rehearse
+from samestep.engine.runtime import Runtime, choose_runtime, needs_plain_layout
+from samestep.engine.state import State
+from samestep.engine.step.parallel import Parallel
+from samestep.engine.step.step import Step
+from samestep.engine.weights import give_first_weights, misfit, set_clock
+from samestep.errors import InputError
+from samestep.loading.datasets import dataset_of, identity_of
+from samestep.loading.feed import Feed
+from samestep.optim.schedules import Schedule
+from samestep.run.checkpoints import Checkpoint, newest_sound
+from samestep.run.folder import Record, RunFolder, Summary
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+_LONG_ON_A_CPU_SECONDS = 30 * 60
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The parts of a run on one rank, rehearsed and ready for the next step."""
+
+    state: State
+    feed: Feed
+    step: Step
+    evaluator: Evaluator | None
+    runtime: Runtime
+    criterion: str
+    """What makes weights the best: `evaluate.best`, where the data allows that."""
+    step_seconds: float
+    record: Record
+    summary: Summary
+
+    def to_steps(self, duration: int | str | None) -> int | None:
+        per_epoch, total = self.feed.order.steps_per_epoch, self.step.schedule.total
+        return None if duration is None else to_steps(duration, per_epoch, total)
+
+
+@contextmanager
+def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) -> Iterator[Setup]:
+    """PyTorch's switches hold, and the data workers live, until the block ends."""
+    record, summary = world.from_main(lambda: (folder.read_record(), folder.read_summary()))
+    runtime = choose_runtime(task, device, world, record.choices)
+    with runtime.applied(), ExitStack() as stack:
+        with world.patient():
+            train, val = world.main_first(lambda: [dataset_of(task, s) for s in ("train", "val")])
+            world.from_main(lambda: _compare_data(folder, record, train))
+            feed = stack.enter_context(closing(Feed(task, train, world.rank, world.size)))
+            checkpoint = world.from_main(lambda: _checkpoint_to_resume(folder, summary))
+            if checkpoint is None:
+                _initialize(task, world, device)
+            _point_to_a_small_preset(task, device, None)
+            attempt = partial(_rehearsed, task, feed, val, checkpoint, folder, world)
+            try:
+                parts = attempt(runtime)
+            except RuntimeError as error:
+                if not (runtime.channels_last and needs_plain_layout(error)):
+                    raise
+                log.info("The model fails on channels-last tensors, so the plain layout is used.")
+                parts = None
+            step, evaluator, runtime, seconds = parts or attempt(
+                replace(runtime, channels_last=False)
+            )
+        state, criterion = step.state, _criterion(task, val)
+        state.progress.adapt(step.schedule.total, criterion)
+        set_clock(task, state.progress)
+        _point_to_a_small_preset(task, device, seconds * (step.schedule.total - state.step))
+        yield Setup(state, feed, step, evaluator, runtime, criterion, seconds, record, summary)
+
+
+def _compare_data(folder: RunFolder, record: Record, dataset: Any) -> None:
+    samples, fingerprint = identity_of(dataset)
+    if (samples, fingerprint) != (record.samples, record.fingerprint) and folder.has_trained():
+        how = (
+            f"it had {record.samples} samples and now has {samples}"
+            if samples != record.samples
+            else "its fingerprint differs, so a file or a label is not as it was"
+        )
+        raise InputError(
+            f"The training data of {folder.path} has changed: {how}. Put the data back, "
+            f"or name another folder with run=, adding init_from={folder.path} to start "
+            "from these weights."
+        )
+    record.samples, record.fingerprint = samples, fingerprint
+
+
+def _checkpoint_to_resume(folder: RunFolder, summary: Summary) -> Checkpoint | None:
+    checkpoint = newest_sound(folder.checkpoints)
+    had_one = (
+        any(folder.checkpoints.glob("damaged-*"))
+        or any(start.step for start in summary.starts)
+        or (summary.step and summary.status in ("stopped", "finished"))
+    )
+    if checkpoint is None and had_one:
+        raise InputError(
+            f"{folder.path} had reached step {summary.step}, but its checkpoints are "
+            "gone. Put them back, or start again with --fresh, which keeps the old folder."
+        )
+    return checkpoint
+
+
+def _initialize(task: Task, world: World, device: torch.device) -> None:
+    """Rank 0 finds the first weights, which may take a download, and hands them to the others."""
+    world.from_main(lambda: give_first_weights(task))
+    if world.size > 1:
+        for tensor in tensors_in(task.to(device).state_dict()):
+            world.broadcast(flat := tensor.flatten().clone().view(torch.uint8))
+            tensor.copy_(flat.view(tensor.dtype).view(tensor.shape))
+
+
+def _rehearsed(
+    task: Task,
+    feed: Feed,
+    val: Any,
+    checkpoint: Checkpoint | None,
+    folder: RunFolder,
+    world: World,
+    runtime: Runtime,
+) -> tuple[Step, Evaluator | None, Runtime, float]:
+    progress = Progress.model_validate(checkpoint.progress if checkpoint else {})
+    state = State(task, runtime, runtime.device.type == "cuda", progress)
+    if checkpoint is not None:
+        try:
+            state.load_state_dict(checkpoint.read())
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise misfit(checkpoint, error) from error
+    schedule = Schedule(task.config, feed.order.steps_per_epoch)
+    feed.divide(runtime.microbatch)
+    # One past the end, since a rehearsal compares two steps.
+    feed.prefetch(runtime.workers, pin=runtime.device.type == "cuda", last=schedule.total + 1)
+    step = Step(state, schedule, runtime, Parallel(task, world, feed.split))
+    runtime, seconds = rehearse(step, feed, runtime, folder.path / ".cache")
+    if val is None:
+        return step, None, runtime, seconds
+    evaluator = Evaluator(task, val, runtime, world, make_room=partial(release_graph, step))
+    with state.evaluating():
+        evaluator.rehearse()
+    return step, evaluator, replace(runtime, graph=step.graph is not None), seconds
+
+
+def _criterion(task: Task, val: Any) -> str:
+    criterion: str = task.config.evaluate.best
+    if val is None and criterion.partition(":")[2] not in ("", "loss"):
+        log.warning(
+            f"With no validation data for evaluate.best={criterion}, the last weights count as "
+            "best."
+        )
+        return "last"
+    return criterion
+
+
+def _point_to_a_small_preset(task: Task, device: torch.device, seconds: float | None) -> None:
+    """Once before the rehearsal, which may itself be slow, and once with its estimate."""
+    is_small = task.config.preset in ("small", "demo")
+    if device.type != "cpu" or is_small or "small" not in task.presets:
+        return
+    if seconds is None:
+        log.info("There is no GPU; preset=small is the one sized for a CPU. Timing a step.")
+        return
+    estimate = f"Without a GPU this will take about {describe_seconds(seconds)}."
+    if seconds > _LONG_ON_A_CPU_SECONDS:
+        log.warning(f"{estimate} Try preset=small.")
+    else:
+        log.info(estimate)

@@ -1,0 +1,100 @@
+"""The training batches of one rank, by step."""
+
+import copy
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+from samestep.errors import InputError
+from samestep.loading.datasets import order_of
+from samestep.loading.loader import collate_of, load
+from samestep.loading.order import BatchSplit
+from samestep.loading.reading import LocalBatch, TrainingReader, Unreadable
+from samestep.task import Task
+
+
+class Feed:
+    """The source of one rank's training batches. It owns their division into microbatches.
+
+    The workers read ahead while steps are asked for in order. Any other step restarts them there.
+    """
+
+    def __init__(self, task: Task, dataset: Any, rank: int = 0, ranks: int = 1) -> None:
+        self.dataset, self.order = dataset, order_of(task, dataset)
+        self.split = BatchSplit(self.order.batch_size, task.group_size, ranks)
+        self._task, self._rank = task, rank
+        self._workers, self._pin, self._last = 0, False, 0
+        self._loader: Generator[LocalBatch, None, None] | None = None
+        self._coming = range(0)
+        self._ready: dict[int, LocalBatch] = {}
+
+    def prefetch(self, workers: int, pin: bool, last: int) -> None:
+        """Read ahead in so many processes, up to the step `last`."""
+        self._workers, self._pin, self._last = workers, pin, last
+
+    def peek(self, step: int) -> LocalBatch:
+        """Wait for a step's batch, and keep it for `pop`."""
+        if step not in self._ready:
+            if self._loader is None or step not in self._coming[:1]:
+                self._loader = self._start(step)
+            self._ready[step], self._coming = next(self._loader), self._coming[1:]
+        if not (batch := self._ready[step]).microbatches:
+            raise too_many_unreadable(batch.unreadable[-1], self._task.config.faults.bad_samples)
+        return batch
+
+    def pop(self, step: int) -> LocalBatch:
+        self.peek(step)
+        return self._ready.pop(step)
+
+    def copy(self, step: int) -> LocalBatch:
+        """For a trial, which may change its batch in place."""
+        return copy.deepcopy(self.peek(step))
+
+    @property
+    def microbatch(self) -> int | None:
+        """The most samples in a forward pass. None leaves the rank's rows in one piece."""
+        return self.split.microbatch
+
+    def divide(self, microbatch: int | None) -> None:
+        if microbatch == self.microbatch:
+            return
+        self.close()
+        self.split = split = replace(self.split, microbatch=microbatch)
+        passes = {len(split.of_microbatches(rank)) for rank in range(split.processes)}
+        if self._task.sync_batch_norm and len(passes) > 1:
+            raise InputError(
+                "sync_batch_norm needs the same number of forward passes on every process, which "
+                f"microbatch={microbatch} does not allow. Raise microbatch, or make "
+                "batch_size a multiple of the number of processes."
+            )
+
+    @property
+    def largest_pass(self) -> int:
+        start, stop = self.split.of_microbatches(self._rank)[0]
+        return stop - start
+
+    def close(self) -> None:
+        if self._loader is not None:
+            self._loader.close()
+        self._loader = None
+        self._ready.clear()
+
+    def _start(self, step: int) -> Generator[LocalBatch, None, None]:
+        self.close()
+        task, spans = self._task, self.split.of_microbatches(self._rank)
+        tolerated = task.config.faults.bad_samples
+        reader = TrainingReader(self.dataset, collate_of(task), self.order, spans, tolerated)
+        self._coming = range(step, max(step, self._last) + 1)
+        return load(reader, self._coming, self._workers, self._pin)
+
+
+def too_many_unreadable(sample: Unreadable, tolerated: int) -> InputError:
+    beyond = (
+        f" That is more than the {tolerated} that faults.bad_samples allows." if tolerated else ""
+    )
+    error = InputError(
+        f"Cannot read training {sample}.{beyond} Fix or remove it, or raise faults.bad_samples "
+        "to train with other samples in the place of such ones."
+    )
+    error.add_note(sample.trace)
+    return error
