@@ -10,11 +10,16 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    os.path.abspath(entry)
+    for entry in [Path(__file__).parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    if entry
+)
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import devices
+import warm
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -24,6 +29,11 @@ DATA = Path(os.environ.get("SAMESTEP_TEST_DATA", "../shared/data")).absolute()
 
 
 DEVICE = pytest.StashKey[devices.Device]()
+SERVER = pytest.StashKey[warm.Server]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="give each command a new interpreter")
 
 
 def pytest_configure(config):
@@ -36,6 +46,18 @@ def pytest_configure(config):
     # tests fail.
     with torch.device("meta"):
         torch.empty(0)
+
+    # CUDA does not survive a fork.
+    if sys.platform == "linux" and not config.option.cold and not torch.cuda.is_available():
+        config.stash[SERVER] = server = warm.Server()
+        config.add_cleanup(server.close)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    cold = item.get_closest_marker("cold") or item.get_closest_marker("gpu")
+    with warm.starts(None if cold else item.config.stash.get(SERVER, None)):
+        return (yield)
 
 
 def pytest_report_header(config):
@@ -72,6 +94,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def nobody_left_behind():
+    """Ends what `helpers.start` began, if the test failed before that ended."""
+    import helpers
+
+    earlier = len(helpers.STARTED)
+    yield
+    while len(helpers.STARTED) > earlier:
+        helpers.kill_with_descendants(helpers.STARTED.pop())
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 import samestep
 
 COMMAND = [sys.executable, "-m", "samestep"]
+STARTED = []
 
 
 def cli(*arguments, **options):
@@ -34,7 +36,17 @@ def start(*arguments, command=COMMAND, **options):
             **options,
         )
     process.output = Path(file.name).read_text
+    STARTED.append(process)
     return process
+
+
+def kill_with_descendants(process):
+    if process.poll() is None:
+        for descendant in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                descendant.kill()
+        process.kill()
+        process.wait()
 
 
 def wait_until(condition, process=None, seconds=300):

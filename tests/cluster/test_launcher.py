@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import warm
 from helpers import (
     assert_all_end,
     assert_same_run,
@@ -30,13 +31,14 @@ def running(toy, run, *words, **switches):
     job = start(*JOB, f"run={run}", *words)
     wait_until(lambda: len(records(run)) > done + 1, job)
     launcher = psutil.Process(job.pid)
-    ranks = sorted(launcher.children(), key=lambda child: child.environ()["RANK"])
+    ranks = sorted(launcher.children(), key=lambda child: (child.create_time(), child.pid))
     return job, ranks, launcher.children(recursive=True)
 
 
 def test_a_job_survives_a_warning_a_killed_process_and_a_killed_launcher(toy):
     job, _, everyone = running(toy, "a", "workers=1")
-    beside = start(*JOB, "run=straight")  # At the same time, so on another port.
+    with warm.starts(None):  # The launcher and its ranks in new interpreters, as a user has them.
+        beside = start(*JOB, "run=straight")  # At the same time, so on another port.
     job.send_signal(signal.SIGUSR1)
     assert job.wait() == 75 and "Traceback" not in job.output(), job.output()
     assert saved_steps("a") == [summary("a")["step"]] and len(everyone) == 4
