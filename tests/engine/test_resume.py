@@ -1,5 +1,6 @@
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -239,7 +240,20 @@ def test_a_stop_during_validation_is_made_up_for(toy):
     assert samestep.evaluate("resumed") == result.metrics == summary("straight")["val"]
 
 
-def test_a_time_limit_stops_in_good_order_and_is_not_remembered():
-    stopped = samestep.train(Plain, run="a", steps=10**7, time_limit="4s")
-    assert stopped.status == "stopped" and saved_steps("a") == [stopped.step] * bool(stopped.step)
+def test_a_time_limit_stops_in_good_order_and_is_not_remembered(monkeypatch):
+    class Late(Busy):
+        """The clocks jump to just before the limit in step 5."""
+
+        def after_step(self, output):
+            super().after_step(output)
+            if self.step == 5:
+                wall, steady = time.time, time.monotonic
+                monkeypatch.setattr(time, "time", lambda: wall() + 299)
+                monkeypatch.setattr(time, "monotonic", lambda: steady() + 299)
+
+    stopped = samestep.train(Late, run="a", time_limit="300s", workers=0)
+    assert (stopped.status, stopped.step, saved_steps("a")) == ("stopped", 5, [5])
     assert samestep.config("a").time_limit is None
+    assert samestep.train(Late, run="a").status == "finished"
+    samestep.train(Busy, run="straight")
+    assert_same_run("straight", "a")

@@ -1,4 +1,6 @@
+import inspect
 import re
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -42,9 +44,68 @@ def test_the_readme_leads_to_every_page_and_every_image_is_shown():
     assert set((ROOT / "docs" / "images").iterdir()) <= set().union(*linked.values())
 
 
+def code_spans(page):
+    """The code in running text and tables, and whether a table's row is about it."""
+    parts = tokens(page)
+    for index, part in enumerate(parts):
+        for child in part.children or ():
+            if child.type == "code_inline":
+                first_cell = parts[index - 2].type == "tr_open"
+                yield child.content, first_cell and bool(parts[index + 3].content)
+
+
+def parameters(function):
+    return [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+def undescribed(page, names, members):
+    """A mention is not enough, since `step`, `config` and `run` name many things.
+
+    A function is shown as a call, a member of a task has a row or is shown on `self`, and a method
+    is shown with all of its parameters.
+    """
+
+    def calls(name, candidates):
+        found = (re.fullmatch(rf"(?:samestep\.)?{name}\((.*)\)", text) for text in candidates)
+        return [[word.partition("=")[0] for word in each[1].split(", ")] for each in found if each]
+
+    def shown(pattern, candidates):
+        return any(re.fullmatch(pattern, text) for text in candidates)
+
+    spans = list(code_spans(page))
+    anywhere, rows = [text for text, _ in spans], [text for text, leads in spans if leads]
+    missing = []
+    for name, value in names.items():
+        if inspect.isfunction(value):
+            described = any(
+                call[0].lstrip("*") == parameters(value)[0] for call in calls(name, anywhere)
+            )
+        else:
+            described = shown(rf"(samestep\.)?{name}(\(.*\))?", anywhere)
+        missing += [] if described else [name]
+    for name, value in members.items():
+        if callable(value):
+            described = (parameters(value) or [""]) in calls(name, rows)
+        else:
+            described = shown(rf"{name}( = .*)?", rows) or f"self.{name}" in anywhere
+        missing += [] if described else [name]
+    return missing
+
+
 def test_every_public_name_and_every_member_of_a_task_is_described():
-    text = (ROOT / "docs" / "your-own-task.md").read_text("utf-8")
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
-    words |= set(re.findall(r"samestep\.(\w+)", text))
-    members = [*vars(samestep.Task), *samestep.Task.__annotations__]
-    assert {name for name in [*members, *samestep.__all__] if name[0] != "_"} <= words
+    task = samestep.Task
+    names = {name: getattr(samestep, name) for name in samestep.__all__}
+    public = [name for name in [*vars(task), *task.__annotations__] if name[0] != "_"]
+    members = {name: getattr(task, name, None) for name in public if name not in names}
+    assert undescribed(ROOT / "docs" / "your-own-task.md", names, members) == []
+
+
+def test_a_name_that_is_only_mentioned_is_not_described():
+    (page := Path("page.md")).write_text(
+        "`replay(run, step)` reads `run`, gives a `list[Replay]` and calls `score(rows)`.\n\n"
+        "| Member | For |\n| --- | --- |\n| `collate(samples)` | batches |\n| `presets` | |\n"
+    )
+    names = {"replay": lambda run, step: None, "run": lambda target: None, "Replay": object}
+    members = {"collate": lambda samples, seed: None, "score": lambda rows: None}
+    members |= {"step": None, "presets": {}}
+    assert undescribed(page, names, members) == ["run", "Replay", *members]
