@@ -25,7 +25,7 @@ _SEQUENCES = (list, tuple, set, frozenset)
 
 def from_words(words: Iterable[str]) -> list[SettingsLayer]:
     """A layer for each `key=value`, since their order matters."""
-    layers = []
+    layers: list[SettingsLayer] = []
     for word in words:
         key, equals, value = str(word).partition("=")
         if not equals or not key or key.startswith("-"):

@@ -58,7 +58,8 @@ def parse_yaml(text: str, name: str) -> Any:
 class _Refused(yaml.MarkedYAMLError):
     """The error for YAML that may be valid, but is not taken as settings."""
 
-    def __init__(self, at: yaml.Event | yaml.Node, problem: str) -> None:
+    def __init__(self, at: Any, problem: str) -> None:
+        """`at` is the event or node at fault."""
         super().__init__(problem=problem, problem_mark=at.start_mark)
 
 
