@@ -51,8 +51,6 @@ def export(
         )
     if path.is_relative_to(folder.checkpoints):
         raise InputError(f"{out} is inside the run's checkpoints. Name a file elsewhere.")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
     with messages():
         if suffix == ".onnx":
             _to_onnx(folder, path, weights)

@@ -89,7 +89,7 @@ def save_settings(request: Request, config: Config) -> None:
 
 
 def refuse_other_peoples_files(folder: RunFolder) -> None:
-    if (folder.path / "run.json").exists():
+    if folder.record.exists():
         return
     ours = [folder.config, folder.metrics, folder.checkpoints, folder.summary, folder.report]
     ours += [folder.predictions, folder.pictures]

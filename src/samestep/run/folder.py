@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -78,50 +79,29 @@ class Summary(pydantic.BaseModel):
     error: str | None = None
 
 
+def _inside(name: str) -> cached_property[Path]:
+    return cached_property(lambda folder: folder.path / name)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """A run's folder, and the paths of what it holds."""
 
     path: Path
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "log.txt"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def code(self) -> Path:
-        return self.path / "code"
-
-    @property
-    def predictions(self) -> Path:
-        return self.path / "predictions"
-
-    @property
-    def pictures(self) -> Path:
-        return self.path / "pictures"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
+    config = _inside("config.yaml")
+    record = _inside("run.json")
+    summary = _inside("summary.json")
+    metrics = _inside("metrics.jsonl")
+    log = _inside("log.txt")
+    checkpoints = _inside("checkpoints")
+    code = _inside("code")
+    predictions = _inside("predictions")
+    pictures = _inside("pictures")
+    report = _inside("report.html")
 
     def exists(self) -> bool:
-        return self.config.is_file() and (self.path / "run.json").is_file()
+        return self.config.is_file() and self.record.is_file()
 
     def has_trained(self) -> bool:
         """Whether there is anything in it to lose."""
@@ -137,10 +117,10 @@ class RunFolder:
         return self
 
     def read_record(self) -> Record:
-        return _read(self.path / "run.json", Record, "Put it back from a copy")
+        return _read(self.record, Record, "Put it back from a copy")
 
     def write_record(self, record: Record) -> None:
-        write_json(self.path / "run.json", record.model_dump())
+        write_json(self.record, record.model_dump())
 
     def read_summary(self) -> Summary:
         if not self.summary.exists():
