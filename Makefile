@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint acceptance chaos bench docs
+.PHONY: demo test lint acceptance chaos bench gpu docs
 
 demo: .venv/audio.installed  ## Train the audio recipe on generated sounds
 	$(BIN)/samestep demo
@@ -23,8 +23,11 @@ acceptance: .venv/dev.installed  ## Train every recipe in full, against its stat
 chaos: .venv/dev.installed  ## Kill and signal runs at 200 random moments
 	SAMESTEP_CHAOS_ROUNDS=200 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 -v tests/cluster/test_chaos.py
 
-bench: .venv/bench.installed  ## Measure samestep beside its peers
+bench: .venv/bench.installed  ## Measure samestep beside its peers, on the CPU
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: .venv/dev.installed .venv/bench.installed  ## Run the GPU tests, then measure each recipe
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: .venv/dev.installed  ## Write docs/settings.md from the code
 	$(BIN)/python docs/generate_settings.py > docs/settings.md

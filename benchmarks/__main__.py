@@ -1,26 +1,24 @@
-"""Measure samestep beside a plain loop, Lightning and Accelerate, and print Markdown tables."""
+"""Measure samestep beside a plain loop, Lightning and Accelerate on the CPU, and print tables."""
 
 import argparse
 import json
 import logging
+import os
 import sys
 import time
-from dataclasses import asdict, replace
-from importlib import metadata
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from benchmarks import engine, figures, internals, kills, recipes, trials, video_decoding
+from benchmarks import engine, figures, kills, machine, processes, recipes, video_decoding
+from benchmarks.internals import TRAINING_MODULE
 from benchmarks.jobs import PEERS
-from benchmarks.plan import Plan
-from benchmarks.tasks import Tiny
-from benchmarks.workloads import WORKLOADS
+from benchmarks.plan import RECIPES, Plan
 
 log = logging.getLogger("benchmarks")
 
 MEASURES = {
-    "gpu": recipes.gpu,
     "decoding": video_decoding.decoding,
     "small": recipes.small,
     "tiny": engine.tiny,
@@ -30,7 +28,7 @@ MEASURES = {
     "help": engine.help_text,
     "kill": kills.kill,
 }
-_OF_A_RECIPE = ("gpu", "decoding", "small")
+_OF_A_RECIPE = ("decoding", "small")
 
 
 def main() -> int:
@@ -38,21 +36,20 @@ def main() -> int:
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     slow = ["timm"] if "hand" in plan.recipes else []
-    trials.preload("benchmarks.workloads", *slow, *(f"benchmarks.peers.{p}" for p in PEERS))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A peer would else start CUDA to save its generator.
+    peers = [f"benchmarks.peers.{peer}" for peer in PEERS]
+    processes.preload("torch._dynamo", TRAINING_MODULE, "benchmarks.workloads", *slow, *peers)
     sections = {}
     for name in names:
         started = time.monotonic()
-        with trials.scratch() as folder:
+        with processes.scratch() as folder:
             try:
                 sections[name] = MEASURES[name](folder, plan)
-            except trials.Failed as failure:
-                log.warning("%s failed", name, exc_info=failure)
-                row = figures.Row(name, "", f"failed ({failure})")
-                sections[name] = figures.Section([row], failed=True)
+            except processes.Failed as failure:
+                log.warning("%s: %s", name, failure.details)
+                failed = processes.any_fault([failure])
+                sections[name] = figures.Section({name: failure.reason}, failed=failed)
         log.info("%s took %.0f s", name, time.monotonic() - started)
-    if plan.quick:
-        for section in sections.values():
-            section.rows = [replace(row, met=None) for row in section.rows]
     setting = _setting(plan)
     print(setting, figures.report(list(sections.values())), sep="\n\n")
     if out is not None:
@@ -71,12 +68,14 @@ def _parse() -> tuple[list[str], Plan, Path | None]:
     )
     add = parser.add_argument
     add("measures", nargs="*", metavar="MEASURE", help="default: all, or all of a --recipe")
-    add("--recipe", action="append", choices=WORKLOADS, help="only this one; may be repeated")
+    add("--recipe", action="append", choices=RECIPES, help="only this one; may be repeated")
     add("--data", type=Path, help="that recipe's data, in place of generated files")
     add("--rounds", type=int, help="how often each job is timed (9)")
     add("--json", type=Path, metavar="FILE", help="also write each round's figures")
     add("--quick", action="store_true", help="toy sizes, only to see that everything runs")
     given = parser.parse_args()
+    if "gpu" in given.measures:
+        parser.error("the GPU has a command of its own: make gpu, or python -m benchmarks.gpu")
     if unknown := [name for name in given.measures if name not in MEASURES]:
         parser.error(f"there is no measure {unknown[0]}; choose from {', '.join(MEASURES)}")
     if given.rounds is not None and given.rounds < 1:
@@ -87,9 +86,8 @@ def _parse() -> tuple[list[str], Plan, Path | None]:
         if not path.exists():
             parser.error(f"{path} does not exist")
     plan = Plan(
-        recipes=tuple(dict.fromkeys(given.recipe or WORKLOADS)),
+        recipes=tuple(dict.fromkeys(given.recipe or RECIPES)),
         rounds=given.rounds or (1 if given.quick else 9),
-        gpu=torch.cuda.device_count() > 0,
         data=given.data and given.data.absolute(),
         quick=given.quick,
     )
@@ -100,19 +98,10 @@ def _parse() -> tuple[list[str], Plan, Path | None]:
 
 
 def _setting(plan: Plan) -> str:
-    def device(name: str) -> str:
-        return internals.device_name(Tiny(Tiny.Config(device=name)))
-
-    def version(package: str) -> str:
-        try:
-            return f"{package} {metadata.version(package)}"
-        except metadata.PackageNotFoundError:
-            return f"{package} missing"
-
-    versions = map(version, ("samestep", "torch", "lightning", "accelerate"))
+    versions = machine.versions("samestep", "torch", "lightning", "accelerate")
     return (
-        f"{device('cpu')}, {internals.usable_cores()} cores, {torch.get_num_threads()} thread(s); "
-        f"{device('cuda') if plan.gpu else 'no GPU'}; {', '.join(versions)}. "
+        f"{machine.processor()}, {torch.get_num_threads()} thread(s); "
+        f"{', '.join(versions)}. "
         f"The median of {plan.rounds} round(s), with the lowest and the highest."
         + (" These are toy sizes (--quick): no figure means anything." if plan.quick else "")
     )

@@ -8,34 +8,27 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.figures import Row, Section, Spread, ratio
+from benchmarks.figures import Section, Spread, ratio
 from benchmarks.internals import RunFolder, renumber_checkpoint
-from benchmarks.jobs import TRAINERS, Job
+from benchmarks.jobs import PEERS, TRAINERS, Job
 from benchmarks.plan import Plan
+from benchmarks.processes import Failed, Missing, any_fault, apart
 from benchmarks.tasks import Bulky, Tiny
-from benchmarks.trials import MISSING, Failed, Trial, apart, race
+from benchmarks.trials import Trial, race
 
 _ONE_THREAD = "samestep, on one thread"
-_SAME = 1.1
-"""Two times count as the same up to this ratio."""
 
 
 def tiny(folder: Path, plan: Plan) -> Section:
     """The step of a tiny model at batch 32, loading included."""
     jobs = {name: Job(Tiny, trainer=trainer, warm_up=200) for trainer, name in TRAINERS.items()}
     result = race(jobs, folder, plan.rounds, lap_seconds=plan.sized(0.5, 0.05))
-    times, rows = result.per_step, []
-    for name, measure, target, most in (
-        ("plain loop", "CPU step of a tiny model, against a plain loop's time", "≤ 2×", 2),
-        ("Lightning", "The same, against Lightning's time", "< 1×", 1),
-        ("Accelerate", "The same, against Accelerate's time", "< 1×", 1),
-    ):
-        row = Row(measure, target)
-        if reason := result.absent.get("samestep") or result.absent.get(name):
-            rows.append(replace(row, result=reason))
-        else:
-            rows.append(row.judge(ratio(times["samestep"], times[name]), at_most=most))
-    return _section(rows, "Step of a tiny model, µs", 1e6, times, result.absent)
+    times, results = result.per_step, {}
+    for name in PEERS.values():
+        failure = result.absent.get("samestep") or result.absent.get(name)
+        shown = failure.reason if failure else ratio(times["samestep"], times[name])
+        results[f"Time of a tiny model's step, against {name}"] = shown
+    return _section(results, "Step of a tiny model, µs", 1e6, times, result.absent)
 
 
 def checkpoint(folder: Path, plan: Plan) -> Section:
@@ -49,7 +42,7 @@ def checkpoint(folder: Path, plan: Plan) -> Section:
     jobs[_ONE_THREAD] = replace(jobs["samestep"], threads=1)
     for name, job in jobs.items():
         if job.missing:
-            absent[name] = MISSING
+            absent[name] = Missing(job.missing)
             continue
         with Trial(job, folder / name, first=every - early) as trial:
             trial.wait()
@@ -61,11 +54,8 @@ def checkpoint(folder: Path, plan: Plan) -> Section:
         "samestep": "Training stalled by a 200 MB checkpoint, against `torch.save`",
         _ONE_THREAD: "The same, when training leaves a core free",
     }
-    rows = [
-        Row(measure, "≤ 0.33×").judge(ratio(stalls[name], stalls["plain loop"]), at_most=1 / 3)
-        for name, measure in measures.items()
-    ]
-    return _section(rows, "Stall for a checkpoint, ms", 1e3, stalls, absent)
+    results = {text: ratio(stalls[name], stalls["plain loop"]) for name, text in measures.items()}
+    return _section(results, "Stall for a checkpoint, ms", 1e3, stalls, absent)
 
 
 def stall(steps: list[float]) -> float:
@@ -87,9 +77,8 @@ def resume(folder: Path, plan: Plan) -> Section:
             if (found := RunFolder(folder / name / "run").read_summary().starts[-1].step) != step:
                 raise Failed(f"the run resumed at step {found}, not at {step}")
     early, late = times.values()
-    row = Row("Time to resume at step 1,000,000, against step 10", "the same")
-    row = row.judge(ratio(late, early), at_most=_SAME)
-    return _section([row], "From `train` to the end of a step, ms", 1e3, times, {})
+    results = {"Time to resume at step 1,000,000, against step 10": ratio(late, early)}
+    return _section(results, "From `train` to the end of a step, ms", 1e3, times, {})
 
 
 def _run_stopped_at(folder: Path, step: int) -> None:
@@ -116,17 +105,14 @@ def scaling(folder: Path, plan: Plan) -> Section:
     # Short laps, so that each job stays near its step.
     result = race(jobs, folder, plan.rounds, lap_seconds=0.2)
     if result.absent:
-        raise Failed(*result.absent.values())
+        raise next(iter(result.absent.values()))
     memory = {name: max(lap.megabytes for lap in laps) for name, laps in result.laps.items()}
-    (base, *larger), times, rows = jobs, result.per_step, []
+    (base, *larger), times, results = jobs, result.per_step, {}
     for what, name in zip(("samples", "steps"), larger, strict=True):
-        row = Row(f"Time per step with ten times the {what}", "the same")
-        rows.append(row.judge(ratio(times[name], times[base]), at_most=_SAME))
-        # This dataset has no index. One byte for each further sample would be 9 MB.
-        grown = memory[name] - memory[base]
-        shown = f"{grown:+.1f} MB, on {memory[base]:.0f} MB"
-        rows.append(Row(f"Memory with ten times the {what}", "only the index", shown, grown < 8))
-    return _section(rows, "Step of a tiny model on one thread, µs", 1e6, times, {})
+        results[f"Time per step with ten times the {what}"] = ratio(times[name], times[base])
+        grown = f"{memory[name] - memory[base]:+.1f} MB, on {memory[base]:.0f} MB"
+        results[f"Memory with ten times the {what}"] = grown
+    return _section(results, "Step of a tiny model on one thread, µs", 1e6, times, {})
 
 
 def help_text(_folder: Path, plan: Plan) -> Section:
@@ -139,14 +125,17 @@ def help_text(_folder: Path, plan: Plan) -> Section:
             started = time.perf_counter()
             subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
             times[name].append(time.perf_counter() - started)
-    row = Row("`--help`, against `import torch`", "≤ 0.3×")
-    row = row.judge(ratio(*times.values()), at_most=0.3)
-    return _section([row], "A whole process, ms", 1e3, times, {})
+    results = {"Time of `samestep --help`, against `import torch`": ratio(*times.values())}
+    return _section(results, "A whole process, ms", 1e3, times, {})
 
 
 def _section(
-    rows: list[Row], title: str, scale: float, times: dict[str, list[float]], absent: dict[str, str]
+    results: dict[str, str],
+    title: str,
+    scale: float,
+    times: dict[str, list[float]],
+    absent: dict[str, Failed],
 ) -> Section:
-    shown = {name: Spread.of(each).show("", scale) for name, each in times.items()} | absent
-    failed = any(reason != MISSING for reason in absent.values())
-    return Section(rows, [["", title], *map(list, shown.items())], times, failed)
+    lines = [[name, Spread.of(each).show("", scale)] for name, each in times.items()]
+    lines += [[name, failure.reason] for name, failure in absent.items()]
+    return Section(results, [["", title], *lines], times, any_fault(absent.values()))

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -57,6 +58,11 @@ def count_workers(task: samestep.Task) -> int:
 
 def device_name(task: samestep.Task) -> str:
     return devices.device_name(devices.pick_device(task.config))
+
+
+def settings_chosen(run: Path) -> str:
+    """What the run said of its precision, workers and graph, as in "bf16, cuda_graph"."""
+    return re.findall(r"thread\(s\): (.*)\.", RunFolder(run).log.read_text("utf-8"))[-1]
 
 
 def read_sample(dataset: Any, index: int) -> Any:

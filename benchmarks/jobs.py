@@ -18,7 +18,6 @@ from benchmarks.peers.work import Habits, Work
 PEERS = {"plain": "plain loop", "lightning": "Lightning", "accelerate": "Accelerate"}
 TRAINERS = {"samestep": "samestep", **PEERS}
 
-_PACKAGES = {"lightning": ("lightning", "torchdata"), "accelerate": ("accelerate",)}
 _DEFAULTS = {
     "steps": 2_000_000,
     "device": "cpu",
@@ -29,6 +28,8 @@ _DEFAULTS = {
 
 @dataclass(frozen=True)
 class Job:
+    """A task with its settings, and the trainer that runs it."""
+
     kind: type[samestep.Task]
     settings: dict[str, Any] = field(default_factory=dict)
     trainer: str = "samestep"
@@ -44,10 +45,16 @@ class Job:
     """Untimed steps at the start."""
     lead_in: int = 1
     """Untimed steps before each lap."""
+    least_steps: int = 2
+    """In a lap."""
 
     @property
-    def missing(self) -> bool:
-        return any(find_spec(package) is None for package in _PACKAGES.get(self.trainer, ()))
+    def missing(self) -> str | None:
+        """A package that the trainer needs, and that is not installed."""
+        needed = [] if self.trainer in ("samestep", "plain") else [self.trainer]
+        if self.trainer == "lightning" and "checkpoint" in self.settings:
+            needed.append("torchdata")
+        return next((package for package in needed if find_spec(package) is None), None)
 
     def run(self, folder: Path, tick: Callable[[], None] = lambda: None) -> Any:
         """Train, or resume, in `folder`. Calls `tick` before each step, and returns the task."""

@@ -7,8 +7,9 @@ from pathlib import Path
 from benchmarks.figures import Section
 from benchmarks.jobs import TRAINERS, Job
 from benchmarks.plan import Plan
+from benchmarks.processes import Failed, Missing
 from benchmarks.tasks import Bulky
-from benchmarks.trials import MISSING, Failed, Trial
+from benchmarks.trials import Trial
 
 _EPOCH, _SAVE_EVERY, _STEPS = 50, 35, 90
 _MID_EPOCH = 80
@@ -22,12 +23,12 @@ def kill(folder: Path, plan: Plan) -> Section:
     lines = [["", f"Killed at step {_MID_EPOCH}", f"Killed while saving step {2 * _SAVE_EVERY}"]]
     for trainer, name in TRAINERS.items():
         if (job := Job(Bulky, settings | {"megabytes": megabytes}, trainer)).missing:
-            lines.append([name, MISSING, MISSING])
+            lines.append([name, *[Missing(job.missing).reason] * 2])
             continue
         straight = _to_the_end(job, folder / name / "straight")
         killed = _killed_mid_epoch(job, folder / name), _killed_in_a_save(job, folder / name)
         lines.append([name, *(_restart(job, each, straight) for each in killed)])
-    return Section([], lines)
+    return Section({}, lines)
 
 
 def _to_the_end(job: Job, folder: Path) -> tuple[dict[int, str], str]:

@@ -6,16 +6,19 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+RECIPES = ("audio", "mri", "video", "hand", "grounding")
+
 
 @dataclass(frozen=True)
 class Plan:
-    recipes: tuple[str, ...]
+    """The options that every measure shares."""
+
+    recipes: tuple[str, ...] = RECIPES
     rounds: int = 9
-    gpu: bool = False
     data: Path | None = None
     """The data of the one recipe, in place of generated files."""
     quick: bool = False
-    """Toy sizes, with the CPU standing in for a missing GPU. It shows only that all runs."""
+    """Toy sizes, which show only that everything runs."""
 
     def sized(self, full: T, quick: T) -> T:
         return quick if self.quick else full

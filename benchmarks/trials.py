@@ -5,15 +5,11 @@ Taking turns lets jobs compile side by side, and spreads a machine's drift evenl
 """
 
 import logging
-import multiprocessing
-import os
-import signal
-import tempfile
+import re
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,53 +18,18 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from benchmarks.internals import TRAINING_MODULE
 from benchmarks.jobs import Job
+from benchmarks.processes import Child, Failed, Missing
 
 log = logging.getLogger(__name__)
 
-MISSING = "missing"
-
-_PROCESSES = multiprocessing.get_context("forkserver")
-_COMPILING_SECONDS = 20 * 60
-
-
-def preload(*modules: str) -> None:
-    """Import these once for all later trials. Only a call before the first trial counts."""
-    _PROCESSES.set_forkserver_preload(["torch._dynamo", TRAINING_MODULE, *modules])
-
-
-def apart(folder: Path, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function(folder, *arguments)` in a process of its own."""
-    with ProcessPoolExecutor(1, _PROCESSES, _settle_in, (folder,)) as pool:
-        call = pool.submit(function, folder, *arguments)
-        if (error := call.exception()) is not None:
-            raise Failed.of(error)
-        return call.result()
-
-
-def _settle_in(folder: Path) -> None:
-    """Keep this process's messages and temporary files in `folder`."""
-    multiprocessing.set_start_method(None, force=True)  # Data workers start as they usually do.
-    folder.mkdir(parents=True, exist_ok=True)
-    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
-    os.environ["SAMESTEP_CACHE"] = str(folder.parent / "cache")
-    with (folder / "output.txt").open("a") as output:
-        for stream in (1, 2):
-            os.dup2(output.fileno(), stream)
-
-
-class Failed(Exception):
-    """A job raised an error, died or ran out of time."""
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failed":
-        failure = cls(f"{type(error).__name__}: {error}".splitlines()[0])
-        failure.add_note("".join(traceback.format_exception(error)))
-        return failure
+_SECONDS_FOR_LAPS = 10
+"""What is kept back for each job's laps when the jobs warm up together."""
 
 
 class Lap(NamedTuple):
+    """Consecutive steps of one job, timed."""
+
     seconds: list[float]
     """Of each step. On a GPU only their sum has meaning."""
     megabytes: float
@@ -79,57 +40,36 @@ class Lap(NamedTuple):
         return sum(self.seconds) / len(self.seconds)
 
 
-class Trial:
-    """Starts a job, which takes `first` steps. The first lap includes its set-up."""
+class Trial(Child):
+    """A running job, which takes `first` steps and then waits. The first lap includes its set-up.
+
+    `wait` returns the lap in hand. If the job ends first, it returns its task's `result()`.
+    """
 
     def __init__(self, job: Job, folder: Path, first: int) -> None:
-        self.folder = folder
-        self._pipe, theirs = _PROCESSES.Pipe()
-        self._process = _PROCESSES.Process(target=_serve, args=(job, folder, first, theirs))
-        self._process.start()
-        theirs.close()
+        super().__init__(folder, partial(_run, job, first))
 
     def go(self, steps: int, lead_in: int = 0) -> None:
         """`lead_in` untimed steps come first, to use up what was loaded during the pause."""
-        self._pipe.send((steps, lead_in))
+        self.send((steps, lead_in))
 
-    def paused(self) -> bool:
-        return self._pipe.poll()
-
-    def wait(self, seconds: float = 600) -> Any:
-        """The lap in hand. If the job ends first, its task's `result()`, where it has one."""
-        if not self._pipe.poll(max(seconds, 0)):
-            raise Failed("out of time")
-        try:
-            answer = self._pipe.recv()
-        except EOFError:
-            raise Failed("the process died") from None
-        if isinstance(answer, Failed):
-            raise answer
-        return answer
-
-    def lap(self, steps: int, lead_in: int = 0) -> Lap:
+    def lap(self, steps: int, lead_in: int = 0, seconds: float = 600) -> Lap:
         self.go(steps, lead_in)
-        return self.wait()
-
-    def kill(self) -> None:
-        """SIGKILL, to the job and its workers."""
-        if self._process.is_alive():
-            with suppress(ProcessLookupError):  # It has not made its group yet.
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
-        self._process.join()
-
-    def __enter__(self) -> "Trial":
-        return self
-
-    def __exit__(self, *_error: object) -> None:
-        self.kill()
-        self._pipe.close()
+        return self.wait(seconds)
 
 
-class _Clock:
-    """Ticks before each step, and holds the job there when a lap is over."""
+def _run(job: Job, first: int, folder: Path, pipe: Connection) -> Any:
+    if job.threads is not None:
+        torch.set_num_threads(job.threads)
+    task = job.run(folder, Clock(pipe, first).tick)
+    return task.result() if hasattr(task, "result") else None
+
+
+class Clock:
+    """A stopwatch that ticks before each step, and holds the job there when a lap is over.
+
+    A lap begins and ends with the GPU idle, so it holds all of its own steps' work and no other.
+    """
 
     def __init__(self, pipe: Connection, steps: int) -> None:
         self._pipe, self._steps, self._lead_in = pipe, steps, 0
@@ -154,43 +94,34 @@ def _when_idle() -> float:
     return time.perf_counter()
 
 
-def _serve(job: Job, folder: Path, first: int, pipe: Connection) -> None:
-    os.setsid()
-    _settle_in(folder)
-    if job.threads is not None:
-        torch.set_num_threads(job.threads)
-    try:
-        task = job.run(folder, _Clock(pipe, first).tick)
-        pipe.send(task.result() if hasattr(task, "result") else None)
-    except Exception as error:
-        pipe.send(Failed.of(error))
-
-
-@contextmanager
-def scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
-
-
 class Race(NamedTuple):
+    """The laps of each job that finished, and why each other job has none."""
+
     laps: dict[str, list[Lap]]
-    absent: dict[str, str]
-    """Why a job has no laps: "missing", or how it failed."""
+    absent: dict[str, Failed]
 
     @property
     def per_step(self) -> dict[str, list[float]]:
         return {name: [lap.per_step for lap in laps] for name, laps in self.laps.items()}
 
-    @property
-    def failed(self) -> bool:
-        return any(reason != MISSING for reason in self.absent.values())
+
+def folder_of(parent: Path, name: str) -> Path:
+    """A job's folder. Compilers get its path on their command lines, so it has no spaces."""
+    return parent / re.sub(r"\W+", "-", name)
 
 
 def race(
-    jobs: Mapping[str, Job], folder: Path, rounds: int, lap_seconds: float, together: bool = False
+    jobs: Mapping[str, Job],
+    folder: Path,
+    rounds: int,
+    lap_seconds: float,
+    seconds: float = 3600,
+    together: bool = False,
 ) -> Race:
-    """Warm the jobs up, `together` if they compile, then time them in turn."""
-    absent = {name: MISSING for name, job in jobs.items() if job.missing}
+    """Warm the jobs up, one by one or `together`, then time them in turn, all within `seconds`."""
+    deadline = time.monotonic() + seconds
+    warm_by = deadline - min(_SECONDS_FOR_LAPS * len(jobs), seconds / 4)
+    absent: dict[str, Failed] = {n: Missing(job.missing) for n, job in jobs.items() if job.missing}
     trials: dict[str, Trial] = {}
 
     def in_turn(action: Callable[[str], Any]) -> dict[str, Any]:
@@ -199,30 +130,35 @@ def race(
             try:
                 answers[name] = action(name)
             except Failed as failure:
-                log.warning("%s failed", name, exc_info=failure)
-                absent[name] = f"failed ({failure})"
+                log.warning("%s: %s", name, failure.details)
+                absent[name] = failure
                 trials[name].kill()
         return answers
 
     def start(name: str) -> None:
-        trials[name] = stack.enter_context(Trial(jobs[name], folder / name, jobs[name].warm_up))
+        job = jobs[name]
+        trials[name] = stack.enter_context(Trial(job, folder_of(folder, name), job.warm_up))
         if not together:
-            trials[name].wait()
+            warm_up(name)
+
+    def warm_up(name: str) -> None:
+        trials[name].wait(warm_by - time.monotonic())
 
     def steps_in_a_lap(name: str) -> int:
         steps = 2
-        while (seconds := sum(lap(name, steps).seconds)) < lap_seconds / 10:
+        while (taken := sum(lap(name, steps).seconds)) < lap_seconds / 10:
             steps *= 4
-        return max(2, round(steps * lap_seconds / seconds))
+        return max(jobs[name].least_steps, round(steps * lap_seconds / taken))
 
     def lap(name: str, steps: int) -> Lap:
-        return trials[name].lap(steps, jobs[name].lead_in)
+        # A job that hangs leaves half of the time to the others.
+        left = (deadline - time.monotonic()) / min(len(jobs) - len(absent), 2)
+        return trials[name].lap(steps, jobs[name].lead_in, left)
 
     with ExitStack() as stack:
         in_turn(start)
         if together:
-            deadline = time.monotonic() + _COMPILING_SECONDS
-            in_turn(lambda name: trials[name].wait(deadline - time.monotonic()))
+            in_turn(warm_up)
         steps = in_turn(steps_in_a_lap)
         laps = [in_turn(lambda name: lap(name, steps[name])) for _ in range(rounds)]
     return Race({name: [each[name] for each in laps] for name in laps[-1]}, absent)

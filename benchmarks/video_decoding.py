@@ -8,22 +8,19 @@ generated in Kinetics's usual form: 300 frames of 340×256, in H.264 at x264's d
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-import av
 import numpy as np
 import torch
-from av.video.reformatter import VideoReformatter
 from torch.nn import functional
 from torch.utils.data import default_collate
-from torchvision.transforms import v2
 
 import samestep
 from benchmarks import internals
-from benchmarks.figures import Row, Section, Spread, ratio
+from benchmarks.figures import Section, Spread, ratio
 from benchmarks.plan import Plan
-from benchmarks.trials import apart
+from benchmarks.processes import apart
 from samestep.data import Collection, find_files
 from samestep.recipes.video import Pretrain
 
@@ -33,12 +30,14 @@ def decoding(folder: Path, plan: Plan) -> Section:
     data = plan.data if plan.recipes == ("video",) else None
     videos = plan.sized(4, 1)
     seconds = apart(folder / "decoding", _time_a_window, data, videos, plan.rounds)
-    row = Row("Video windows per core, against whole videos augmented in the worker", "≥ 3×")
-    rows = [row, replace(row, measure="The same, with our augmentation on that core, not on a GPU")]
+    measures = (
+        "Video windows per core, against whole videos augmented in the worker",
+        "The same, with our augmentation on that core, not on a GPU",
+    )
     whole, *ours = seconds.values()
-    rows = [r.judge(ratio(whole, s), at_least=3) for r, s in zip(rows, ours, strict=True)]
+    results = {name: ratio(whole, each) for name, each in zip(measures, ours, strict=True)}
     rates = [[name, Spread.of([1 / s for s in each]).show("")] for name, each in seconds.items()]
-    return Section(rows, [["", "Windows in a second of one core"], *rates], seconds)
+    return Section(results, [["", "Windows in a second of one core"], *rates], seconds)
 
 
 def _time_a_window(
@@ -78,36 +77,41 @@ def _cpu_seconds(function: Callable, *arguments: object) -> tuple[float, object]
     return time.process_time() - start, result
 
 
-_PLAIN_AUGMENTATION = v2.Compose(
-    [
-        v2.RandomResizedCrop(112, scale=(0.4, 1.0), antialias=False),
-        v2.ToDtype(torch.float32, scale=True),
-        v2.RandomGrayscale(0.2),
-        v2.ColorJitter(0.4, 0.4, 0.4, 0.4),
-        v2.RandomHorizontalFlip(),
-        v2.Normalize(internals.MEAN, internals.STD),
-    ]
-)
+@cache
+def _plain_augmentation() -> Callable:
+    v2 = samestep.require("torchvision.transforms.v2", "bench")
+    return v2.Compose(
+        [
+            v2.RandomResizedCrop(112, scale=(0.4, 1.0), antialias=False),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.RandomGrayscale(0.2),
+            v2.ColorJitter(0.4, 0.4, 0.4, 0.4),
+            v2.RandomHorizontalFlip(),
+            v2.Normalize(internals.MEAN, internals.STD),
+        ]
+    )
 
 
 def _plain_worker(paths: Sequence[Path], seed: int) -> torch.Tensor:
+    av = samestep.require("av", "bench")
     generator, samples = np.random.RandomState(seed), []
     for path in paths:
         with av.open(str(path)) as container:
             container.streams.video[0].codec_context.thread_count = 1
-            scaler = VideoReformatter()
+            scaler = av.video.reformatter.VideoReformatter()
             frames = [
                 scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
                 for frame in container.decode(video=0)
             ]
         for start in generator.randint(internals.last_start(len(frames), 32, 1) + 1, size=2):
             window = np.stack([frames[i] for i in internals.window(len(frames), 32, 1, start)])
-            samples.append(_PLAIN_AUGMENTATION(torch.from_numpy(window).permute(0, 3, 1, 2)))
+            samples.append(_plain_augmentation()(torch.from_numpy(window).permute(0, 3, 1, 2)))
     return torch.stack(samples)
 
 
 def _write_video(path: Path, seed: int) -> None:
     """A camera that pans over a textured scene, past an object that moves the other way."""
+    av = samestep.require("av", "bench")
     torch.manual_seed(seed)
     scene = sum(
         functional.interpolate(torch.randn(1, 3, n, 2 * n), (512, 1024), mode="bicubic") / n**0.3

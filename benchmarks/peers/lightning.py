@@ -6,7 +6,6 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.peers.work import Work
 
@@ -40,6 +39,9 @@ def train(work: Work, folder: Path) -> None:
         callbacks=[ModelCheckpoint(folder, every_n_train_steps=work.save_every)] if saving else [],
     )
     newest = max(folder.glob("*.ckpt"), key=lambda file: file.stat().st_mtime, default=None)
-    # Lightning can continue an epoch only with a loader that has a state.
-    loader = work.load_with(StatefulDataLoader) if saving else work.loader
+    loader = work.loader
+    if saving:  # Lightning can continue an epoch only with a loader that has a state.
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        loader = work.load_with(StatefulDataLoader)
     trainer.fit(_Module(work), loader, ckpt_path=newest)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import samestep
@@ -33,6 +34,8 @@ class Habits:
 
 
 class Work:
+    """A task, made ready for a peer, with the step that the peer calls."""
+
     def __init__(
         self,
         kind: type[samestep.Task],
@@ -135,6 +138,8 @@ class _Objective(nn.Module):
     def _loss(self, batch: Any) -> tuple[Tensor, Any]:
         output = self.task(batch)
         loss = self.task.loss(output, batch)
+        # Compiled, the backward pass would also run from every output that is not detached.
+        output = tree_map_only(Tensor, Tensor.detach, output)
         return loss if isinstance(loss, Tensor) else loss["loss"], output
 
 

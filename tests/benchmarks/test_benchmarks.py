@@ -1,7 +1,7 @@
 """The benchmark compares like with like, and its command runs. No time is asserted."""
 
+import ast
 import json
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,15 +11,14 @@ import pytest
 import torch
 
 import samestep
-from benchmarks import recipes
 from benchmarks.engine import stall
 from benchmarks.jobs import PEERS, TRAINERS, Job, rewritten_layers
 from benchmarks.peers.work import Habits
-from benchmarks.plan import Plan
+from benchmarks.processes import Missing
 from benchmarks.tasks import Tiny
-from benchmarks.trials import Lap, Race
 from benchmarks.workloads import WORKLOADS
 
+ROOT = Path(__file__).parents[2]
 SGD = {"name": "sgd", "lr": 0.01}
 SETTINGS = {
     "audio": {"optimizer": {"name": "lars", "lr": 0.2}, "dropout": 0.0},
@@ -71,57 +70,31 @@ def test_every_peer_takes_the_steps_that_samestep_takes(name, tmp_path):
 
 
 def test_the_command_reports_what_it_measured_and_what_it_could_not(tmp_path):
-    arguments = ["--quick", "tiny", "gpu", "--recipe", "grounding", "--json", tmp_path / "out.json"]
+    arguments = ["--quick", "tiny", "small", "--recipe", "grounding", "--json", tmp_path / "out"]
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *arguments],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
+        [sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "toy sizes" in done.stdout
-    assert re.search(r"samestep chose \| \w+, 0 data workers", done.stdout)
-    assert "| met |" not in done.stdout and "missed" not in done.stdout
-    measures = json.loads((tmp_path / "out.json").read_text())["measures"]
+    assert "toy sizes" in done.stdout and "| Measure | Result |" in done.stdout
+    measures = json.loads((tmp_path / "out").read_text())["measures"]
     for trainer, name in TRAINERS.items():
         missing = Job(Tiny, trainer=trainer).missing
-        assert (f"| {name} | missing |" in done.stdout) == missing
-        assert (name in measures["tiny"]["samples"]) != missing
-        assert (f"grounding: {name}" in measures["gpu"]["samples"]) != missing
-    assert {"grounding: samestep, from files", "grounding: samestep, deterministic"} <= {
-        *measures["gpu"]["samples"]
+        assert (f"| {name} | {Missing(missing).reason} |" in done.stdout) == bool(missing)
+        assert (name in measures["tiny"]["samples"]) == (missing is None)
+        assert (f"grounding: {name}" in measures["small"]["samples"]) == (missing is None)
+
+
+def test_only_one_module_imports_samesteps_internals():
+    public = {"samestep", "samestep.data", "samestep.recipes"}
+    public |= {f"samestep.recipes.{name}" for name in WORKLOADS}
+    reaching = {
+        file.name
+        for file in (ROOT / "benchmarks").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text("utf-8")))
+        if isinstance(node, ast.ImportFrom)
+        if node.module.startswith("samestep") and node.module not in public
     }
-
-
-def test_without_a_gpu_its_rows_are_not_measured(tmp_path):
-    rows = recipes.gpu(tmp_path, Plan(tuple(WORKLOADS))).rows
-    assert len(rows) == 5
-    assert {(row.result, row.met) for row in rows} == {("not measured", None)}
-
-
-def test_gpu_rows_follow_from_the_times():
-    def race(plain):
-        seconds = {
-            "samestep": 2,
-            "plain loop": plain,
-            "Lightning": 3,
-            "Lightning, rewritten layers": 2.5,
-            "Accelerate, rewritten layers": 1.6,
-            "samestep, from files": 2.5,
-            "samestep, deterministic": 3,
-        }
-        return Race({job: [Lap([each], 0)] for job, each in seconds.items()}, {})
-
-    races = dict(zip(WORKLOADS, map(race, (2, 8, 8, 32, 256)), strict=True))
-    assert [(row.result.split()[0], row.met) for row in recipes.gpu_rows(races)[:5]] == [
-        ("8.00×", True),  # The fifth root of 1 × 4 × 4 × 16 × 128.
-        ("1.50×", False),
-        ("1.25×", False),
-        ("20.0%", False),
-        ("1.50×", None),
-    ]
-    alone = recipes.gpu_rows({"hand": races["hand"]})[0]
-    assert alone.result.endswith("of hand only") and alone.met is None
+    assert reaching == {"internals.py"}
 
 
 def test_a_stall_counts_later_steps_that_the_save_held_up():
