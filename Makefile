@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each worker takes a run of neighbouring tests, which share fixtures, and then helps the others.
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test lint acceptance chaos bench gpu docs
+.PHONY: demo quick test lint acceptance chaos bench gpu docs
 
 demo: .venv/audio.installed  ## Train the audio recipe on generated sounds
 	$(BIN)/samestep demo
 
+quick: .venv/dev.installed  ## Run the CPU's tests, except those marked slow
+	$(PYTEST) -m "not (slow or gpu or full)" $(ARGS)
+
 # The GPU's tests need processes of their own. Status 5 means that ARGS selects none of a kind.
 test: .venv/dev.installed  ## Run the tests: on the CPU, then on a real or simulated GPU
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS) || [ $$? = 5 ]
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS) -m "gpu and not full" || [ $$? = 5 ]
+	$(PYTEST) $(ARGS) || [ $$? = 5 ]
+	$(PYTEST) $(ARGS) -m "gpu and not full" || [ $$? = 5 ]
 
 lint: .venv/dev.installed  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -21,7 +26,7 @@ acceptance: .venv/dev.installed  ## Train every recipe in full, against its stat
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-2} $(BIN)/pytest -m full -s --timeout=3600 --durations=0 $(ARGS)
 
 chaos: .venv/dev.installed  ## Kill and signal runs at 200 random moments
-	SAMESTEP_CHAOS_ROUNDS=200 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 -v tests/cluster/test_chaos.py
+	SAMESTEP_CHAOS_ROUNDS=200 $(PYTEST) -v tests/cluster/test_chaos.py
 
 bench: .venv/bench.installed  ## Measure samestep beside its peers, on the CPU
 	$(BIN)/python -m benchmarks $(ARGS)

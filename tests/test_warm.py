@@ -44,6 +44,7 @@ def facts(rank=""):
     return json.loads(Path(f"inner/facts{rank}.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_fork_sees_what_a_new_interpreter_sees():
     def seen():
         variables = os.environ | {"PROBE": "set", "TMPDIR": os.getcwd()}
@@ -60,6 +61,7 @@ def test_a_fork_sees_what_a_new_interpreter_sees():
     assert (cold["parent"], cold["leads"], cold["status"]) == (os.getpid(), [True, True], 2)
 
 
+@pytest.mark.slow
 def test_a_variable_that_pytorch_reads_on_import_gets_a_new_interpreter():
     done = cli("config", "probe.py:Probe", cwd="inner", env=os.environ | {"OMP_NUM_THREADS": "3"})
     assert done.returncode == 0 and not facts()["forked"]

@@ -14,6 +14,8 @@ from tasks import BUSY
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("SAMESTEP_CHAOS_ROUNDS", 5))
 ROUNDS_A_RUN = 10
 SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]

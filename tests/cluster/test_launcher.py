@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 import warm
 from helpers import (
     assert_all_end,
@@ -35,6 +36,7 @@ def running(toy, run, *words, **switches):
     return job, ranks, launcher.children(recursive=True)
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_warning_a_killed_process_and_a_killed_launcher(toy):
     job, _, everyone = running(toy, "a", "workers=1")
     with warm.starts(None):  # The launcher and its ranks in new interpreters, as a user has them.
@@ -81,6 +83,7 @@ def test_wrong_input_found_by_a_process_exits_2_with_one_message(toy):
     assert failed.stderr.count("train/17.dat") == 1
 
 
+@pytest.mark.slow
 def test_a_process_stuck_in_its_own_code_is_named(toy):
     job, _, everyone = running(toy, "a", "faults.timeout=3s", HANG=[8], RANK=[1])
     assert job.wait(120) == 1 and "Process 1 on " in job.output(), job.output()
@@ -88,6 +91,7 @@ def test_a_process_stuck_in_its_own_code_is_named(toy):
     assert_all_end(everyone)
 
 
+@pytest.mark.slow
 def test_a_frozen_process_is_named(toy):
     job, ranks, everyone = running(toy, "a", "faults.timeout=3s")
     ranks[0].suspend()

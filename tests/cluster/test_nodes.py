@@ -13,6 +13,8 @@ from tasks import BUSY
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ["steps=120", "checkpoint.every=5", "device=cpu"]
 
 

@@ -10,6 +10,8 @@ from helpers import assert_same_run, last_state, losses, records, start, summary
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 TASKS = Path(__file__).parents[1] / "tasks.py"
 SGD = ["optimizer.name=sgd", "optimizer.lr=0.1", "val_samples=101"]
 CASES = {

@@ -75,6 +75,7 @@ def wait_for_training(run, starts):
     wait_until(training)
 
 
+@pytest.mark.slow
 def test_a_job_on_two_nodes_is_warned_and_preempted_and_ends_with_the_same_bits(slurm, slow):
     Path("task.py").write_text("from tasks import Busy\n\nclass Mine(Busy):\n    pass\n")
     job = slurm.run(*COMMAND, "submit", "task.py:Mine", "run=a", "steps=400", "slurm.nodes=2")
@@ -94,6 +95,7 @@ def test_a_job_on_two_nodes_is_warned_and_preempted_and_ends_with_the_same_bits(
     assert_same_run("straight", "a")
 
 
+@pytest.mark.slow
 def test_each_task_of_a_sweep_is_requeued_or_cancelled_by_itself(slurm, slow):
     parent = 'it\'s $(touch pwned) 100% "odd"'
     job = slurm.run(*COMMAND, "submit", PLAIN, f"run={parent}", "steps=5000", "--sweep", "seed=0,1")
@@ -111,6 +113,7 @@ def test_each_task_of_a_sweep_is_requeued_or_cancelled_by_itself(slurm, slow):
     assert len(list(Path(parent).glob("slurm-*.log"))) == 2 and not Path("pwned").exists()
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_stop_without_progress_is_not_requeued(slurm, toy):
     samestep.train(PLAIN, run="stuck", stop_after=3)
     stuck = slurm.run(*COMMAND, "submit", "stuck", "stop_after=3")
@@ -124,6 +127,7 @@ def test_a_crash_or_a_stop_without_progress_is_not_requeued(slurm, toy):
     assert Path("set-up").exists()
 
 
+@pytest.mark.slow
 def test_a_users_own_script_is_requeued_on_a_warning(slurm, slow):
     Path("job.sh").write_text(
         f"#!/bin/bash\nsrun {sys.executable} -m samestep train {PLAIN} run=a steps=300\n"

@@ -102,6 +102,7 @@ def far_row(path):
     path.write_bytes(workbook(lambda _, data: data.replace(b'row r="3"', b'row r="4000000000"')))
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(
     ("reader", "write", "cause"),
@@ -128,6 +129,7 @@ def test_input_past_a_limit_is_refused_within_500_mb(run_python, reader, write, 
     assert cause in output
 
 
+@pytest.mark.slow
 @linux
 def test_a_million_rows_load_within_500_mb(run_python):
     lines = (f"clips/{i}.wav,class {i % 400},train\n" for i in range(1_000_000))
@@ -152,6 +154,7 @@ print(growth(names), growth(Strings(names)))
 """
 
 
+@pytest.mark.slow
 @linux
 def test_a_forked_worker_copies_a_list_of_strings_but_not_packed_ones(run_python):
     listed, packed = map(int, run_python(FORKED_READER).split())

@@ -93,6 +93,7 @@ def test_damage_to_any_small_file_gives_a_clear_error_or_a_run(name, where, junk
         assert str(error)
 
 
+@pytest.mark.slow
 def test_a_failed_write_names_the_path_and_keeps_the_last_checkpoint():
     def small_files_only():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -214,6 +215,7 @@ def test_an_export_has_the_tasks_own_keys_or_those_of_one_module():
         samestep.export("a", "a.safetensors", module="encoder")
 
 
+@pytest.mark.slow
 def test_a_compiled_run_has_plain_keys_and_keeps_its_cache_in_the_folder(monkeypatch):
     # As it is in any script that has imported torchvision or timm.
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())

@@ -154,6 +154,7 @@ def test_changed_source_is_named_and_lost_source_comes_from_the_snapshot(capsys)
     assert finished.returncode == 0 and "snapshot" in finished.stderr, finished.stderr
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_what_forked_ones_do():
     Path("script.py").write_text(
         "import multiprocessing, samestep, tasks\n"
@@ -177,6 +178,7 @@ def test_importing_a_scripts_task_does_not_run_its_training():
     assert not Path("own").exists()
 
 
+@pytest.mark.slow
 def test_training_works_without_the_signals_that_windows_lacks():
     program = (
         "import signal\n"

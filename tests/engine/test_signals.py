@@ -32,7 +32,14 @@ def slowed(toy, *words):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name
+    "number",
+    [
+        signal.SIGTERM,
+        signal.SIGKILL,
+        pytest.param(signal.SIGUSR1, marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
+    ],
+    ids=lambda number: number.name,
 )
 def test_a_signal_to_the_whole_group_loses_nothing_and_leaves_nobody(toy, number):
     process, workers = slowed(toy)

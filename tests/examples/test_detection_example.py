@@ -10,6 +10,8 @@ from torchvision.ops import box_iou
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def task(example):

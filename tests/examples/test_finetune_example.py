@@ -9,6 +9,8 @@ from PIL import Image
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def task(example):

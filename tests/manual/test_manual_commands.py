@@ -74,6 +74,7 @@ def run_line(line, command, place):
         assert Path(words[words.index("--out") + 1]).exists(), f"{place}: {line}"
 
 
+@pytest.mark.slow
 @each_page
 def test_the_page_works_as_written(page, command, few_steps, notebook):
     data = {}

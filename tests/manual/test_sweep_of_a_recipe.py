@@ -12,6 +12,8 @@ from manual import stand_ins
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 RATES, SEEDS, STEPS = ("3e-3", "1e-3", "3e-4"), (0, 1), 24
 SETTINGS = ["data=recordings", "preset=demo", "batch_size=8", f"steps={STEPS}", "log.every=1"]
 GRID = ["--sweep", f"optimizer.lr={','.join(RATES)}", "--sweep", "seed=0,1"]

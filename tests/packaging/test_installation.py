@@ -13,6 +13,8 @@ from manual.pages import ROOT
 
 import samestep
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["steps=2", "evaluate.every=null"]
 
 # Python imports this at the start of every process, data workers included.

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 from samestep.api.opening import resolved
 from samestep.api.resolution import request
 from samestep.api.targets import recipes
-from samestep.data import loader
 from samestep.engine.weights import build
+from samestep.loading import loader
 from samestep.loading.datasets import dataset_of
 from samestep.loading.reading import EvaluationReader
 from samestep.recipes.grounding.demo import write_relations
@@ -41,6 +41,7 @@ def training(toy):
     return begin
 
 
+@pytest.mark.slow
 def test_spawned_workers_outlive_a_signal_to_the_group_so_that_the_run_saves(training):
     process, children = training("spawn")
     os.killpg(process.pid, signal.SIGTERM)
@@ -49,6 +50,7 @@ def test_spawned_workers_outlive_a_signal_to_the_group_so_that_the_run_saves(tra
     assert_all_end(children)
 
 
+@pytest.mark.slow
 def test_workers_of_a_fork_server_end_when_their_run_is_killed(training):
     process, children = training("forkserver")
     process.kill()

@@ -77,6 +77,7 @@ def in_browser(tmp_path):
     return inspect
 
 
+@pytest.mark.slow
 def test_a_browser_shows_all_of_a_run_from_one_file_with_users_text_as_text(make_run, in_browser):
     sample = {"index": 3, "source": ODD, "cause": "no such codec"}
     folder = make_run(
@@ -114,6 +115,7 @@ def test_a_browser_shows_all_of_a_run_from_one_file_with_users_text_as_text(make
         assert fact in seen["text"]
 
 
+@pytest.mark.slow
 def test_a_browser_shows_a_sweep_with_one_colour_for_each_setting(make_run, in_browser):
     for lr in (1, 2):
         for seed in (0, 1):

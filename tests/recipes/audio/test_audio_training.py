@@ -152,6 +152,7 @@ def test_runs_end_with_their_pictures(encoder_run, classifier_run):
     assert list(classifier_run.run.rglob("confusion.png"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["encoder_run", "classifier_run"])
 def test_the_onnx_export_goes_from_waveforms_to_the_tasks_own_output(kind, request):
     result = request.getfixturevalue(kind)
@@ -171,6 +172,7 @@ def test_lars_gives_one_dimensional_tensors_their_published_rate(tiny):
     assert [record["lr/decay"], record["lr/no_decay"]] == approx([0.2 / 32, 0.0048 / 32])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", [None, "original"])
 def test_the_published_models_take_a_step_and_point_a_cpu_to_small(tones, preset):
     settings = {"data": tones / "train" / "low", "batch_size": 4, "steps": 1, "workers": 0}
@@ -191,6 +193,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_check_finds_no_fault_and_the_step_can_be_captured(tiny, case):
     findings = assert_passes_check(CASES[case][0], **tiny, **CASES[case][1])
@@ -202,10 +205,12 @@ def test_a_stopped_run_resumes_bit_for_bit(tiny, case):
     assert_resumes_exactly(CASES[case][0], **tiny, **CASES[case][1])
 
 
+@pytest.mark.slow
 def test_the_classifier_trains_on_two_processes(tiny):
     assert_trains_on_two_processes("audio.classify", **tiny)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_the_same_on_one_two_and_three_processes(tiny, tones):
     task = f"{Path(__file__).parent / 'audio_in_float64.py'}:Float64"
     # Four mixup groups of four, so three processes have uneven shares.
@@ -231,6 +236,7 @@ def test_the_gradient_is_the_same_on_one_two_and_three_processes(tiny, tones):
         torch.testing.assert_close(after_a_step(processes, lr=1), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["audio", "audio.classify"])
 def test_the_demo_runs_on_its_own_recordings(recipe):
     result = samestep.demo(recipe, steps=2, channels=4, workers=0)

@@ -82,6 +82,7 @@ def write_files():
     write_sparse("huge.obj", 2**26 + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
 def test_a_file_past_a_limit_is_refused_by_name_without_the_memory_to_hold_it():
     write_files()

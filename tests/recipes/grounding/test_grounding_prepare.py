@@ -199,6 +199,7 @@ def test_predict_boxes_a_sentence_in_raw_videos_and_draws_it(table, frames_seen)
     assert f"#{sheet[22 + 100, 2 + 43].tobytes().hex()}" in COLOURS
 
 
+@pytest.mark.slow
 def test_the_real_models_give_the_boxes_and_features_of_their_own_libraries(table):
     import timm
     import transformers

@@ -56,10 +56,12 @@ def test_it_resumes_bit_for_bit(relations):
     assert_resumes_exactly("grounding", data=relations, **TINY)
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_processes(relations):
     assert_trains_on_two_processes("grounding", data=relations, setting="sep", **TINY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"setting": "sep"}, {"setting": "spat", "preset": "original"}]
 )
@@ -146,6 +148,7 @@ def test_three_clips_without_validation_train(small_folder):
     assert (result.status, result.task.config.batch_size) == ("finished", 3)
 
 
+@pytest.mark.slow
 def test_the_onnx_network_gives_the_scores_of_predict(trained):
     import onnxruntime
 

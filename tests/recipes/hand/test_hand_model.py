@@ -16,6 +16,7 @@ def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+@pytest.mark.slow
 def test_the_default_model_has_the_published_parameters():
     task = Hand(Hand.Config(data="unread"))
     net = task.net

@@ -47,10 +47,12 @@ def test_it_resumes_bit_for_bit(tiny):
     assert_resumes_exactly("hand", **tiny, **RANDOM)
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_processes(tiny):
     assert_trains_on_two_processes("hand", **tiny)
 
 
+@pytest.mark.slow
 def test_it_passes_the_check_and_can_be_captured(tiny):
     assert_passes_check("hand", **tiny, **RANDOM)
 
@@ -173,6 +175,7 @@ def test_weights_that_cannot_be_downloaded_stop_the_run(tiny, offline):
         samestep.train("hand", **tiny, pretrained=True)
 
 
+@pytest.mark.slow
 def test_resuming_and_predicting_need_neither_the_pretrained_weights_nor_the_data(
     tiny, own_hands, photo
 ):
@@ -191,6 +194,7 @@ def test_resuming_and_predicting_need_neither_the_pretrained_weights_nor_the_dat
     assert obj_lines("points/00000000.obj", "p") and obj_lines("surface/00000000.obj", "f")
 
 
+@pytest.mark.slow
 def test_the_onnx_network_gives_the_tasks_predictions(trained):
     samestep.export(trained.run, out="hand.onnx")
     task = samestep.load(trained.run).eval()

@@ -40,6 +40,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tiny):
     assert_resumes_exactly("mri", **tiny)
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_processes(tiny):
     assert_trains_on_two_processes("mri", **tiny)
 
@@ -88,6 +89,7 @@ def test_sam_around_adam_with_coupled_decay_reaches_the_known_point():
     assert point[0].tolist() == pytest.approx([-0.337744, -0.535028], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["nit", "minit"])
 def test_the_published_sizes_take_a_real_step(preset, write_study, tmp_path):
     data = write_study(tmp_path, subjects=3)
@@ -99,6 +101,7 @@ def test_the_published_sizes_take_a_real_step(preset, write_study, tmp_path):
     assert result.task.net.norm.bias.abs().min() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "warmup_steps", "peak"), [("nit", 27, 1.313e-4), ("minit", 16, 1.16e-4)]
 )
@@ -116,6 +119,7 @@ def test_the_published_rate_rises_to_its_peak_and_falls_once(preset, warmup_step
     assert rates[-1] < peak / 1000
 
 
+@pytest.mark.slow
 def test_the_demo_generates_a_bids_tree_and_trains_on_it():
     result = samestep.demo("mri", steps=2, grid_size=16, workers=0)
     assert result.task.config.classes == ("healthy", "lesion")
@@ -224,6 +228,7 @@ def test_age_trains_as_a_regression_in_years_from_a_classifiers_weights(trained,
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_probabilities_of_predict(trained):
     onnxruntime = pytest.importorskip("onnxruntime")
     samestep.export(trained.run, out="mri.onnx")
@@ -234,6 +239,7 @@ def test_onnx_gives_the_probabilities_of_predict(trained):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_cross_validation_continues_after_a_stop_and_prints_mean_and_deviation(tiny, tmp_path):
     settings = tiny | {"folds": 3, "steps": 2}
     straight = crossval.cross_validate(**settings, run="straight")

@@ -27,6 +27,7 @@ POOLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 @torch.no_grad()
 def test_a_backbone_has_the_published_parameters_shape_and_answer(name):

@@ -200,6 +200,7 @@ def test_other_data_without_splits_is_scored_whole(probe_run, data):
     assert samestep.evaluate(probe_run.run, data=data / "val") == pytest.approx(probe_run.metrics)
 
 
+@pytest.mark.slow
 def test_search_lists_the_most_similar_videos_first(encoder, data):
     query = next(data.glob("val/rushing/*"))
     shutil.copytree(data / "train", "library")
@@ -219,6 +220,7 @@ def test_search_needs_a_pre_training_run_and_one_query(encoder, probe_run, data)
         search(encoder.run, data / "val", data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["encoder", "probe_run"])
 def test_the_exported_network_equals_the_task(name, request):
     result = request.getfixturevalue(name)
@@ -236,11 +238,13 @@ def test_a_resumed_run_ends_with_the_same_bits(recipe, settings, data, few_tripl
     assert_resumes_exactly(recipe, data=data, **settings)
 
 
+@pytest.mark.slow
 @BOTH
 def test_it_trains_on_two_processes(recipe, settings, data):
     assert_trains_on_two_processes(recipe, data=data, **settings)
 
 
+@pytest.mark.slow
 @BOTH
 def test_it_passes_the_check_and_can_be_captured(recipe, settings, data, few_triples):
     assert_passes_check(recipe, data=data, **settings)
