@@ -38,3 +38,20 @@ def set_up(markers):
 def _has_a_gpu():
     asked = subprocess.run([sys.executable, "-c", _ASK_THE_DRIVER, _DRIVER], capture_output=True)
     return asked.returncode == 0
+
+
+EXACT = ["device=cuda", "processes=1", "deterministic=true", "compile=false"]
+
+
+def assert_only_copies_surround_a_replay(calls, batch):
+    """Between the last two replays in the simulated device's `calls`.
+
+    `batch` holds the size in bytes of each tensor of a batch.
+    """
+    *_, start, end = (place for place, (call, _) in enumerate(calls) if call == "replay")
+    step = calls[start + 1 : end]
+    # The one wait is for the result of the step before, while the device works on this one.
+    assert [call for call, _ in step] == ["download", "wait", *["upload"] * (len(batch) + 1)]
+    (_, result), _, *uploads, (_, scalars) = step
+    assert sorted(size for _, size in uploads) == sorted(batch)
+    assert max(result, scalars) <= 128

@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,6 +71,17 @@ OBSTACLES = {
         "from_numpy": lambda x: torch.from_numpy(np.ones(6)),
         "a list as an index": lambda x: x[:, [2, 0]],
     },
+    "copies from the host to the device": {
+        "to a device": lambda x: torch.arange(5).to(x.device),
+        "to after arithmetic": lambda x: (torch.ones(6) / 2).sqrt().to(device=x.device),
+        "to a tensor": lambda x: torch.eye(6).to(x),
+        "type_as": lambda x: torch.eye(6).type_as(x),
+        "as_tensor": lambda x: torch.as_tensor(torch.eye(6), device=x.device),
+        "copy_": lambda x: x.clone().copy_(torch.ones(8, 6)),
+        "a host index": lambda x: x[torch.arange(8), x.argmax(1)],
+        "a number at an index": lambda x: x.clone().__setitem__(x.argmax(0), 0.0),
+        "a number in one place": lambda x: x.clone().__setitem__((0, 0), 0.0),
+    },
     "draws random numbers on the host": {"randperm": lambda x: torch.randperm(8).to(x.device)},
     "checks a factorisation on the host": {"inv": lambda x: torch.linalg.inv(x[:6])},
 }
@@ -93,6 +105,8 @@ def test_the_ways_around_those_obstacles_are_none():
         x[torch.randperm(len(x), device=x.device)].to(x.device, torch.float64)
         torch.full((), 2.0, device=x.device)
         torch.linalg.inv_ex(x[:6])
+        x[torch.arange(8, device=x.device), x.argmax(1)].to(x) * torch.ones(()).to(x.dtype)
+        x.clone().scatter_(1, x.argmax(1, keepdim=True), 0.0)[:, 0] = 1.0
 
     assert obstacle_of(doing(extra)) is None
 
@@ -148,13 +162,89 @@ def test_python_state_that_changes_is_an_obstacle(first, change):
     assert "changes the Python attribute kept" in obstacle_of(Task)
 
 
-def test_a_tensor_that_each_step_makes_anew_is_no_state():
-    class Task(Plain):
-        def forward(self, batch):
-            self.latest = self.net(batch["x"])
-            return self.latest * 2
+@pytest.mark.parametrize("holder", [lambda x: x, lambda x: {"features": [x]}])
+def test_a_tensor_that_each_step_makes_anew_is_no_obstacle_once_detached(holder):
+    def keeping(convert):
+        class Task(Plain):
+            def forward(self, batch):
+                output = self.net(batch["x"])
+                self.latest = holder(convert(output))
+                return output
 
-    assert obstacle_of(Task) is None
+        return Task
+
+    assert obstacle_of(keeping(torch.Tensor.detach)) is None
+    assert "with its autograd history in latest" in obstacle_of(keeping(lambda x: x))
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda kept, x: kept.to(x.device), "copies from the host to the device"),
+        (lambda kept, x: x * kept.add_(1), "changes a tensor that stays on the host"),
+    ],
+)
+def test_check_knows_that_a_plain_tensor_stays_on_the_host_and_a_buffer_does_not(use, cause):
+    def capture(keep):
+        class Task(Plain):
+            def __init__(self, config):
+                super().__init__(config)
+                keep(self, "kept", torch.ones(()))
+
+            def forward(self, batch):
+                use(self.kept, batch["x"])
+                return self.net(batch["x"])
+
+        return next(finding for finding in samestep.check(Task) if finding.name == "capture")
+
+    assert cause in capture(setattr).message
+    assert capture(nn.Module.register_buffer).level == "ok"
+
+
+def swallowing(text):
+    try:
+        return {"web": 1}[text]
+    except Exception:
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("text", "use"),
+    [
+        ("web", lambda text: {"web": 1}[text]),
+        ("web", lambda text: text == "books"),
+        ("web", lambda text: text.startswith("w")),
+        ("web", lambda text: text in "cobweb"),
+        ("web", lambda text: "/".join([text])),
+        ("web", lambda text: re.match("w", text)),
+        ("web", lambda text: isinstance(text, str) and len(text)),
+        ("web", lambda text: f"{text}"),
+        ("web", swallowing),
+        ("7", lambda text: int(text)),
+        (Path("a.wav"), lambda path: path.suffix),
+    ],
+)
+def test_any_use_of_the_batchs_text_is_an_obstacle_even_if_it_never_varies(text, use):
+    class Task(Plain):
+        def collate(self, samples):
+            return super().collate(samples) | {"source": [text] * len(samples)}
+
+        def forward(self, batch):
+            use(batch["source"][0])
+            return self.net(batch["x"])
+
+    assert re.match(r"test_capture_obstacles.py:\d+ reads text of the batch", obstacle_of(Task))
+
+
+def test_text_may_be_counted_and_passed_along():
+    class Task(Contrastive):
+        def collate(self, samples):
+            return super().collate(samples) | {"source": ["web"] * len(samples)}
+
+        def loss(self, output, batch):
+            return super().loss(output, batch) / len(batch["source"])
+
+    assert obstacle_of(Task, microbatch=4) is None
 
 
 @pytest.mark.parametrize(("entry", "fine"), [(3, False), (np.ones(8), False), (["a.wav"], True)])

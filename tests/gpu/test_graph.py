@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from devices import EXACT
 from helpers import assert_same_run, last_state, losses, summary
-from tasks import Contrastive, Convolutional, Gated, Masked, Plain
+from tasks import Contrastive, Convolutional, Masked, Plain
 
 import samestep
 
 pytestmark = pytest.mark.gpu
 
-EXACT = ["device=cuda", "processes=1", "deterministic=true", "compile=false"]
 VARIANTS = [
     (Convolutional, []),
     (Convolutional, ["optimizer.name=sgd", "precision=fp16"]),
@@ -40,9 +40,11 @@ def test_a_non_finite_step_inside_the_graph_changes_nothing():
     assert summary(run)["skipped_steps"] == 1
 
 
-def test_a_step_that_reads_from_the_device_falls_back_with_the_reason(capsys):
-    assert samestep.train(Gated, *EXACT).status == "finished"
-    assert "without a CUDA graph, because tasks.py" in capsys.readouterr().err
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this PyTorch needs the call")
+def test_sam_is_captured_without_the_deprecated_registration_of_generators(monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "register_generator_state", None, raising=False)
+    result = samestep.train(Convolutional, *EXACT, "optimizer.sam_rho=0.05", cuda_graph=True)
+    assert result.status == "finished"
 
 
 def test_a_gpu_computes_what_a_cpu_does():

@@ -1,27 +1,35 @@
 """The recipes on the tuned path: bf16, pinned prefetch, and the whole step as one graph."""
 
 import pytest
-from helpers import assert_same_run
+import torch
+from devices import EXACT, assert_only_copies_surround_a_replay
+from helpers import assert_same_run, losses, summary
+from torch.utils._pytree import tree_leaves
 
 import samestep
 
 pytestmark = pytest.mark.gpu
 
-EXACT = ["device=cuda", "processes=1", "deterministic=true", "compile=false"]
+RECIPES = ["audio", "audio.classify", "mri", "video", "video.classify", "hand", "grounding"]
+# These runs stop before their first validation, which takes minutes on the simulated device.
+BRIEF = [*EXACT, "workers=1", "log.every=1", "evaluate.every=null", "evaluate.batch_size=2"]
 
 
-@pytest.mark.parametrize(
-    "recipe", ["audio", "audio.classify", "mri", "video", "video.classify", "hand", "grounding"]
-)
-def test_every_recipe_is_captured_and_resumes_bit_for_bit(recipe):
-    words = [
-        *EXACT,
-        "steps=6",
-        "log.every=1",
-        "evaluate.every=null",
-        "workers=1",
-    ]
-    samestep.demo(recipe, *words, run="eager", cuda_graph=False)
-    samestep.demo(recipe, *words, run="graph", cuda_graph=True, stop_after=3)
-    samestep.demo(recipe, *words, run="graph", cuda_graph=True)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_is_captured_equals_its_eager_step_and_resumes_bit_for_bit(recipe):
+    samestep.demo(recipe, *BRIEF, run="eager", cuda_graph=False, stop_after=4)
+    samestep.demo(recipe, *BRIEF, run="graph", cuda_graph=True, stop_after=2)
+    samestep.demo(recipe, *BRIEF, run="graph", cuda_graph=True, stop_after=4)
+    assert [start["step"] for start in summary("graph")["starts"]] == [0, 2]
+    assert (len(losses("graph")), summary("graph")["skipped_steps"]) == (4, 0)
     assert_same_run("eager", "graph")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_sends_only_its_batch_and_one_small_copy_each_way(recipe, simulation):
+    with simulation.recording() as calls:
+        run = samestep.demo(recipe, *BRIEF, cuda_graph=True, stop_after=3).run
+    task = samestep.load(run, "last")
+    batch = task.collate([task.dataset("train")[0]] * task.config.batch_size)
+    sizes = [leaf.nbytes for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+    assert_only_copies_surround_a_replay(calls, sizes)

@@ -164,7 +164,7 @@ def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, T
     Also returns the task with its best weights, if this call finished the run.
     """
     place, folder, kind = placement(), asked.folder, asked.target.kind
-    device = pick_device(asked.config, *((place.local_rank, place.local_size) if place else ()))
+    device = pick_device(asked.config, place)
     timeout = to_seconds(asked.config.faults.timeout)
     with join(place, device, folder.path, timeout) as world, ExitStack() as stack:
         lock = None

@@ -16,7 +16,7 @@ from samestep.checks.sandbox import StepSandbox
 from samestep.data.messages import progress, some
 from samestep.engine.batches import tensors_in
 from samestep.engine.runtime import Runtime
-from samestep.engine.step.attributes import attributes, changed, digest, snapshot
+from samestep.engine.step.attributes import attributes, changed, digest, plain_tensors, snapshot
 from samestep.engine.step.obstacles import find_obstacle
 from samestep.engine.weights import build, give_first_weights
 from samestep.settings import Config
@@ -186,8 +186,9 @@ class StepChecks:
 
     def capture(self) -> Verdict:
         sandbox = self._sandbox(on_device=True)
+        on_host = plain_tensors(sandbox.task)
         sandbox.take(1)  # A first step may set things up once, as it does in a rehearsal.
-        if reason := find_obstacle(sandbox.step, sandbox.feed, 2):
+        if reason := find_obstacle(sandbox.step, sandbox.feed, 2, on_host):
             return "warning", f"On a GPU the step would run without a CUDA graph: {reason}."
         return "ok", "Nothing was found that keeps the step from being one CUDA graph."
 

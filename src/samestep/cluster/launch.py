@@ -67,7 +67,7 @@ def _environment(rank: int, count: int, port: int) -> dict[str, str]:
 
 def _supervise(processes: list[Any], notes: list[Path], stop: StopToken) -> None:
     forwarded: set[str] = set()
-    first_echo = None
+    first_echo: tuple[float, str] | None = None
     while True:
         for name in stop.reasons - forwarded:
             forwarded.add(name)
@@ -79,9 +79,10 @@ def _supervise(processes: list[Any], notes: list[Path], stop: StopToken) -> None
         for rank, (code, ending) in enumerate(zip(codes, endings, strict=True)):
             _raise_failure(rank, code, ending)
         if echoes := [ending for ending in endings if ending and ending.kind == "echo"]:
-            first_echo = first_echo or time.monotonic()
-            if None not in codes or time.monotonic() - first_echo > _ECHO_SECONDS:
-                raise RunError(echoes[0].text)
+            # With no other cause, the earliest is the cause: an error of NCCL itself, say.
+            first_echo = first_echo or (time.monotonic(), echoes[0].text)
+            if None not in codes or time.monotonic() - first_echo[0] > _ECHO_SECONDS:
+                raise RunError(first_echo[1])
         elif None not in codes:
             stop.reasons.update(*(ending.text.split() for ending in endings if ending))
             return

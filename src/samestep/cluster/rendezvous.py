@@ -17,7 +17,7 @@ from samestep.cluster import slurm
 from samestep.cluster.watchdog import Watchdog
 from samestep.cluster.world import World
 from samestep.errors import RunError
-from samestep.processes import die_with_parent
+from samestep.processes import die_with_parent, usable_cores
 
 _JOIN_SECONDS = 300  # At least this long, since importing torch from a busy file system is slow.
 _NEVER = timedelta(days=30)  # The watchdog ends a stuck job, and unlike a timeout can say who.
@@ -51,6 +51,15 @@ def is_main_process() -> bool:
     return place is None or place.rank == 0
 
 
+def own_cores() -> int:
+    """The cores that this rank may keep busy."""
+    cores, place = usable_cores(), placement()
+    if place is not None and place.launcher == "srun":
+        # Where SLURM binds each task, its affinity has been divided already.
+        return max(1, min(cores, slurm.cores_per_task(place.local_size) or cores))
+    return max(1, cores // (place.local_size if place else 1))
+
+
 def is_restart() -> bool:
     """Whether the launcher, not the user, gave this command again."""
     counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
@@ -82,7 +91,7 @@ def join(
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """Whether this error only echoes another process's end."""
+    """Whether this error may only echo another process's end. NCCL's own errors look the same."""
     return isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and "gloo/transport" in str(error)
     )

@@ -1,5 +1,6 @@
 """Writes and submits the script of a SLURM job."""
 
+import logging
 import math
 import shlex
 import subprocess
@@ -12,6 +13,8 @@ from samestep.durations import to_seconds
 from samestep.errors import InputError
 from samestep.processes import STOPPED
 from samestep.settings import SlurmSettings
+
+log = logging.getLogger(__name__)
 
 SETTINGS_FILE = "job.yaml"
 
@@ -45,6 +48,11 @@ def script(settings: SlurmSettings, name: str, runs: Sequence[Path], tasks_per_n
         raise InputError(
             f"slurm.warning={settings.warning} leaves no time to train in slurm.time="
             f"{settings.time}, since SLURM may warn a minute early. Ask for more time."
+        )
+    if settings.gpus and not settings.cpus and not any("cpus" in o for o in settings.options):
+        log.warning(
+            "slurm.gpus comes without slurm.cpus. Many clusters then give each GPU one core, which "
+            "leaves none to load its data. Add slurm.cpus=8, say."
         )
     logs = runs[0] / "slurm-%j.log" if len(runs) == 1 else runs[0].parent / "slurm-%A_%a.log"
     options = {

@@ -32,6 +32,14 @@ def tasks_on_this_node() -> int:
     return counts[int(os.environ["SLURM_NODEID"])]
 
 
+def cores_per_task(tasks: int) -> int | None:
+    """As asked for, or else an equal share of what the node's `tasks` were given."""
+    if "SLURM_CPUS_PER_TASK" in os.environ:
+        return int(os.environ["SLURM_CPUS_PER_TASK"])
+    on_node = os.environ.get("SLURM_CPUS_ON_NODE")
+    return None if on_node is None else max(1, int(on_node) // tasks)
+
+
 def requeue_after_warning(received: set[str], progressed: bool) -> None:
     """Put a job from the user's own script back in the queue, once SIGUSR1 has made it save."""
     env = os.environ

@@ -1,6 +1,7 @@
 """Decides whether the step runs as a CUDA graph: it must have no obstacle, and equal the eager."""
 
 import logging
+import traceback
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.obstacles import find_obstacle
 from samestep.engine.step.step import Step
-from samestep.errors import InputError
+from samestep.engine.step.tracing import place_in_task
+from samestep.errors import InputError, RunError
 from samestep.loading.feed import Feed
 from samestep.loading.reading import LocalBatch
 
@@ -46,10 +48,31 @@ def capture(step: Step, feed: Feed, runtime: Runtime) -> None:
         replayed = effect(step, start, number + 1, feed.copy(number + 1))
         reason = disagreement(eager, replayed, exact=runtime.deterministic)
     except RuntimeError as error:
-        reason = f"capturing failed: {str(error).splitlines()[0]}"
+        reason = _cause_of(error)
     if reason is not None:
         step.drop_graph()
+        _require_a_sound_device(runtime.device, reason)
         _fall_back(step, reason)
+
+
+def _cause_of(error: BaseException) -> str:
+    """The first error of a spoilt capture. The last says only that there was an earlier one."""
+    while isinstance(error.__context__, RuntimeError):
+        error = error.__context__
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    first_line = str(error).partition("\n")[0]
+    return f"capturing failed at {place_in_task(frames)}: {first_line}"
+
+
+def _require_a_sound_device(device: torch.device, reason: str) -> None:
+    """PyTorch 2.11 leaves its generator and memory pool inside a capture that was spoilt."""
+    try:
+        torch.rand((), device=device)
+    except RuntimeError as error:
+        raise RunError(
+            f"The step cannot be a CUDA graph, because {reason}. PyTorch {torch.__version__} "
+            "cannot go on after that: give the same command with cuda_graph=false."
+        ) from error
 
 
 def effect(step: Step, start: dict[str, Any], number: int, batch: LocalBatch) -> dict[str, float]:

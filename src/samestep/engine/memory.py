@@ -19,11 +19,18 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 _BUDGET = 0.6  # Of the free memory, for a forward pass. The backward pass needs the rest.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",  # The CPU.
+    "CUDA error: out of memory",
+    "_ALLOC_FAILED",  # cuBLAS, cuDNN, cuFFT and their like.
+    "was unable to find an engine",  # cuDNN, once every plan of a convolution has run out.
+    "MPS backend out of memory",
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     )
 
 
@@ -66,7 +73,8 @@ def _halved(step: Step, feed: Feed, error: Exception, possible: bool) -> int:
     if size == group_size:
         raise RunError(
             f"Out of memory with only {size} sample(s) in a forward pass. Models too large for "
-            "one device are not supported; make the model or its inputs smaller."
+            "one device are not supported; make the model or its inputs smaller. The error: "
+            + str(error).partition("\n")[0]
         ) from error
     smaller = -(-size // group_size // 2) * group_size
     if not possible or step.state.task.config.microbatch != "auto":

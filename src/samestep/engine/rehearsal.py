@@ -81,7 +81,8 @@ def _fit_in_memory_alone(step: Step, feed: Feed, runtime: Runtime) -> None:
     world = step.world
     start, stop = feed.split.of_ranks()[world.rank]
     own_rows = replace(feed.split, batch_size=stop - start, processes=1)
-    alone = Step(step.state, step.schedule, runtime, Parallel(step.state.task, World(), own_rows))
+    parallel = Parallel(step.state.task, World(), own_rows, trial=True)
+    alone = Step(step.state, step.schedule, runtime, parallel)
     try:
         _fit_in_memory(alone, feed, runtime, world.local_size, halve=True)
     except Exception as error:

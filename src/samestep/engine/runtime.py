@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from samestep._torch import Convolution, default_compile_cache
+from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
-from samestep.processes import raise_open_file_limit, usable_cores
+from samestep.processes import raise_open_file_limit
 from samestep.task import Task
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -91,7 +92,7 @@ def choose_runtime(
 ) -> Runtime:
     """`recorded` holds an earlier start's choices, which stand if the hardware is the same."""
     config, on_gpu = task.config, device.type == "cuda"
-    cores = max(1, usable_cores() // world.local_size)
+    cores = own_cores()
     half = "bf16" if on_gpu and torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
     runtime = Runtime(
         device=device,

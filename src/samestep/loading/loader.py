@@ -1,11 +1,13 @@
 """Runs a reader ahead of the training, in worker processes or in this one."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any
@@ -55,7 +57,7 @@ def load(
     if os.name == "posix" and _start_method() != "fork":
         resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
     # Workers inherit the block, so they outlive a signal to the group and feed the last step.
-    with stop_signals_blocked():
+    with stop_signals_blocked(), _garbage_frozen():
         iterator: Any = iter(loader)
     try:
         yield from iterator
@@ -64,6 +66,18 @@ def load(
             if worker.is_alive():  # Stuck in a read, and deaf to the loader's SIGTERM.
                 worker.kill()
                 worker.join()
+
+
+@contextmanager
+def _garbage_frozen() -> Iterator[None]:
+    """A forked worker must not collect this process's garbage: freeing CUDA's objects aborts it."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _on_one_thread(reader: Callable[[int], LocalBatch], job: int) -> LocalBatch:

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from samestep._torch import own_buffers, unsaved_buffer_names
+from samestep._torch import own_buffers, tree_leaves, unsaved_buffer_names
 
 _OF_EVERY_MODULE = set(vars(nn.Module()))
 _SET_BY_THE_ENGINE = ("step", "progress")
@@ -25,6 +25,13 @@ def attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
             path = f"{prefix}.{name}".lstrip(".")
             if name not in _OF_EVERY_MODULE and path not in _SET_BY_THE_ENGINE:
                 yield path, value
+
+
+def plain_tensors(model: nn.Module) -> list[Tensor]:
+    """Those that are neither parameters nor buffers, which `model.to(device)` leaves behind."""
+    moved = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    leaves = tree_leaves([value for _, value in attributes(model)])
+    return [x for x in leaves if isinstance(x, Tensor) and id(x) not in moved]
 
 
 def snapshot(model: nn.Module, tensors: bool = True) -> dict[str, Any]:

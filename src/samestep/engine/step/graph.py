@@ -1,7 +1,9 @@
 """The whole step, optimiser included, as one CUDA graph."""
 
 import struct
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,10 +39,11 @@ class Graph:
         self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(stream):
-                for _ in range(_WARM_UP_STEPS):
+            with torch.cuda.stream(stream):  # A spoilt capture does not leave it by itself.
+                for warm_up in range(_WARM_UP_STEPS):
                     seeds.begin(number)
-                    compute(self._inputs.receive())
+                    with _waits_forbidden() if warm_up else nullcontext():
+                        compute(self._inputs.receive())
                 seeds.prepare_capture(self._graph)
                 # thread_local: the loader's pinning thread may call CUDA meanwhile.
                 capture = torch.cuda.graph(
@@ -59,6 +62,18 @@ class Graph:
         self._inputs.send(batch, scalars)
         self._graph.replay()
         return self._result
+
+
+@contextmanager
+def _waits_forbidden() -> Iterator[None]:
+    """Raise at a wait for the device. In a capture it would spoil it, on some versions for good."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That this mode misses some waits.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _signature(batch: LocalBatch) -> Any:

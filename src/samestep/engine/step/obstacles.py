@@ -1,44 +1,34 @@
 """Tells, on any device, why a step could not be replayed as a CUDA graph.
 
 A graph repeats the operations of one step with the same shapes and host values. So two different
-steps must dispatch the very same operations, read nothing back, and leave Python's state alone.
+steps must dispatch the very same operations, move nothing between the host and the device, read
+no text, and leave Python's state alone.
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import zip_longest
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NoReturn
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from samestep._torch import TorchDispatchMode, tree_leaves
+from samestep._torch import tree_leaves, tree_map_only
+from samestep.engine.batches import tensors_in
 from samestep.engine.step.attributes import attributes, changed, snapshot
 from samestep.engine.step.step import Step
+from samestep.engine.step.tracing import Trace, place_in_task
 from samestep.loading.feed import Feed
+from samestep.loading.reading import LocalBatch
 
-_READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "_pack_padded_sequence"}
-_DATA_SHAPED = {
-    "nonzero",
-    "masked_select",
-    "bincount",
-    "_unique2",
-    "unique_dim",
-    "unique_consecutive",
-}
-_CHECKED = {"_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig"}
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_COPIES_TO_HOST = {Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__, Tensor.__repr__}
-_DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
-_FROM_HOST = {torch.tensor, torch.as_tensor}
-_NOT_THE_TASK = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_READS_TEXT = "reads text of the batch, which a graph would never renew; make it a tensor"
 
 
-def find_obstacle(step: Step, feed: Feed, first: int) -> str | None:
-    """Takes the step `first` and the next for real, and returns the first obstacle seen."""
+def find_obstacle(step: Step, feed: Feed, first: int, on_host: Iterable[Tensor] = ()) -> str | None:
+    """Takes the step `first` and the next for real, and returns the first obstacle seen.
+
+    On a CPU, `on_host` are the task's tensors that would stay on the host beside a GPU.
+    """
     if not step.state.optimizer.built_in:
         return "the task's own optimiser may keep state on the host; optimizer.name's do not"
     for leaf in tree_leaves(feed.peek(first).microbatches):
@@ -47,106 +37,73 @@ def find_obstacle(step: Step, feed: Feed, first: int) -> str | None:
                 f"the batch holds a Python {type(leaf).__name__}, which a graph would never "
                 "renew; make it a tensor"
             )
-    task, traces = step.state.task, []
-    for number in (first, first + 1):
-        batch = step.prepare(number, feed.copy(number))
-        before, held = snapshot(task, tensors=False), dict(attributes(task))
-        with _Operations(held) as operations, _Calls(operations), step.seeds.watching() as draws:
-            step.compute(batch)
-        if operations.problem:
-            return operations.problem
-        # A graph would go on reading the old tensor. One that is only written does no harm.
-        replaced = [n for n, v in attributes(task) if n in operations.read and v is not held[n]]
-        if names := changed(before, snapshot(task, tensors=False)) + replaced:
-            return f"the step changes the Python attribute {names[0]}; keep it in a buffer"
-        if any(draws):
+    one, other = (Trace(step.state.task, on_host) for _ in range(2))
+    if reason := _traced(step, step.prepare(first, feed.copy(first)), one):
+        return reason
+    if reason := _traced_without_text(step, step.prepare(first + 1, feed.copy(first + 1)), other):
+        return reason
+    end = ("nothing", (), "the step's end")
+    for this, that in zip_longest(one.operations, other.operations, fillvalue=end):
+        if this[:2] != that[:2]:
             return (
-                "the step draws from Python's or NumPy's generator; use torch's, or augment's rng"
-            )
-        traces.append(operations.trace)
-    for first, second in zip_longest(*traces, fillvalue=("nothing", (), "the step's end")):
-        if first[:2] != second[:2]:
-            return (
-                f"two steps differ at {first[2]}: one runs {first[0]}{first[1]}, the next "
-                f"{second[0]}{second[1]}; keep shapes fixed and branch with torch.where"
+                f"two steps differ at {this[2]}: one runs {this[0]}{this[1]}, the next "
+                f"{that[0]}{that[1]}; keep shapes fixed and branch with torch.where"
             )
     return None
 
 
-def _place() -> str:
-    """The innermost line of the task's own code."""
-    for frame, line in traceback.walk_stack(None):
-        if not frame.f_code.co_filename.startswith(_NOT_THE_TASK):
-            return f"{Path(frame.f_code.co_filename).name}:{line}"
-    return "an unknown place"
+def _traced(step: Step, batch: LocalBatch, trace: Trace) -> str | None:
+    task = step.state.task
+    before, held = snapshot(task, tensors=False), dict(attributes(task))
+    with trace.recording(), step.seeds.watching() as draws:
+        step.compute(batch)
+    if trace.problem:
+        return trace.problem
+    # A graph would go on reading the old tensor. One that is only written does no harm.
+    replaced = [n for n, v in attributes(task) if v is not held.get(n) and trace.read(held.get(n))]
+    if names := changed(before, snapshot(task, tensors=False)) + replaced:
+        return f"the step changes the Python attribute {names[0]}; keep it in a buffer"
+    for name, value in attributes(task):
+        # Its autograd nodes would tie the capture to the stream of an earlier step.
+        if any(tensor.grad_fn is not None for tensor in tensors_in(value)):
+            return f"the step keeps a tensor with its autograd history in {name}; detach() it"
+    if any(draws):
+        return "the step draws from Python's or NumPy's generator; use torch's, or augment's rng"
+    return None
 
 
-def _describe(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return tuple(value.shape)
-    return repr(value) if isinstance(value, int | float) else type(value).__name__
+def _traced_without_text(step: Step, batch: LocalBatch, trace: Trace) -> str | None:
+    """Comparing two steps would miss a use of text whose values happen to be the same in both."""
+    if not any(isinstance(leaf, str | PurePath) for leaf in tree_leaves(batch.microbatches)):
+        return _traced(step, batch, trace)
+
+    def hidden(text: str | PurePath) -> _HiddenText:
+        return _HiddenText(type(text), lambda: trace.report(_READS_TEXT))
+
+    microbatches = tree_map_only((str, PurePath), hidden, batch.microbatches)
+    try:
+        return _traced(step, batch._replace(microbatches=microbatches), trace)
+    except (TypeError, ValueError) as error:  # Code in C asks an object for nothing but its type.
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        return trace.problem or f"{place_in_task(frames)} {_READS_TEXT}"
 
 
-class _Operations(TorchDispatchMode):
-    def __init__(self, held: dict[str, Any]) -> None:
-        super().__init__()
-        self._names = {id(value): n for n, value in held.items() if isinstance(value, Tensor)}
-        self.read: set[str] = set()
-        """The names of those `held` tensors that an operation took."""
-        self.trace: list[tuple[str, tuple[Any, ...], str]] = []
-        self.problem: str | None = None
-        self.excused = False
+class _HiddenText:
+    """A stand-in for a `str` or a `Path` that can be passed around, and fails at any other use."""
 
-    def report(self, what: str) -> None:
-        if not self.excused:
-            self.problem = self.problem or f"{_place()} {what}"
+    def __init__(self, kind: type, on_use: Callable[[], None]) -> None:
+        self._kind, self._on_use = kind, on_use
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name in _READS:
-            self.report("reads a tensor on the host, as item() and `if` do; keep it a tensor")
-        elif name in _CHECKED:
-            self.report("checks a factorisation on the host; use an _ex form, as linalg.inv_ex")
-        elif _is_shaped_by_data(name, args, kwargs or {}):
-            self.report(
-                "makes a tensor whose shape depends on the data; multiply by a mask instead"
-            )
-        elif name == "lift_fresh" and args[0].ndim:
-            self.report("makes a tensor from host values; keep it in a buffer")
-        inputs = tree_leaves((args, kwargs))
-        self.read.update(self._names[id(x)] for x in inputs if id(x) in self._names)
-        self.trace.append((name, tuple(map(_describe, inputs)), _place()))
-        return func(*args, **(kwargs or {}))
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
 
+    def _use(self, *_arguments: Any) -> NoReturn:
+        self._on_use()
+        raise TypeError("the batch's text is hidden")
 
-def _is_shaped_by_data(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name in _INDEXING:
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return name in _DATA_SHAPED or (name == "repeat_interleave" and "output_size" not in kwargs)
+    def __getattr__(self, name: str) -> NoReturn:
+        getattr(self._kind, name)  # Probing for what text does not have is no use of it.
+        self._use()
 
-
-class _Calls(TorchFunctionMode):
-    """Sees the transfers that, on a CPU, never reach the dispatcher."""
-
-    def __init__(self, operations: _Operations) -> None:
-        super().__init__()
-        self._operations = operations
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        words = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, str)]
-        if func in _COPIES_TO_HOST or (func is Tensor.to and "cpu" in words):
-            self._operations.report("copies a tensor to the host; leave it on the device")
-        if func in _DRAWS and kwargs.get("device") is None:
-            self._operations.report("draws random numbers on the host; give it a device")
-        to_device = func is Tensor.new_tensor or (func in _FROM_HOST and "device" in kwargs)
-        if to_device and not isinstance(args[-1], Tensor):
-            self._operations.report("makes a tensor from host values; use torch.full or a buffer")
-        # Given the number of classes, one_hot reads its input only on a CPU, to check it.
-        self._operations.excused = func is F.one_hot and len(args) + len(kwargs) > 1
-        try:
-            return func(*args, **kwargs)
-        finally:
-            self._operations.excused = False
+    __eq__ = __hash__ = __len__ = __getitem__ = __str__ = __repr__ = __format__ = _use

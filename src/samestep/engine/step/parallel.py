@@ -23,19 +23,24 @@ class Parallel:
     """Data parallelism: each rank has the whole model and some rows of the batch.
 
     Gradients are averaged over the ranks by DDP. In a world of one, nothing is exchanged.
+    A `trial` of one rank's rows computes as it would among others, and so takes as much memory.
     """
 
-    def __init__(self, task: Task, world: World, split: BatchSplit) -> None:
+    def __init__(self, task: Task, world: World, split: BatchSplit, trial: bool = False) -> None:
         self.world, self.batch_size = world, split.batch_size
         self.first_row = split.of_ranks()[world.rank][0]
         self.rows_by_rank = [stop - start for start, stop in split.of_ranks()]
-        self._shares_statistics = task.sync_batch_norm and world.size > 1
+        self._shares_statistics = task.sync_batch_norm and (world.size > 1 or trial)
         self._ddp = _wrapped(task, world) if world.size > 1 else None
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         """The context of each call of the model."""
         self.world.tick()
-        return SharedBatchNorm(self.world) if self._shares_statistics else nullcontext()
+        if not self._shares_statistics:
+            return nullcontext()
+        if self.world.size > 1:
+            self.world.enter_collective()  # For the whole pass: compiled code cannot count.
+        return SharedBatchNorm(alone=self.world.size == 1)
 
     def backward(self, objective: Callable[[], Tensor], last: bool) -> None:
         """Add `objective()`'s gradient. The `last` pass also averages the sum over the ranks."""

@@ -136,7 +136,7 @@ class Step:
 
     def drop_graph(self) -> None:
         """Run eagerly from now on, and give the graph's memory back."""
-        if self.graph is not None:
+        if self._device.type == "cuda":
             self.graph = None
             self.gradients.clear()
             torch.cuda.empty_cache()
