@@ -86,7 +86,7 @@ def test_named_columns_are_read_and_a_speaker_is_never_divided(tones):
     rows = [(p.parent.name if p.parent.name != "low" else "", p, p.stem, "x") for p in paths]
     table = write_table(rows, "pitch,where,voice,label")
     task = build(Pretrain, data=table, label="pitch", path_column="where", group_column="voice")
-    train, val = ({Path(p).stem for p in sources(task.recordings(s))} for s in ("train", "val"))
+    train, val = ({Path(p).stem for p in sources(task.open_split(s))} for s in ("train", "val"))
     assert (len(train), len(val), len(train | val)) == (6, 2, 8)
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import samestep
 from samestep.recipes.common import outputs, pictures, scores
-from samestep.recipes.common.baseline import RandomEncoder
-from samestep.recipes.common.transfer import inherit, load_encoder
+from samestep.recipes.common.pretraining import RandomEncoder
+from samestep.recipes.common.transfer import inherit, load_part
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_the_random_encoder_follows_its_seed_alone_and_embeds_a_sample_once():
 def test_an_encoder_loads_from_a_whole_task_or_from_its_own_export(prefix):
     source, target = nn.Linear(2, 3), nn.Linear(2, 3)
     rest = {"head.weight": torch.zeros(1)} if prefix else {}
-    load_encoder(target, source.state_dict(prefix=prefix) | rest)
+    load_part(target, source.state_dict(prefix=prefix) | rest, "encoder.")
     assert torch.equal(target.weight, source.weight)
 
 
@@ -132,7 +132,7 @@ def test_an_encoder_loads_from_a_whole_task_or_from_its_own_export(prefix):
 )
 def test_weights_of_another_shape_are_refused_by_name(source, message):
     with pytest.raises(samestep.InputError, match=message):
-        load_encoder(nn.Linear(2, 3), source.state_dict(prefix="encoder."))
+        load_part(nn.Linear(2, 3), source.state_dict(prefix="encoder."), "encoder.")
 
 
 def test_settings_are_inherited_only_from_a_run_that_has_them():

@@ -1,7 +1,6 @@
 """What pre-training and classification share: the data, the spectrograms and the encoder."""
 
 import logging
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,13 +10,15 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import samestep
-from samestep.data import find_files
+from samestep.data import Collection, find_files
 from samestep.recipes.audio import data, demo
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
 from samestep.recipes.common.datasets import collate
-from samestep.recipes.common.settings import CollectionConfig, Rate, required
-from samestep.recipes.common.transfer import load_encoder
+from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.settings import CollectionConfig, Rate
+from samestep.recipes.common.splits import require_training
+from samestep.recipes.common.transfer import load_part
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ _RECORDINGS_FOR_STATISTICS = 256
 
 
 class AudioConfig(CollectionConfig):
+    """The settings that both audio tasks have."""
+
     holdout: Rate = 0.2
     """The share of labelled recordings that is kept for validation, where there is no val split."""
     encoder: Literal["cnn", "efficientnet"] = "cnn"
@@ -52,8 +55,12 @@ class AudioConfig(CollectionConfig):
     faults = {"bad_samples": 10}  # type: ignore[assignment]
 
 
-class AudioTask(samestep.Task):
-    validation_loss = False
+class AudioTask(EncoderTask):
+    """A task that embeds recordings through their log-mel spectrograms."""
+
+    noun, encoder_name = "recording", "encoder"
+    divide = staticmethod(data.hold_out_labelled)
+    write_demo_data = staticmethod(demo.write_recordings)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -61,16 +68,16 @@ class AudioTask(samestep.Task):
         self.encoder = make_encoder(config)
 
     @classmethod
-    def read_split(cls, config: Any, split: str) -> data.Recordings | None:
-        raise NotImplementedError
+    def list_files(cls, config: Any) -> Collection:
+        return config.read_files("audio", keep_unlabelled=cls.keep_unlabelled)
 
-    def recordings(self, split: str) -> data.Recordings | None:
-        return self._training_split if split == "train" else self.read_split(self.config, split)
+    @classmethod
+    def count_training(cls, files: Collection, config: Any) -> int:
+        """The readable recordings in the training split of `files`."""
+        return len(data.Recordings(require_training(files.split("train"), config, cls.noun)))
 
-    @cached_property
-    def _training_split(self) -> data.Recordings | None:
-        """Read once, since the statistics and each evaluation's gallery need it too."""
-        return self.read_split(self.config, "train")
+    def open_files(self, files: Collection) -> data.Recordings:
+        return data.Recordings(files, self.classes)
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -81,16 +88,16 @@ class AudioTask(samestep.Task):
 
     def typical_windows(self) -> Tensor:
         """The middles of evenly spaced training recordings, on the device, to take statistics."""
-        sounds = required(self.recordings("train"), self.config, "recording").sounds
+        sounds = require_training(self.open_split("train"), self.config, self.noun).sounds
         count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
         chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
         middles = [data.window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
         return torch.stack(middles).to(self.step.device)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
-        load_encoder(self.encoder, state)
+        super().load_weights(state)
         if "features.mean" in state:
-            load_encoder(self.features, state, prefix="features.")
+            load_part(self.features, state, "features.")
         else:
             log.warning("init_from has no spectrogram statistics; using those of this data.")
 
@@ -105,17 +112,14 @@ class AudioTask(samestep.Task):
         return data.NewRecordings(find_files(inputs, "audio"))
 
     def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
-        """The path from waveforms through the encoder and `head`."""
         layers = _FromWaveform(self.features, self.encoder, head)
         inputs = {"waveform": torch.zeros(2, WINDOW_SAMPLES)}
         return samestep.InferenceNetwork(layers, inputs, [output], PREPROCESSING + meaning)
 
-    @classmethod
-    def write_demo_data(cls, folder: Path) -> None:
-        demo.write_recordings(folder)
-
 
 class _FromWaveform(nn.Module):
+    """The exported network, which computes its own spectrograms."""
+
     def __init__(self, features: LogMel, encoder: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.features, self.encoder, self.head = features, encoder, head

@@ -9,29 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data import Collection, Files, prepare, read_collection
+from samestep.data import Collection, prepare
 from samestep.recipes.audio.decoding import read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
-from samestep.recipes.common.datasets import LabelledFiles
+from samestep.recipes.common.datasets import FileDataset, LabelledFiles, TrainingFiles
 
 MOST_WINDOWS = 1024
 """A recording longer than so many windows (16 minutes) is sampled evenly instead of covered."""
 
 
-def list_recordings(config: Any, keep_unlabelled: bool) -> Collection:
-    return read_collection(
-        config.data,
-        "audio",
-        path=config.path_column,
-        label=config.label,
-        group=config.group_column,
-        keep_unlabelled=keep_unlabelled,
-    )
-
-
-def hold_out_labelled(collection: Collection, fraction: float) -> Collection:
+def hold_out_labelled(collection: Collection, config: Any) -> Collection:
     """`hold_out`, but a recording that cannot be scored is trained on, unless its group is held."""
-    held = collection.hold_out(fraction) if collection.classes else collection
+    held = collection.hold_out(config.holdout) if collection.classes else collection
     if held is collection or held.labels is None or held.splits is None:
         return collection
     rows = zip(held.splits, held.labels, held.groups or [""] * len(held), strict=True)
@@ -73,68 +62,23 @@ class Recordings(LabelledFiles):
         return {"windows": covering_windows(self.sounds[index]), **self.describe(index)}
 
 
-class RandomWindows:
-    """For training: a "waveform" (15,200,) int16 from anywhere in each recording."""
+class RandomWaveforms(TrainingFiles):
+    """The training set: a "waveform" (15,200,) int16 from anywhere in each recording."""
 
     def __init__(self, recordings: Recordings) -> None:
-        self._recordings = recordings
-        self.fingerprint = recordings.collection.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._recordings)
+        super().__init__(recordings, evaluation=recordings)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sound = self._recordings.sounds[index]
+        sound = self.whole.sounds[index]
         start = np.random.randint(max(0, len(sound) - WINDOW_SAMPLES) + 1)
-        return {"waveform": window(sound, start), **self._recordings.target(index)}
-
-    def source(self, index: int) -> str:
-        return self._recordings.source(index)
-
-    def for_evaluation(self) -> Recordings:
-        return self._recordings
+        return {"waveform": window(sound, start), **self.whole.target(index)}
 
 
-class QueriesAndGallery:
-    """Recordings to score, then the labelled training recordings that they are compared with."""
-
-    def __init__(self, queries: Recordings, training: Recordings) -> None:
-        self._queries, self._training = queries, training
-        self._labelled = training.labelled()
-        self.gallery = range(len(queries), len(queries) + len(self._labelled))
-
-    def __len__(self) -> int:
-        return len(self._queries) + len(self.gallery)
+class NewRecordings(FileDataset):
+    """The dataset of `predict`. Each file is read once, so none enters the cache."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        recordings, place = self._locate(index)
-        return recordings[place] | {"is_query": recordings is self._queries}
-
-    def source(self, index: int) -> str:
-        recordings, place = self._locate(index)
-        return recordings.source(place)
-
-    def _locate(self, index: int) -> tuple[Recordings, int]:
-        if index < len(self._queries):
-            return self._queries, index
-        return self._training, int(self._labelled[index - len(self._queries)])
-
-
-class NewRecordings:
-    """For `predict`. Each file is read once, so none enters the cache."""
-
-    def __init__(self, files: Files) -> None:
-        self._files = files
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        windows = covering_windows(_decode(self._files[index]))
-        return {"windows": windows, "path": self.source(index)}
-
-    def source(self, index: int) -> str:
-        return str(self._files[index])
+        return {"windows": covering_windows(_decode(self.files[index])), "path": self.source(index)}
 
 
 def _decode(path: Path) -> np.ndarray:

@@ -2,22 +2,19 @@
 
 import functools
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.audio import base, data, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
-from samestep.recipes.common import outputs, scores
-from samestep.recipes.common.baseline import RandomEncoder, draw_beside_random
-from samestep.recipes.common.settings import Rate, fit_batch, required
-from samestep.recipes.common.transfer import inherit
+from samestep.recipes.common import pretraining, scores
+from samestep.recipes.common.settings import Rate, fit_batch
+from samestep.recipes.common.transfer import differences, inherit, load_part
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +35,15 @@ _SMALL = {
 }
 
 
-class Pretrain(base.AudioTask):
+class Pretrain(base.AudioTask, pretraining.Pretraining):
     """Barlow Twins: two views of a recording get the same embedding, with uncorrelated values.
 
     Labels, where there are any, only score the encoder, beside one with random weights.
     """
 
     class Config(base.AudioConfig):
+        """The settings of `audio`."""
+
         views: Literal["mixup", "masks", "level"] = "mixup"
         """mixup: mixing and a strong crop. masks: a clean view against SpecAugment.
         level: loudness, tone colour, noise and a mild crop, which suits small sets."""
@@ -92,19 +91,14 @@ class Pretrain(base.AudioTask):
         self.projector = make_projector(
             self.encoder.width, config.projector_width, config.projector_dropout
         )
-        self._baseline = RandomEncoder(functools.partial(make_encoder, config), config.seed)
-
-    @classmethod
-    def read_split(cls, config: Any, split: str) -> data.Recordings | None:
-        collection = data.list_recordings(config, keep_unlabelled=True)
-        part = data.hold_out_labelled(collection, config.holdout).split(split)
-        return None if part is None else data.Recordings(part)
+        random_encoder = functools.partial(make_encoder, config)
+        self._baseline = pretraining.RandomEncoder(random_encoder, config.seed)
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config = inherit(config, source, base.ENCODER_SETTINGS)
-        count = len(required(cls.read_split(config, "train"), config, "recording"))
-        config = fit_batch(config, count, "recording", multiple=_group_size(config), least=2)
+        count = cls.count_training(cls.divide(cls.list_files(config), config), config)
+        config = fit_batch(config, count, cls.noun, multiple=_group_size(config), least=2)
         steps_per_epoch = count // config.batch_size
         steps = config.steps or config.epochs * steps_per_epoch
         is_short = _WARMUP_EPOCHS * steps_per_epoch > steps / 10
@@ -113,27 +107,22 @@ class Pretrain(base.AudioTask):
         return config
 
     def dataset(self, split: str) -> Any:
-        recordings = self.recordings(split)
+        recordings = self.open_split(split)
         if recordings is None:
             return None
         if split == "train":
-            return data.RandomWindows(recordings)
-        training = self.recordings("train")
-        if not len(recordings.labelled()):
-            return recordings
-        if training is None or not len(training.labelled()):
+            return data.RandomWaveforms(recordings)
+        scored = pretraining.QueriesAndGallery(recordings, self.open_split("train"))
+        if len(recordings.labelled()) and not scored.gallery:
             log.warning("The %s split cannot be scored: no training recording has a label.", split)
-            return recordings
-        return data.QueriesAndGallery(recordings, training)
+        return scored if scored.gallery else recordings
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         super().load_weights(state)
-        found = {k.removeprefix("projector."): v for k, v in state.items()}
-        needed = self.projector.state_dict()
-        if all(key in found and found[key].shape == needed[key].shape for key in needed):
-            self.projector.load_state_dict({key: found[key] for key in needed})
-        else:
+        if differences(self.projector, state, "projector."):
             log.info("init_from has no projector of this size; starting a new one.")
+        else:
+            load_part(self.projector, state, "projector.")
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         weights, one_dimensional = super().parameter_groups()
@@ -160,51 +149,30 @@ class Pretrain(base.AudioTask):
 
     def predict(self, batch: Any) -> dict[str, Any]:
         windows = batch["windows"]
-        rows = {key: batch[key] for key in ("path", "label", "is_query") if key in batch}
+        rows = {key: batch[key] for key in ("path", "label", "role") if key in batch}
         rows["embedding"] = self.embed(windows)
-        if "is_query" in batch:
+        if "role" in batch:
             run = functools.partial(self.embed, windows)
             rows["random_embedding"] = self._baseline.embed(batch["path"], run, windows[0].device)
         return rows
 
-    def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
-        if "is_query" not in rows:
-            return {}
-        _, labels = scores.number_labels(rows["label"])
-        queries, gallery = rows["is_query"] & (labels >= 0), ~rows["is_query"]
-        if not (queries.any() and gallery.any()):
-            return {}
-        predictions = {
-            prefix + method: classify(rows[key][queries], rows[key][gallery], labels[gallery])
+    def score(self, rows: pretraining.Rows) -> dict[str, float]:
+        inputs = pretraining.retrieval_inputs(rows)
+        answers = {
+            prefix + method: (classify(queries, gallery, gallery_labels), labels)
             for method, classify in (("knn", scores.knn_predict), ("probe", scores.probe_predict))
-            for prefix, key in (("", "embedding"), ("random_", "random_embedding"))
+            for prefix, (queries, labels, gallery, gallery_labels) in inputs.items()
         }
         return {
-            f"{name}_{score.__name__}": score(predicted, labels[queries])
-            for score in (scores.accuracy, scores.macro_f1)
-            for name, predicted in predictions.items()
+            f"{name}_{metric.__name__}": metric(predicted, labels)
+            for metric in (scores.accuracy, scores.macro_f1)
+            for name, (predicted, labels) in answers.items()
         }
 
-    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
-        kept = _queries(rows).tolist()
-        labels = {"labels": [rows["label"][i] for i in kept]} if "label" in rows else {}
-        paths = [rows["path"][i] for i in kept]
-        outputs.write_embeddings(out, paths, rows["embedding"][kept], **labels)
-
-    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
+    def write_pictures(self, rows: pretraining.Rows, samples: Subset, folder: Path) -> None:
         if "random_embedding" in rows:
-            draw_beside_random(rows, _queries(rows), folder)
-
-    def inference_network(self) -> samestep.InferenceNetwork:
-        return self.network(nn.Identity(), "embedding")
+            pretraining.draw_beside_random(rows, pretraining.has_role(rows, "query"), folder)
 
 
 def _group_size(config: Any) -> int:
     return views.MIXUP_GROUP if config.views == "mixup" else 1
-
-
-def _queries(rows: Mapping[str, Any]) -> Tensor:
-    """The indices of the rows that are not the gallery's."""
-    if "is_query" not in rows:
-        return torch.arange(len(rows["path"]))
-    return rows["is_query"].nonzero()[:, 0]

@@ -1,27 +1,74 @@
-"""What a classifier does with its logits, whatever it classifies."""
+"""The part of `audio.classify` and `video.classify` that is the same for both."""
 
 import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common import outputs, pictures, scores
+from samestep.recipes.common.encoder import EncoderTask
 
 log = logging.getLogger(__name__)
 
 
-class Classifier(samestep.Task):
-    """The loss, scores and files of a task whose settings have `classes`.
+class ClassifierConfig(samestep.Group):
+    """The settings that a classifier adds to its recipe's."""
 
-    A subclass gives `forward` for a training batch and `logits` for an evaluation's.
+    frozen: bool = False
+    """Train the linear layer alone. The encoder stays as it is, BatchNorm statistics too."""
+    classes: tuple[str, ...] = ()
+    """Set from the data."""
+    trained_on: str | None = None
+    """Set from the data: a fingerprint of the files that the run was started with."""
+
+
+class Classifier(EncoderTask):
+    """A linear `head` on an encoder, which is fine-tuned or frozen.
+
+    A subclass names this class before its recipe's base, which builds the encoder. It gives `head`,
+    `forward` for a training batch and `logits` for an evaluation's.
     """
+
+    keep_unlabelled = False
+    head: nn.Module
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.classes = config.classes
+        if config.frozen:
+            self.get_submodule(self.encoder_name).requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.get_submodule(self.encoder_name).train(mode and not self.config.frozen)
+        return self
+
+    @classmethod
+    def list_files(cls, config: Any, min_classes: int = 1) -> Collection:
+        files = super().list_files(config)
+        if len(files.classes) < min_classes:
+            raise samestep.InputError(
+                f"A classifier needs {cls.noun}s of two or more classes, which {config.data} does "
+                "not have. Give a folder with one subfolder for each class, or a table with path "
+                "and label columns."
+            )
+        return files
+
+    @classmethod
+    def read_classes(cls, config: Any) -> tuple[Any, Collection]:
+        """For `resolve`: `config` with `classes` and `trained_on`, and the divided files."""
+        files = cls.list_files(config, min_classes=2)
+        if config.frozen and config.init_from is None:
+            log.warning("frozen=true without init_from keeps the encoder's random weights.")
+        config = config.replace(classes=files.classes, trained_on=files.fingerprint)
+        return config, cls.divide(files, config)
 
     def logits(self, batch: Any) -> Tensor:
         """(samples, classes), each from a whole file."""
@@ -58,24 +105,6 @@ class Classifier(samestep.Task):
         counts = scores.confusion_matrix(rows["logits"].argmax(1), rows["target"], len(classes))
         pictures.draw_confusion_matrix(folder / "confusion.png", counts, classes)
 
-    def describe_logits(self) -> str:
-        """A sentence for an exported network's metadata."""
+    def inference_network(self) -> samestep.InferenceNetwork:
         names = json.dumps(self.config.classes, ensure_ascii=False)
-        return f" Their softmax is over the classes {names}."
-
-
-def with_classes(config: Any, collection: Collection, noun: str) -> Any:
-    """`config` with the `classes` and the fingerprint, `trained_on`, of a new run's data."""
-    require_classes(config, collection, noun, least=2)
-    if config.frozen and config.init_from is None:
-        log.warning("frozen=true without init_from keeps the encoder's random weights.")
-    return config.replace(classes=collection.classes, trained_on=collection.fingerprint)
-
-
-def require_classes(config: Any, collection: Collection, noun: str, least: int = 1) -> None:
-    if len(collection.classes) < least:
-        raise samestep.InputError(
-            f"A classifier needs {noun}s of two or more classes, which {config.data} does not "
-            "have. Give a folder with one subfolder for each class, or a table with path and label "
-            "columns."
-        )
+        return self.network(self.head, "logits", f" Their softmax is over the classes {names}.")

@@ -2,11 +2,12 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
 import samestep
+from samestep.data import Collection, read_collection
 
 log = logging.getLogger(__name__)
 
@@ -14,11 +15,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 """A share that cannot be the whole: of units dropped, or of samples held out."""
 
-T = TypeVar("T")
-
 
 class CollectionConfig(samestep.Config):
-    """For a recipe that reads `data` with `samestep.data.read_collection`."""
+    """The settings of a recipe whose `data` is a folder or a table of files."""
 
     data: Path
     """A folder (flat, by class, or with train/, val/ and test/) or a label table."""
@@ -29,15 +28,10 @@ class CollectionConfig(samestep.Config):
     group_column: str | None = None
     """The table's column of groups, such as people, that a held-out split never divides."""
 
-
-def required(training: T | None, config: Any, noun: str) -> T:
-    """The training split, which a run cannot do without. `noun` names one of its samples."""
-    if training is None:
-        raise samestep.InputError(
-            f"{config.data} has no training {noun}s. Add a train/ folder, or rows whose split is "
-            "train."
-        )
-    return training
+    def read_files(self, kind: str | tuple[str, ...], **options: Any) -> Collection:
+        """`read_collection` of `data`, with the columns that these settings name."""
+        columns = {"path": self.path_column, "label": self.label, "group": self.group_column}
+        return read_collection(self.data, kind, **columns | options)
 
 
 def fit_batch(config: Any, count: int, noun: str, *, multiple: int = 1, least: int = 1) -> Any:

@@ -1,7 +1,7 @@
-"""Starting from another run's encoder."""
+"""Starting from the settings and weights of another run, `init_from`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 import samestep
 
 log = logging.getLogger(__name__)
+
+State = dict[str, Tensor]
 
 
 def inherit(config: Any, source: Any, names: Sequence[str]) -> Any:
@@ -26,22 +28,35 @@ def inherit(config: Any, source: Any, names: Sequence[str]) -> Any:
     return config.replace(**taken)
 
 
-def load_encoder(encoder: nn.Module, state: Mapping[str, Tensor], prefix: str = "encoder.") -> None:
-    """Load all of `encoder` from the keys under `prefix`, or from an export of it alone."""
-    found = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-    found = found or dict(state)
-    needed = encoder.state_dict()
-    faults = [f"{key} is missing" for key in needed if key not in found]
-    faults += [f"{key} is not part of this encoder" for key in found if key not in needed]
-    faults += [
-        f"{key} is {tuple(found[key].shape)}, not {tuple(value.shape)}"
-        for key, value in needed.items()
-        if key in found and found[key].shape != value.shape
-    ]
-    if faults:
+def load_part(module: nn.Module, state: State, prefix: str = "") -> None:
+    """Load all of `module` from the keys under `prefix`, or from an export of it alone."""
+    if faults := differences(module, state, prefix):
         rest = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
         raise samestep.InputError(
             f"The weights of init_from do not fit this encoder: {faults[0]}{rest}. "
             "Name the run folder, which also holds the encoder's settings, or give those settings."
         )
-    encoder.load_state_dict(found)
+    module.load_state_dict(part_of(state, prefix))
+
+
+def differences(module: nn.Module, state: State, prefix: str = "") -> list[str]:
+    """Each reason why `load_part` would refuse."""
+    found, needed = part_of(state, prefix), module.state_dict()
+    faults = [f"{key} is missing" for key in needed if key not in found]
+    faults += [f"{key} is not part of this encoder" for key in found if key not in needed]
+    return faults + [
+        f"{key} is {tuple(found[key].shape)}, not {tuple(value.shape)}"
+        for key, value in needed.items()
+        if key in found and found[key].shape != value.shape
+    ]
+
+
+def part_of(state: State, prefix: str) -> State:
+    """The tensors under `prefix`, without it. A state with none is taken to be that part alone."""
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)} or state
+
+
+def with_new_layers(module: nn.Module, state: State, *prefixes: str) -> State:
+    """`state`, with `module`'s own tensors in the place of those under `prefixes`."""
+    kept = {k: v for k, v in state.items() if not k.startswith(prefixes)}
+    return kept | {k: v for k, v in module.state_dict().items() if k.startswith(prefixes)}

@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.transfer import inherit
+from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.grounding import outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet
 from samestep.recipes.grounding.corpus import Corpus, Folder, Videos
@@ -69,6 +69,7 @@ class Grounding(samestep.Task):
         },
     }
     commands = {"prepare": prepare_videos, "import": import_activitynet}
+    write_demo_data = staticmethod(write_relations)
 
     def __init__(self, config: settings.Config) -> None:
         super().__init__(config)
@@ -185,10 +186,6 @@ class Grounding(samestep.Task):
     def clip_shape(self) -> Any:
         return self.config.clip_shape
 
-    @classmethod
-    def write_demo_data(cls, folder: Path) -> None:
-        write_relations(folder)
-
     # Training
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -199,14 +196,13 @@ class Grounding(samestep.Task):
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """New words keep their initial vectors, and only sep has a verb head."""
-        own = self.state_dict()
-        verb = {key: state.get(key, own[key]) for key in own if key.startswith("net.verb.")}
-        state = {key: value for key, value in state.items() if not key.startswith("net.verb.")}
-        known = state.get(EMBEDDING)
-        if known is not None and known.shape[1:] == own[EMBEDDING].shape[1:]:
-            new = own[EMBEDDING][len(known) - 1 : -1].to(known)
-            state[EMBEDDING] = torch.cat([known[:-1], new, known[-1:]])
-        self.load_state_dict(state | verb)
+        if self.net.verb is None or "net.verb.0.weight" not in state:
+            state = with_new_layers(self, state, "net.verb.")
+        known, own = state.get(EMBEDDING), self.state_dict()[EMBEDDING]
+        if known is not None and known.shape[1:] == own.shape[1:]:
+            new = own[len(known) - 1 : -1].to(known)
+            state = state | {EMBEDDING: torch.cat([known[:-1], new, known[-1:]])}
+        self.load_state_dict(state)
 
     # Evaluating and predicting
 

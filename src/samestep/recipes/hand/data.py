@@ -7,6 +7,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files, read_json
+from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.images import read_image
 from samestep.recipes.hand import samples
 from samestep.recipes.hand.camera import assumed_intrinsics, inside, project
@@ -14,20 +15,15 @@ from samestep.recipes.hand.labels import as_label
 from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
 
 
-class Crops:
-    """Crops with whatever labels the photos have: random with `augment`, else upright."""
+class Crops(FileDataset):
+    """A dataset of crops with their photos' labels, if any: random with `augment`, else upright."""
 
     def __init__(
         self, photos: Photos, side: int, mesh: bool, augment: samples.Augment | None = None
     ) -> None:
+        super().__init__(photos.files)
         self.photos, self.side, self.mesh, self.augment = photos, side, mesh, augment
-        self.files, self.fingerprint = photos.files, photos.fingerprint
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def source(self, index: int) -> str:
-        return str(self.files[index])
+        self.fingerprint = photos.fingerprint
 
     def for_evaluation(self) -> "Crops":
         return Crops(self.photos, self.side, self.mesh)
@@ -83,17 +79,12 @@ def check_joints_are_in_view(photos: Photos) -> None:
         )
 
 
-class NewPhotos:
-    """Photos to predict for. A box or camera that is not given may stand beside each photo."""
+class NewPhotos(FileDataset):
+    """The dataset of `predict`. A box or camera that is not given may be in a photo's JSON file."""
 
     def __init__(self, files: Files, side: int, box: Any, camera: np.ndarray | None) -> None:
-        self.files, self.side, self.box, self.camera = files, side, box, camera
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def source(self, index: int) -> str:
-        return str(self.files[index])
+        super().__init__(files)
+        self.side, self.box, self.camera = side, box, camera
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         path = self.files[index]

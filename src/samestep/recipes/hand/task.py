@@ -14,7 +14,8 @@ from torch.utils.data import Subset
 import samestep
 from samestep.data import find_files
 from samestep.recipes.common.settings import Rate, fit_batch
-from samestep.recipes.common.transfer import inherit
+from samestep.recipes.common.splits import is_other_data
+from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.hand import demo, outputs
 from samestep.recipes.hand.camera import pinhole
 from samestep.recipes.hand.data import Crops, NewPhotos, check_joints_are_in_view, hold_out, spread
@@ -110,6 +111,7 @@ class Hand(samestep.Task):
 
     # Evaluation data may have no labels, so `predict` computes the loss where there is one.
     validation_loss = False
+    write_demo_data = staticmethod(demo.write_hands)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -167,9 +169,8 @@ class Hand(samestep.Task):
         vertices = 0 if regressor is None else regressor.shape[1]
         if "net.head.weight" in state and vertices != self.net.vertices:
             log.info("init_from predicts another mesh, so only its 2D part is taken.")
-            own = ("net.decoder.stages.", "net.decoder.position.", "net.regressor")
-            state = {k: v for k, v in state.items() if not k.startswith(own)}
-            state |= {k: v for k, v in self.state_dict().items() if k.startswith(own)}
+            layers = "net.decoder.stages.", "net.decoder.position.", "net.regressor"
+            state = with_new_layers(self, state, *layers)
         self.load_state_dict(state)
 
     # Data
@@ -197,7 +198,7 @@ class Hand(samestep.Task):
         if "val" in splits and not config.holdout:
             return splits["val"]()
         photos = splits["train"]() if "train" in splits else None
-        if photos and config.trained_on in (None, photos.fingerprint):
+        if photos and not is_other_data(config, photos.fingerprint):
             return hold_out(photos, config.holdout or 0)[1]
         # The run never saw this data, so none of it need be held back.
         read = splits.get("val") or splits.get("test")
@@ -205,10 +206,6 @@ class Hand(samestep.Task):
 
     def sample_weights(self) -> np.ndarray | None:
         return np.ones(len(self.dataset("train"))) if self.config.with_replacement else None
-
-    @classmethod
-    def write_demo_data(cls, folder: Path) -> None:
-        demo.write_hands(folder)
 
     # Training
 

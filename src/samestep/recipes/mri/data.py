@@ -9,6 +9,8 @@ import torch
 
 import samestep
 from samestep.data import Collection, Files, Prepared, find_files, fingerprint, prepare
+from samestep.recipes.common.datasets import FileDataset
+from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.mri import grid, labels, splits
 from samestep.recipes.mri.cohort import bids_scans, few, read_cohort
 from samestep.recipes.mri.scans import files_of, one_per_scan, read_scan
@@ -22,17 +24,15 @@ _MOST_MISFIT = 4
 _AVERAGED_SCANS = 256
 
 
-class Scans:
-    """Samples of a float16 "volume", and with labels also a "target" and a "subject" number."""
+class Scans(FileDataset):
+    """A dataset of a float16 "volume", and with labels also a "target" and a "subject" number."""
 
     def __init__(self, scans: Collection, volumes: Prepared, config: Config) -> None:
+        super().__init__(scans.files)
         self.scans, self.volumes = scans, volumes
         self.fingerprint = scans.fingerprint
         self.targets = labels.encode(scans, config) if scans.labels else None
         self._subjects = np.unique(list(scans.groups or ()), return_inverse=True)[1]
-
-    def __len__(self) -> int:
-        return len(self.scans)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample: dict[str, Any] = {"volume": torch.tensor(self.volumes[index])}
@@ -40,9 +40,6 @@ class Scans:
             sample["target"] = torch.tensor(self.targets[index])
             sample["subject"] = int(self._subjects[index])
         return sample
-
-    def source(self, index: int) -> str:
-        return self.scans.source(index)
 
     def average(self) -> torch.Tensor:
         """The mean of evenly spaced volumes."""
@@ -71,8 +68,8 @@ class Study:
             for index in range(len(self.cohort))
         ]
         self.splits: list[Any]
-        is_other_data = self.fingerprint != config.trained_on
-        if is_other_data and config.run and (config.run / SPLIT_FILE).exists():
+        is_saved = config.run and (config.run / SPLIT_FILE).exists()
+        if is_saved and is_other_data(config, self.fingerprint):
             self.splits = splits.recall(config.run / SPLIT_FILE, self.cohort, self.digests)
         else:
             self.splits = splits.divide(self.cohort, config)

@@ -1,12 +1,12 @@
 """Dividing subjects between training, validation and test."""
 
+import copy
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import samestep
-from samestep.data import Collection, fingerprint, read_table, write_csv
+from samestep.data import Collection, Strings, fingerprint, read_table, write_csv
 from samestep.recipes.mri.cohort import few
 from samestep.recipes.mri.settings import Config
 
@@ -29,9 +29,9 @@ def divide(cohort: Collection, config: Config) -> list[str]:
     Splits and folds that come with the data are kept. Otherwise subjects go 80/10/10.
     """
     splits = _given_splits(cohort)
-    _refuse_shared(cohort, splits, "split")
+    _refuse_shared(cohort, cohort.splits, "split")
     if config.fold is not None:
-        _refuse_shared(cohort, cohort.folds or [""] * len(cohort), "fold")
+        _refuse_shared(cohort, cohort.folds, "fold")
         count, stratify = fold_count(cohort, config), not config.regression
         folded = cohort.fold(config.fold, count, config.split_seed, stratify)
         names = {"train": "train", "val": "test", "test": ""}
@@ -77,7 +77,7 @@ def recall(path: Path, cohort: Collection, digests: Sequence[str]) -> list[str |
             "these scores are too high.",
             few(trained),
         )
-    _refuse_shared(cohort, _given_splits(cohort), "split")
+    _refuse_shared(cohort, cohort.splits, "split")
     given = cohort.splits or [None] * len(cohort)
     return [known.get(subject, split) for subject, split in zip(subjects, given, strict=True)]
 
@@ -103,11 +103,13 @@ def _given_splits(cohort: Collection) -> list[str]:
     return list(cohort.splits or ["train"] * len(cohort))
 
 
-def _refuse_shared(cohort: Collection, sides: Sequence[str], what: str) -> None:
-    seen = defaultdict(set)
-    for subject, side in zip(cohort.groups or (), sides, strict=True):
-        seen[subject].add(side)
-    if shared := [f"{s} ({' and '.join(sorted(at))})" for s, at in seen.items() if len(at) > 1]:
+def _refuse_shared(cohort: Collection, sides: Strings | None, what: str) -> None:
+    """`sides` is the cohort's column of splits or of folds."""
+    divided = copy.copy(cohort)
+    divided.splits = sides
+    if shared := divided.shared_groups():
+        scans = zip(cohort.groups or (), sides or (), strict=True)
+        shared[0] += f" ({' and '.join(sorted({at for s, at in scans if s == shared[0]}))})"
         raise samestep.InputError(
             f"Subjects are in more than one {what}: {few(shared)}. A model would be scored on "
             f"people that it trained on. Put all scans of a subject in one {what}."

@@ -14,21 +14,12 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.transfer import inherit, load_encoder
-from samestep.recipes.mri import (
-    crossval,
-    demo,
-    labels,
-    maps,
-    model,
-    outputs,
-    scores,
-    settings,
-    splits,
-)
+from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
+from samestep.recipes.mri import crossval, demo, labels, maps, outputs, scores, settings, splits
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.data import Scans, Study, new_scans
 from samestep.recipes.mri.mixing import mix
+from samestep.recipes.mri.model import build
 from samestep.recipes.mri.rollout import attention_maps
 
 log = logging.getLogger(__name__)
@@ -42,6 +33,7 @@ class Mri(samestep.Task):
     Config = settings.Config
     presets = settings.PRESETS
     commands = {"cross-validate": crossval.command}
+    write_demo_data = staticmethod(demo.write_scans)
     config: settings.Config
     reference: Tensor
 
@@ -49,7 +41,7 @@ class Mri(samestep.Task):
         super().__init__(config)
         # Before `resolve` has seen the data there are no classes; two is the published size.
         count = 1 if config.regression else len(config.classes) or 2
-        self.net = model.build(config.model, config.grid_size, count)
+        self.net = build(config.model, config.grid_size, count)
         # The average training scan, which attention maps measure evidence against.
         self.register_buffer("reference", torch.zeros((config.grid_size,) * 3))
         self.group_size = 2 if config.mixing.enabled else 1
@@ -79,16 +71,11 @@ class Mri(samestep.Task):
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take another run's network, but not a head for another number of outputs."""
-        state = {key.removeprefix("net."): t for key, t in state.items() if key != "reference"}
-        own = self.net.state_dict()
-        if "head.bias" in state and state["head.bias"].shape != own["head.bias"].shape:
+        state = part_of(state, "net.")
+        if "head.bias" in state and state["head.bias"].shape != self.net.head.bias.shape:
             log.info("init_from has another number of outputs, so the head starts anew.")
-            state |= {key: t for key, t in own.items() if key.startswith(("head.", "combine."))}
-        load_encoder(self.net, state)
-
-    @classmethod
-    def write_demo_data(cls, folder: Path) -> None:
-        demo.write_scans(folder)
+            state = with_new_layers(self.net, state, "head.", "combine.")
+        load_part(self.net, state)
 
     # Training
 

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common.datasets import collate
-from samestep.recipes.common.settings import CollectionConfig, Rate, fit_batch, required
-from samestep.recipes.common.transfer import inherit, load_encoder
+from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.settings import CollectionConfig, Rate, fit_batch
+from samestep.recipes.common.splits import require_training
+from samestep.recipes.common.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts
 from samestep.recipes.video.footage import Footage, Survey
 from samestep.recipes.video.layers import MaxPool, Stem
@@ -34,6 +36,8 @@ SMALL = {
 
 
 class VideoConfig(CollectionConfig):
+    """The settings that both video tasks have."""
+
     data: Path
     """A folder of videos or of frame folders (flat, by class, or with train/ and val/), a label
     table, or Kinetics, UCF101 or HMDB51 as downloaded."""
@@ -76,13 +80,15 @@ class VideoConfig(CollectionConfig):
         return self
 
 
-class VideoTask(samestep.Task):
-    validation_loss = False
+class VideoTask(EncoderTask):
+    """A task that embeds videos with a 3D convolutional backbone."""
+
+    noun, encoder_name = "video", "backbone"
+    write_demo_data = staticmethod(demo.write_demo_videos)
 
     def __init__(self, config: Any, norm_groups: int = 1) -> None:
         super().__init__(config)
         self.backbone = backbones.build_backbone(config.backbone, norm_groups)
-        self._footage: dict[str, Footage | None] = {}
 
     @property
     def rewritten(self) -> bool:
@@ -96,16 +102,23 @@ class VideoTask(samestep.Task):
                 module.rewritten = value
 
     @classmethod
-    def list_videos(cls, config: Any) -> Collection:
-        """The videos of `config.data`, in their splits."""
-        raise NotImplementedError
+    def list_files(cls, config: Any) -> Collection:
+        return layouts.list_videos(config, cls.keep_unlabelled)
 
-    def footage(self, split: str) -> Footage | None:
-        if split not in self._footage:
-            config, collection = self.config, self.list_videos(self.config)
-            part = collection.split(split) or (collection.split("test") if split == "val" else None)
-            self._footage[split] = _footage(Survey(part, config.fps), config) if part else None
-        return self._footage[split]
+    @staticmethod
+    def divide(files: Collection, config: Any) -> Collection:
+        # A benchmark with a test split trains on all its other videos, as published.
+        return files if files.split("test") else files.hold_out(config.holdout)
+
+    def open_files(self, files: Collection) -> datasets.SpreadClips:
+        config, survey = self.config, Survey(files, self.config.fps)
+        footage = Footage(survey, config.decode_size or survey.decoding_size(config.image_size))
+        return datasets.SpreadClips(footage, config, self.classes)
+
+    def open_split(self, split: str) -> Any:
+        """Without a val split, validation reports the scores of the test split."""
+        videos = super().open_split(split)
+        return super().open_split("test") if videos is None and split == "val" else videos
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -115,9 +128,6 @@ class VideoTask(samestep.Task):
     def parameter_groups(self) -> list[dict[str, Any]]:
         # As published, BatchNorm and biases decay too.
         return [{"name": "all", "params": [p for p in self.parameters() if p.requires_grad]}]
-
-    def load_weights(self, state: dict[str, Tensor]) -> None:
-        load_encoder(self.backbone, state, prefix="backbone.")
 
     def embed(self, videos: list[Tensor], aspect: Tensor, backbone: Any = None) -> Tensor:
         """(videos, channels): the mean features of each video's test clips."""
@@ -131,7 +141,6 @@ class VideoTask(samestep.Task):
         return datasets.NewVideos(layouts.find_videos(inputs), self.config)
 
     def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
-        """The path from clips through the backbone and `head`."""
         config, side = self.config, self.config.image_size
         rate = f" at {config.fps:g} frames a second" if config.fps else ""
         preprocessing = (
@@ -144,12 +153,10 @@ class VideoTask(samestep.Task):
         module = _FromPixels(self.backbone, head)
         return samestep.InferenceNetwork(module, inputs, [output], preprocessing)
 
-    @classmethod
-    def write_demo_data(cls, folder: Path) -> None:
-        demo.write_demo_videos(folder)
-
 
 class _FromPixels(nn.Module):
+    """The exported network, which normalises its own inputs."""
+
     def __init__(self, backbone: backbones.Backbone, head: nn.Module) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
@@ -158,11 +165,6 @@ class _FromPixels(nn.Module):
         planes = zip(clips.unbind(1), augment.MEAN, augment.STD, strict=True)
         clips = torch.stack([(plane - mean) / std for plane, mean, std in planes], 1)
         return self.head(self.backbone(clips).mean((2, 3, 4)))
-
-
-def with_validation(collection: Collection, holdout: float) -> Collection:
-    """A benchmark with a test split trains on all its other videos, as published."""
-    return collection if collection.split("test") else collection.hold_out(holdout)
 
 
 def fit_to_data(
@@ -182,21 +184,14 @@ def fit_to_data(
             f"batch_size={config.batch_size} must be a multiple of {multiple}, which is twice "
             "norm_groups."
         )
-    survey = Survey(required(collection.split("train"), config, "video"), config.fps)
-    config = config.replace(decode_size=_decode_size(survey, config))
+    survey = Survey(require_training(collection.split("train"), config, "video"), config.fps)
+    size = config.decode_size or survey.decoding_size(config.image_size)
+    config = config.replace(decode_size=size)
     _report_short_videos(survey, (length - 1) * config.stride + 1)
     if collection.split("val") is None and config.evaluate.best != "last":
         log.info("Without a val split the last weights are kept: test scores choose nothing.")
         config = config.replace(evaluate={"best": "last", "patience": None})
-    return fit_batch(config, len(_footage(survey, config)), "video", multiple=multiple, least=2)
-
-
-def _decode_size(survey: Survey, config: Any) -> tuple[int, int]:
-    return config.decode_size or survey.decoding_size(config.image_size)
-
-
-def _footage(survey: Survey, config: Any) -> Footage:
-    return Footage(survey, _decode_size(survey, config))
+    return fit_batch(config, len(Footage(survey, size)), "video", multiple=multiple, least=2)
 
 
 def _report_short_videos(survey: Survey, span: int) -> None:

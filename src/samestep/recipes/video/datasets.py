@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from samestep.data import Files
-from samestep.recipes.common.datasets import LabelledFiles
+from samestep.recipes.common.datasets import FileDataset, LabelledFiles, TrainingFiles
+from samestep.recipes.common.pretraining import QueriesAndGallery
 from samestep.recipes.video import windows
 from samestep.recipes.video.footage import Footage, Source, open_source
 
@@ -63,85 +64,58 @@ class SpreadClips(LabelledFiles):
         return self._sampling.spread(self.footage[index]) | self.describe(index)
 
 
-class RandomWindows:
-    """For training: windows from anywhere in each video. `evaluation` scores the same videos."""
+class RandomWindows(TrainingFiles):
+    """The training set: windows from anywhere in each video."""
 
     def __init__(self, videos: SpreadClips, sampling: Sampling, evaluation: Any) -> None:
-        self._videos, self._sampling, self._evaluation = videos, sampling, evaluation
-        self.fingerprint = videos.collection.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._videos)
+        super().__init__(videos, evaluation)
+        self._sampling = sampling
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self._sampling.at_random(self._videos.footage[index], np.random)
-        return sample | self._videos.target(index)
-
-    def source(self, index: int) -> str:
-        return self._videos.source(index)
-
-    def for_evaluation(self) -> Any:
-        return self._evaluation
+        sample = self._sampling.at_random(self.whole.footage[index], np.random)
+        return sample | self.whole.target(index)
 
 
-class EncoderTest:
-    """What scores a pre-trained encoder. Each sample has one of three "role"s, in this order:
+class QueriesAndTriples(QueriesAndGallery):
+    """The dataset that scores pre-training: queries and gallery, then samples of the role "triple".
 
-    - "query": a video's test clips;
-    - "gallery": those of a labelled training video, where the queries have labels too;
-    - "triple": two windows of a query video, fixed by the sample's "number".
+    A triple is two windows of a query video, fixed by the sample's "number", which counts from 0.
     """
 
     def __init__(self, queries: SpreadClips, training: SpreadClips | None, config: Any) -> None:
-        self._queries, self._training = queries, training or queries
-        has_gallery = training is not None and len(queries.labelled()) > 0
-        self._references = self._training.labelled() if has_gallery else np.arange(0)
-        self.gallery = range(len(queries), len(queries) + len(self._references))
+        super().__init__(queries, training)
         self._triples = max(LEAST_TRIPLES, len(queries))
         self._sampling = Sampling.two_speeds(config)
 
     def __len__(self) -> int:
-        return len(self._queries) + len(self.gallery) + self._triples
+        return self.gallery.stop + self._triples
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        role, number, videos, place = self._locate(index)
-        if role == "triple":
-            sample = self._sampling.at_random(videos.footage[place], np.random.RandomState(number))
-            sample |= {"path": videos.source(place), "label": ""}
-        else:
-            sample = videos[place]
-        return sample | {"role": role, "number": number}
+        if (number := index - self.gallery.stop) < 0:
+            return super().__getitem__(index) | {"number": number}
+        videos, place = self.locate(index)
+        sample = self._sampling.at_random(videos.footage[place], np.random.RandomState(number))
+        return sample | {
+            "path": self.source(index),
+            "label": "",
+            "role": "triple",
+            "number": number,
+        }
 
-    def source(self, index: int) -> str:
-        _, _, videos, place = self._locate(index)
-        return videos.source(place)
-
-    def _locate(self, index: int) -> tuple[str, int, SpreadClips, int]:
-        """A sample's role, its number within that role, and where its video is."""
-        if index < len(self._queries):
-            return "query", index, self._queries, index
-        index -= len(self._queries)
-        if index < len(self.gallery):
-            return "gallery", index, self._training, int(self._references[index])
-        index -= len(self.gallery)
-        if index >= self._triples:
-            raise IndexError("no such sample")
-        return "triple", index, self._queries, index * len(self._queries) // self._triples
+    def locate(self, index: int) -> tuple[Any, int]:
+        if (number := index - self.gallery.stop) < 0:
+            return super().locate(index)
+        return self.queries, number * len(self.queries) // self._triples
 
 
-class NewVideos:
-    """For `predict`: test clips and "path". Each file is read once, so none enters the cache."""
+class NewVideos(FileDataset):
+    """The dataset of `predict`. Each file is read once, so none enters the cache."""
 
     def __init__(self, files: Files, config: Any) -> None:
-        self._files, self._size, self._fps = files, config.decode_size, config.fps
+        super().__init__(files)
+        self._size, self._fps = config.decode_size, config.fps
         self._sampling = Sampling.plain(config, config.clips)
 
-    def __len__(self) -> int:
-        return len(self._files)
-
     def __getitem__(self, index: int) -> dict[str, Any]:
-        source = open_source(self._files[index], self._size, self._fps)
+        source = open_source(self.files[index], self._size, self._fps)
         return self._sampling.spread(source) | {"path": self.source(index)}
-
-    def source(self, index: int) -> str:
-        return str(self._files[index])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import samestep
-from samestep.data import Collection, Files, find_files, read_collection, read_lines, read_table
+from samestep.data import Collection, Files, find_files, read_lines, read_table
 from samestep.recipes.video.frame_folders import as_videos
 
 log = logging.getLogger(__name__)
@@ -33,15 +33,8 @@ def list_videos(config: Any, keep_unlabelled: bool) -> Collection:
     if collection is not None:
         return collection
     annotations = _kinetics_annotations(data)
-    collection = read_collection(
-        data,
-        _KINDS,
-        path=config.path_column,
-        label=config.label,
-        group=config.group_column,
-        select=as_videos,
-        keep_unlabelled=keep_unlabelled or bool(annotations),
-    )
+    keep = keep_unlabelled or bool(annotations)
+    collection = config.read_files(_KINDS, select=as_videos, keep_unlabelled=keep)
     if annotations and not collection.classes:
         collection = _annotated(collection, annotations)
     if keep_unlabelled or not collection.classes:

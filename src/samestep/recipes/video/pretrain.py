@@ -3,23 +3,20 @@
 import copy
 import functools
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import Subset
 
 import samestep
-from samestep.data import Collection
-from samestep.recipes.common import outputs
-from samestep.recipes.common.baseline import RandomEncoder, draw_beside_random
-from samestep.recipes.common.scores import number_labels
+from samestep.recipes.common import pretraining
 from samestep.recipes.common.settings import Share
-from samestep.recipes.video import augment, base, datasets, layouts, objective, retrieval, windows
+from samestep.recipes.common.transfer import differences
+from samestep.recipes.video import augment, base, datasets, objective, retrieval, windows
 from samestep.recipes.video.backbones import build_backbone
 
 log = logging.getLogger(__name__)
@@ -35,13 +32,15 @@ _SMALL = {
 }
 
 
-class Pretrain(base.VideoTask):
+class Pretrain(base.VideoTask, pretraining.Pretraining):
     """RSPNet: recognise clips of the same video, and clips played at the same speed.
 
     Labels, where there are any, only score the encoder, beside one with random weights.
     """
 
     class Config(base.VideoConfig):
+        """The settings of `video`."""
+
         speed: Annotated[int, pydantic.Field(ge=2, le=16)] = 2
         """Clips at normal speed are compared with clips this many times as fast."""
         motion_weight: NonNegativeFloat = 1.0
@@ -87,17 +86,13 @@ class Pretrain(base.VideoTask):
         _, clip_frames = windows.speed_clips(config.frames, config.speed)
         self.register_buffer("clip_frames", torch.from_numpy(clip_frames), persistent=False)
         random_backbone = functools.partial(build_backbone, config.backbone)
-        self._baseline = RandomEncoder(random_backbone, config.seed)
-
-    @classmethod
-    def list_videos(cls, config: Any) -> Collection:
-        collection = layouts.list_videos(config, keep_unlabelled=True)
-        return base.with_validation(collection, config.holdout)
+        self._baseline = pretraining.RandomEncoder(random_backbone, config.seed)
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         length, multiple = config.frames * config.speed, 2 * config.norm_groups
-        config = base.fit_to_data(config, source, cls.list_videos(config), length, multiple)
+        files = cls.divide(cls.list_files(config), config)
+        config = base.fit_to_data(config, source, files, length, multiple)
         if config.queue_size < config.batch_size:
             raise samestep.InputError(
                 f"queue_size={config.queue_size} cannot hold the keys of a batch of "
@@ -106,26 +101,22 @@ class Pretrain(base.VideoTask):
         return config
 
     def dataset(self, split: str) -> Any:
-        config, footage = self.config, self.footage(split)
-        if footage is None:
+        config, videos = self.config, self.open_split(split)
+        if videos is None:
             return None
-        videos = datasets.SpreadClips(footage, config)
-        if split == "train":
-            # No gallery: each training video would find itself.
-            test = datasets.EncoderTest(videos, None, config)
-            return datasets.RandomWindows(videos, datasets.Sampling.two_speeds(config), test)
-        training = self.footage("train")
-        gallery = datasets.SpreadClips(training, config) if training else None
-        return datasets.EncoderTest(videos, gallery, config)
+        if split != "train":
+            return datasets.QueriesAndTriples(videos, self.open_split("train"), config)
+        # No gallery: each training video would find itself.
+        evaluation = datasets.QueriesAndTriples(videos, None, config)
+        return datasets.RandomWindows(videos, datasets.Sampling.two_speeds(config), evaluation)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
-        shapes = {key: value.shape for key, value in self.state_dict().items()}
-        if shapes == {key: value.shape for key, value in state.items()}:
+        if differences(self, state):
+            super().load_weights(state)
+            self.key_backbone.load_state_dict(self.backbone.state_dict())
+            log.info("Taking the backbone of init_from. The heads and the queue start anew.")
+        else:
             self.load_state_dict(state)
-            return
-        super().load_weights(state)
-        self.key_backbone.load_state_dict(self.backbone.state_dict())
-        log.info("Taking the backbone of init_from. The heads and the queue start anew.")
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         # The batch is in random order, so every second sample is a random half.
@@ -189,34 +180,14 @@ class Pretrain(base.VideoTask):
             rows["speed_advantage"][at] = objective.speed_advantage(vectors).cpu()
         return rows
 
-    def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
-        advantage = rows["speed_advantage"][_having(rows, "triple")]
-        result = {"speed_accuracy": (advantage > 0).double().mean().item()}
-        _, labels = number_labels(rows["label"])
-        queries, gallery = _having(rows, "query") & (labels >= 0), _having(rows, "gallery")
-        for prefix in ("", "random_") if queries.any() and gallery.any() else ():
-            vectors = rows[f"{prefix}embedding"]
-            recalls = retrieval.recalls(
-                vectors[queries], labels[queries], vectors[gallery], labels[gallery]
-            )
-            result |= {f"{prefix}recall_at_{k}": recall for k, recall in recalls.items()}
-        return result
+    def score(self, rows: pretraining.Rows) -> dict[str, float]:
+        advantage = rows["speed_advantage"][pretraining.has_role(rows, "triple")]
+        return {"speed_accuracy": (advantage > 0).double().mean().item()} | {
+            f"{prefix}recall_at_{k}": recall
+            for prefix, inputs in pretraining.retrieval_inputs(rows).items()
+            for k, recall in retrieval.recalls(*inputs).items()
+        }
 
-    def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
-        if "role" not in rows:
-            outputs.write_embeddings(out, rows["path"], rows["embedding"])
-            return
-        at = _having(rows, "query").nonzero()[:, 0].tolist()
-        paths, labels = ([rows[name][i] for i in at] for name in ("path", "label"))
-        outputs.write_embeddings(out, paths, rows["embedding"][at], labels=labels)
-
-    def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
+    def write_pictures(self, rows: pretraining.Rows, samples: Subset, folder: Path) -> None:
         labelled = torch.tensor([bool(label) for label in rows["label"]])
-        draw_beside_random(rows, _having(rows, "query") & labelled, folder)
-
-    def inference_network(self) -> samestep.InferenceNetwork:
-        return self.network(nn.Identity(), "embedding")
-
-
-def _having(rows: Mapping[str, Any], role: str) -> Tensor:
-    return torch.tensor([own == role for own in rows["role"]])
+        pretraining.draw_beside_random(rows, pretraining.has_role(rows, "query") & labelled, folder)

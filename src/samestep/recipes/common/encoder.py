@@ -1,0 +1,59 @@
+"""What the audio and video recipes share, in pre-training and in classification."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+import samestep
+from samestep.data import Collection
+from samestep.recipes.common.splits import take_split
+from samestep.recipes.common.transfer import load_part
+
+
+class EncoderTask(samestep.Task):
+    """A task that embeds each file with an encoder, which it can take from `init_from`.
+
+    A recipe gives the methods that are not implemented here. `Classifier` and `Pretraining` add
+    what is done with the embeddings.
+    """
+
+    noun: ClassVar[str]
+    """What messages call one file."""
+    encoder_name: ClassVar[str]
+    """The attribute that holds the encoder, and so the prefix of its keys in a checkpoint."""
+    keep_unlabelled = True
+    classes: Sequence[str] | None = None
+    validation_loss = False
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._splits: dict[str, Any] = {}
+
+    @classmethod
+    def list_files(cls, config: Any) -> Collection:
+        """The files of `config.data`, with the labels and splits that it gives."""
+        raise NotImplementedError
+
+    @staticmethod
+    def divide(files: Collection, config: Any) -> Collection:
+        """`files` with a validation split held out, where they need one."""
+        raise NotImplementedError
+
+    def open_files(self, files: Collection) -> Any:
+        """The readable ones among `files`, as a dataset to evaluate on."""
+        raise NotImplementedError
+
+    def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
+        """The network to export: from the inputs through the encoder and `head`."""
+        raise NotImplementedError
+
+    def open_split(self, split: str) -> Any:
+        """`open_files` of a split, or None. Each is opened once, as galleries use "train" too."""
+        if split not in self._splits:
+            files = take_split(self.list_files(self.config), split, self.config, self.divide)
+            self._splits[split] = self.open_files(files) if files else None
+        return self._splits[split]
+
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        load_part(self.get_submodule(self.encoder_name), state, f"{self.encoder_name}.")

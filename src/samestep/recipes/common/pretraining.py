@@ -1,0 +1,115 @@
+"""Scoring a pre-trained encoder: queries are compared with a gallery of labelled training files."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+import samestep
+from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.outputs import write_embeddings
+from samestep.recipes.common.pictures import draw_embedding_maps
+from samestep.recipes.common.scores import number_labels
+
+Rows = Mapping[str, Any]
+
+
+class Pretraining(EncoderTask):
+    """A task that learns its encoder without labels, and predicts each file's "embedding"."""
+
+    def write_predictions(self, rows: Rows, samples: Subset, out: Path) -> None:
+        kept = has_role(rows, "query").nonzero()[:, 0].tolist()
+        labels = {"labels": [rows["label"][i] for i in kept]} if "label" in rows else {}
+        write_embeddings(out, [rows["path"][i] for i in kept], rows["embedding"][kept], **labels)
+
+    def inference_network(self) -> samestep.InferenceNetwork:
+        return self.network(nn.Identity(), "embedding")
+
+
+class QueriesAndGallery:
+    """A dataset of the files to score, then the labelled training files to compare them with.
+
+    Each sample's "role" is "query" or "gallery". Queries without any label get no gallery.
+    """
+
+    def __init__(self, queries: Any, training: Any) -> None:
+        self.queries, self._training = queries, training
+        has_gallery = training is not None and len(queries.labelled()) > 0
+        self._labelled = training.labelled() if has_gallery else np.arange(0)
+        self.gallery = range(len(queries), len(queries) + len(self._labelled))
+
+    def __len__(self) -> int:
+        return self.gallery.stop
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        files, place = self.locate(index)
+        return files[place] | {"role": "query" if index < len(self.queries) else "gallery"}
+
+    def source(self, index: int) -> str:
+        files, place = self.locate(index)
+        return files.source(place)
+
+    def locate(self, index: int) -> tuple[Any, int]:
+        """The dataset that holds a sample's file, and its index there."""
+        if index < len(self.queries):
+            return self.queries, index
+        return self._training, int(self._labelled[index - len(self.queries)])
+
+
+class RandomEncoder:
+    """The baseline to beat: an encoder with random weights, which depend on the seed alone.
+
+    It is not a module, so it stays out of a task's parameters and checkpoints. It is built on
+    first use, and embeds each sample once however often the run is evaluated.
+    """
+
+    def __init__(self, build: Callable[[], nn.Module], seed: int) -> None:
+        self._build = build
+        self._seed = seed
+        self._encoder: nn.Module | None = None
+        self._known: dict[Hashable, Tensor] = {}
+
+    def embed(
+        self, keys: Sequence[Hashable], run: Callable[[nn.Module], Tensor], device: torch.device
+    ) -> Tensor:
+        """One row for each key, on the CPU. `run(encoder)` embeds the batch that `keys` name."""
+        if any(key not in self._known for key in keys):
+            if self._encoder is None:
+                with torch.random.fork_rng(devices=[]):
+                    torch.default_generator.manual_seed(self._seed)
+                    self._encoder = self._build().eval().requires_grad_(False)
+            rows = run(self._encoder.to(device)).float().cpu()
+            self._known.update(zip(keys, rows, strict=True))
+        return torch.stack([self._known[key] for key in keys])
+
+
+def has_role(rows: Rows, role: str) -> Tensor:
+    """Which rows have this role. Those of a dataset without roles are all queries."""
+    return torch.tensor([own == role for own in rows.get("role", ["query"] * len(rows["path"]))])
+
+
+def retrieval_inputs(rows: Rows) -> dict[str, tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """The labelled queries' embeddings and labels, then the gallery's. Empty without either.
+
+    The keys are the prefixes of the metrics: "" for the encoder, and "random_" for the baseline.
+    """
+    _, labels = number_labels(rows["label"])
+    queries, gallery = has_role(rows, "query") & (labels >= 0), has_role(rows, "gallery")
+    prefixes = ("", "random_") if queries.any() and gallery.any() else ()
+    embeddings = {prefix: rows[f"{prefix}embedding"] for prefix in prefixes}
+    return {
+        prefix: (vectors[queries], labels[queries], vectors[gallery], labels[gallery])
+        for prefix, vectors in embeddings.items()
+    }
+
+
+def draw_beside_random(rows: Rows, shown: Tensor, folder: Path) -> None:
+    """Map the "random_embedding" and the "embedding" of some rows, coloured by "label"."""
+    classes, labels = number_labels(rows["label"])
+    maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
+    maps = {title: embeddings[shown] for title, embeddings in maps.items()}
+    draw_embedding_maps(folder / "embeddings.png", maps, labels[shown], classes)
