@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from pytest import approx
-from sklearn import linear_model, metrics, neighbors, pipeline, preprocessing
+from sklearn import metrics, neighbors
 from torch import nn
 
 import samestep
@@ -53,16 +53,29 @@ def test_knn_equals_scikit_learns_also_in_parts(blobs, size, monkeypatch):
     assert scores.knn_predict(queries, gallery[:size], labels[:size]).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_probe_equals_scikit_learns_logistic_regression(blobs, mode):
+def test_the_probe_minimises_penalised_cross_entropy_on_the_standardised_gallery(blobs):
     queries, _, gallery, labels = blobs
-    oracle = pipeline.make_pipeline(
-        preprocessing.StandardScaler(), linear_model.LogisticRegression(tol=1e-6)
-    )
-    expected = oracle.fit(gallery.double().numpy(), labels.numpy()).predict(queries.numpy())
-    with mode():
-        found = scores.probe_predict(queries.clone(), gallery.clone(), labels.clone())
-    assert found.tolist() == expected.tolist()
+    deviation, mean = torch.std_mean(gallery[:, :-1].double(), dim=0, correction=0)
+    known, asked = ((rows[:, :-1] - mean) / deviation for rows in (gallery, queries))
+    classes, targets = labels.unique(return_inverse=True)
+    layer = nn.Linear(6, 4).double()
+    for _ in range(500):
+        layer.zero_grad()
+        loss = nn.functional.cross_entropy(layer(known), targets, reduction="sum")
+        (loss + layer.weight.square().sum() / 2).backward()
+        for parameter in layer.parameters():
+            parameter.data -= parameter.grad / len(known)
+    expected = classes[layer(asked).argmax(1)]
+    assert scores.probe_predict(queries, gallery, labels).tolist() == expected.tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_probe_takes_one_class_a_class_for_each_sample_and_a_diverged_encoder():
+    points = torch.eye(30)
+    assert scores.probe_predict(points[:2], points, torch.full((30,), 4)).tolist() == [4, 4]
+    assert scores.probe_predict(points, points, torch.arange(30)).tolist() == list(range(30))
+    diverged = torch.tensor([[torch.nan, torch.inf]]).expand(3, 2)
+    assert scores.probe_predict(diverged, diverged, torch.tensor([1, 2, 2])).tolist() == [2, 2, 2]
 
 
 def test_embeddings_load_without_pickle_from_the_very_name_given():

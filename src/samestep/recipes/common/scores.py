@@ -3,11 +3,14 @@
 A score over no samples is NaN, which the engine leaves out.
 """
 
+import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+import samestep
 
 _SIMILARITIES_AT_ONCE = 2**25
 
@@ -62,30 +65,15 @@ def probe_predict(queries: Tensor, gallery: Tensor, gallery_labels: Tensor) -> T
 
     The penalty is scikit-learn's default (C = 1), so nothing is tuned or stopped on the queries.
     """
-    classes, targets = gallery_labels.unique(return_inverse=True)
-    deviation, mean = torch.std_mean(gallery.float(), dim=0, correction=0)
-    deviation = torch.where(deviation > 1e-6 * deviation.max(), deviation, 1.0)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        inputs, targets = (gallery - mean) / deviation, targets.clone()
-        weight = torch.zeros(len(classes), inputs.shape[1], requires_grad=True)
-        bias = torch.zeros(len(classes), requires_grad=True)
-        optimizer = torch.optim.LBFGS(
-            [weight, bias],
-            max_iter=200,
-            tolerance_grad=1e-4,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        )
-
-        def objective() -> Tensor:
-            optimizer.zero_grad()
-            loss = F.cross_entropy(F.linear(inputs, weight, bias), targets)
-            loss = loss + weight.square().sum() / (2 * len(inputs))
-            loss.backward()
-            return loss.detach()
-
-        optimizer.step(objective)
-    return classes[F.linear((queries - mean) / deviation, weight.detach(), bias.detach()).argmax(1)]
+    if len(classes := gallery_labels.unique()) == 1:
+        return classes.expand(len(queries))
+    scaler = samestep.require("sklearn.preprocessing", "audio").StandardScaler()
+    probe = samestep.require("sklearn.linear_model", "audio").LogisticRegression(max_iter=200)
+    known, asked = (rows.float().nan_to_num(0, 0, 0).numpy() for rows in (gallery, queries))
+    # Stopping at max_iter, or classes of one sample, leave the user nothing to fix.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        probe.fit(scaler.fit_transform(known), gallery_labels.numpy())
+    return torch.from_numpy(probe.predict(scaler.transform(asked)))
 
 
 def number_labels(labels: Sequence[str]) -> tuple[list[str], Tensor]:
