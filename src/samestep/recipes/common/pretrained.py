@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 import samestep
+from samestep.recipes.common.errors import as_input_error
 
 
 def create_backbone(name: str, *, extra: str, **options: Any) -> nn.Module:
@@ -37,22 +38,14 @@ def load_pretrained(
     import timm
 
     name = name.removeprefix("timm/")
+    source, fix = "downloaded", "Start once where huggingface.co can be reached."
     if file is not None:
+        source, fix = f"read from {file}", f"Give a file that holds timm's weights for {name}."
         options["pretrained_cfg_overlay"] = {"file": str(file)}
-    try:
+    problem = f"The pretrained weights of {name} could not be {source}"
+    with as_input_error(problem, f"{fix} {otherwise}"):
         # A second model, since timm adapts old checkpoints and other sizes only as it builds one.
         published = timm.create_model(name, pretrained=True, **options)
-    except Exception as error:  # the Hub client, its HTTP library and timm each have their own
-        cause = str(error).strip().partition("\n")[0].rstrip(".:")
-        source, fix = (
-            (f"read from {file}", f"Give a file that holds timm's weights for {name}.")
-            if file is not None
-            else ("downloaded", "Start once where huggingface.co can be reached.")
-        )
-        raise samestep.InputError(
-            f"The pretrained weights of {name} could not be {source} "
-            f"({type(error).__name__}: {cause}). {fix} {otherwise}"
-        ) from error
     # The classifier was kept until now because timm checks the keys only of a complete model.
     state = published.state_dict()
     backbone.load_state_dict({key: state[key] for key in backbone.state_dict()})

@@ -4,7 +4,7 @@ import ast
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ import typer
 
 import samestep
 from samestep.data import progress, read_json
+from samestep.recipes.common.errors import as_input_error
 from samestep.recipes.grounding.boxes import canvas_scale, iou
 from samestep.recipes.grounding.clips import clip_path, map_array, write_clip
 from samestep.recipes.grounding.queries import (
@@ -227,26 +228,6 @@ def _distractors(row: _Row, clips: list[str]) -> list[int]:
         return [pool[0] for pool in others if pool]
 
 
-@contextmanager
-def _reading(where: str) -> Iterator[None]:
-    """Names the place at which the release is not as expected."""
-    try:
-        yield
-    except samestep.InputError:
-        raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        MemoryError,
-        OSError,
-        RecursionError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-        csv.Error,
-    ) as error:
-        raise samestep.InputError(
-            f"{where} is not as ActivityNet-SRL has it ({type(error).__name__}: "
-            f"{str(error)[:200]}). Name the release's data folder, or fetch that file again."
-        ) from error
+def _reading(where: str) -> AbstractContextManager[None]:
+    fix = "Name the release's data folder, or fetch that file again."
+    return as_input_error(f"{where} is not as ActivityNet-SRL has it", fix)

@@ -11,6 +11,7 @@ import numpy as np
 
 import samestep
 from samestep.data import replacing
+from samestep.recipes.common.errors import as_input_error
 from samestep.recipes.grounding.boxes import fits
 
 MAX_BYTES = 2**30
@@ -66,30 +67,22 @@ def write_clip(path: Path, arrays: Mapping[str, Any]) -> None:
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """An .npz file's arrays. Nothing is unpickled."""
+    problem, fix = f"{path} cannot be read as an .npz file", "Write it again with numpy.savez."
     arrays = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise ValueError(f"it unpacks to more than {MAX_BYTES:,} bytes")
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
-    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
-        raise samestep.InputError(
-            f"{path} cannot be read as an .npz file ({error}). Write it again with numpy.savez."
-        ) from error
+    with as_input_error(problem, fix), zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_BYTES:,} bytes")
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
     return arrays
 
 
 def map_array(path: Path, dimensions: int) -> np.ndarray:
     """A feature file of ActivityNet-SRL, of which only the rows in use are read."""
-    try:
+    fix = "Restore it; if its folder has moved, change features_root in dataset.json."
+    with as_input_error(f"{path} cannot be read as an .npy file", fix):
         array = np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # as above
-        raise samestep.InputError(
-            f"{path} cannot be read as an .npy file ({error}). Restore it; if its folder has "
-            "moved, change features_root in dataset.json."
-        ) from error
     if array.ndim != dimensions or array.dtype.kind != "f" or not array.size:
         raise samestep.InputError(
             f"{path} holds {array.dtype} of shape {array.shape}, but features are floats in "

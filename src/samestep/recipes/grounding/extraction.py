@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import samestep
+from samestep.recipes.common.errors import as_input_error
 from samestep.recipes.common.pretrained import create_backbone, load_pretrained
 from samestep.recipes.common.video import Video
 from samestep.recipes.grounding.clips import Clip
@@ -104,7 +105,11 @@ def _load_backbone(name: str) -> nn.Module:
 
 def _load_detector(settings: Extraction) -> nn.Module:
     transformers = samestep.require("transformers", "grounding")
-    try:
+    fix = (
+        "Check its name and start once where huggingface.co can be reached, or give --detector "
+        "its folder."
+    )
+    with as_input_error(f"The DETR model {settings.detector} could not be loaded", fix):
         config = transformers.AutoConfig.from_pretrained(settings.detector)
         if config.model_type != "detr":
             raise ValueError(f"it is a {config.model_type} model")
@@ -114,12 +119,6 @@ def _load_detector(settings: Extraction) -> nn.Module:
             )
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
-    except Exception as error:  # the Hub client, its HTTP library and transformers have their own
-        cause = str(error).strip().partition("\n")[0].rstrip(".:")
-        raise samestep.InputError(
-            f"The DETR model {settings.detector} could not be loaded ({cause}). Check its name and "
-            "start once where huggingface.co can be reached, or give --detector its folder."
-        ) from error
     if settings.proposals > config.num_queries:
         raise samestep.InputError(
             f"{settings.detector} proposes {config.num_queries} boxes. Lower --proposals to that."

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-import samestep
 from samestep.data import read_text
+from samestep.recipes.common.errors import as_input_error
 
 FACES_FILE = "faces.obj"
 """The mesh whose faces are used, if the data folder has one."""
@@ -30,8 +30,8 @@ def write_obj(path: Path, vertices: np.ndarray, faces: np.ndarray | None) -> Non
 
 def read_faces(path: Path, vertices: int) -> np.ndarray:
     """The (m, 3) triangles, counted from 0, of a mesh that must have so many vertices."""
-    advice = "Give an OBJ mesh in the training data's vertex order, or MANO_RIGHT.pkl."
-    try:
+    fix = "Give an OBJ mesh in the training data's vertex order, or MANO_RIGHT.pkl."
+    with as_input_error(f"Cannot take faces from {path}", fix):
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
         count, faces = _read_mano(path) if path.suffix.lower() == ".pkl" else _read_obj(path)
@@ -41,11 +41,6 @@ def read_faces(path: Path, vertices: int) -> np.ndarray:
             raise ValueError(f"it has {count} vertices, and the model has {vertices}")
         if faces.min() < 0 or faces.max() >= count:
             raise ValueError("a face names a vertex that does not exist")
-    except samestep.InputError:
-        raise
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        cause = getattr(error, "strerror", None) or error
-        raise samestep.InputError(f"Cannot take faces from {path}: {cause}. {advice}") from error
     return faces
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files
+from samestep.recipes.common.errors import as_input_error
 
 MAX_VOXELS = 2**29
 """About 812³: a whole head at 0.3 mm."""
@@ -46,17 +47,9 @@ def read_scan(path: Path) -> Scan:
         )
     if not path.is_file():
         raise samestep.InputError(f"There is no file {path}. Correct its path, or leave it out.")
-    try:
-        with np.errstate(all="ignore"):
-            return _read_array(path) if path.suffix.lower() == ".npy" else _read_image(path)
-    except (samestep.InputError, MemoryError):
-        raise
-    # nibabel's parsers and the decompressors under them share no base class of errors.
-    except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise samestep.InputError(
-            f"{path} is damaged or is not a scan ({cause}). Restore the file, or leave it out."
-        ) from error
+    problem, fix = f"{path} is damaged or is not a scan", "Restore the file, or leave it out."
+    with as_input_error(problem, fix, MemoryError), np.errstate(all="ignore"):
+        return _read_array(path) if path.suffix.lower() == ".npy" else _read_image(path)
 
 
 def is_dicom(path: Path) -> bool:
