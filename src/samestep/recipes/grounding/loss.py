@@ -39,7 +39,7 @@ def grounding_loss(
 
     weights = counts.flatten(1).sum(1)
     denominator = weights.sum().clamp_min(1)
-    shown = frames * proposals * (clips if config.setting in ("temp", "spat") else 1)
+    shown = frames * proposals * (clips if config.joins_clips else 1)
     each = binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
     terms = {"loss": (each * counts).sum() / denominator * shown, "weight": weights.sum()}
 
@@ -60,11 +60,11 @@ def _counts(batch: Mapping[str, Tensor], is_target: Tensor, config: Config) -> T
     counts = batch["real"][:, None, :, None, None]
     if "padding" not in config.keep_faults:
         counts = counts & batch["valid"][:, None]
-    if "empty_roles" in config.keep_faults and config.setting in ("svsq", "sep"):
-        ungrounded = ~annotated.any(3, keepdim=True)
-        annotated = annotated | ungrounded
+    has_boxes = annotated.any(3, keepdim=True)
+    if config.learns_empty_roles:
+        annotated = annotated | ~has_boxes
     else:
-        counts = counts & annotated.any(3, keepdim=True)
+        counts = counts & has_boxes
     if "any_frame" not in config.keep_faults:
         # The object may well be there on a frame that nobody annotated.
         counts = counts & (annotated | ~is_target)

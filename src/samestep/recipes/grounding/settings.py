@@ -74,3 +74,13 @@ class Config(samestep.Config):
     schedule = {"name": "constant"}  # type: ignore[assignment]
     evaluate = {"every": "1ep", "best": "max:accuracy"}  # type: ignore[assignment]
     faults = {"bad_samples": 10}  # type: ignore[assignment]
+
+    @property
+    def joins_clips(self) -> bool:
+        """Whether the model sees a query's clips as one video."""
+        return self.setting in ("temp", "spat")
+
+    @property
+    def learns_empty_roles(self) -> bool:
+        """Whether the proposals of a role without boxes count as negatives."""
+        return "empty_roles" in self.keep_faults and not self.joins_clips

@@ -25,7 +25,7 @@ from samestep.recipes.grounding.loss import grounding_loss
 from samestep.recipes.grounding.metrics import choose_clip, grounding_scores
 from samestep.recipes.grounding.model import Grounder, OneClip
 from samestep.recipes.grounding.preparation import prepare_videos
-from samestep.recipes.grounding.queries import QUERIES
+from samestep.recipes.grounding.queries import QUERIES, Query
 from samestep.recipes.grounding.sentences import EXAMPLE
 
 PICTURES = 4
@@ -74,6 +74,7 @@ class Grounding(samestep.Task):
     def __init__(self, config: settings.Config) -> None:
         super().__init__(config)
         self.net = Grounder(config)
+        self.clip_shape: Any = config.clip_shape
 
     # Data
 
@@ -86,25 +87,21 @@ class Grounding(samestep.Task):
             raise samestep.InputError(
                 f'{folder.path} has no query with "split": "train" and a box. Add some.'
             )
-        for name, found in {
+        changes: dict[str, Any] = {
             "clip_shape": folder.shape,
             "extraction": folder.about.extraction,
-        }.items():
+        }
+        for name, found in changes.items():
             if getattr(config, name) not in (None, found):
                 raise samestep.InputError(f"{name} is {found} in {config.data}. Leave it unset.")
 
         queries = [folder.query(index) for index in train]
         words = config.vocabulary or folder.about.vocabulary
-        if words is None:
-            words = sorted({word for q in queries for role in q.roles for word in q.words(role)})
+        words = sorted(_words_of(queries)) if words is None else words
         if beyond := sum(any(r.boxes for r in q.roles[config.network.roles :]) for q in queries):
             log.warning("%d queries have boxes in roles past network.roles.", beyond)
-        changes: dict[str, Any] = {
-            "clip_shape": folder.shape,
-            "extraction": folder.about.extraction,
-            # The words of init_from keep their rows.
-            "vocabulary": tuple(dict.fromkeys([*getattr(source, "vocabulary", ()), *words])),
-        }
+        # The words of init_from keep their rows.
+        changes["vocabulary"] = tuple(dict.fromkeys([*getattr(source, "vocabulary", ()), *words]))
         validates = any(
             r.boxes for i in _members(folder, "val", config) for r in folder.query(i).roles
         )
@@ -138,8 +135,7 @@ class Grounding(samestep.Task):
         self._require_same_features(corpus)
         samples = Samples(corpus, np.arange(len(corpus)), self.config)
         queries = [corpus.query(index) for index in samples.members]
-        words = {word for query in queries for role in query.roles for word in query.words(role)}
-        if unknown := sorted(words - samples.rows.keys()):
+        if unknown := sorted(_words_of(queries) - samples.rows.keys()):
             log.warning("Words that training never saw: %s", ", ".join(unknown[:20]))
         if any(len(query.roles) > self.config.network.roles for query in queries):
             log.warning("Only the first %d roles get boxes.", self.config.network.roles)
@@ -182,10 +178,6 @@ class Grounding(samestep.Task):
                     "Prepare it as the training data was."
                 )
 
-    @property
-    def clip_shape(self) -> Any:
-        return self.config.clip_shape
-
     # Training
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -210,7 +202,7 @@ class Grounding(samestep.Task):
     def threshold(self) -> float:
         if self.config.threshold is not None:
             return self.config.threshold
-        if self.config.setting in ("svsq", "sep"):
+        if not self.config.joins_clips:
             return 0.0
         return 0.2 if self.clip_shape[1] <= 5 else 0.1
 
@@ -285,12 +277,15 @@ class Grounding(samestep.Task):
 def _members(folder: Folder, split: str, config: settings.Config) -> np.ndarray:
     """A split's queries. Training leaves out those that add nothing to the loss."""
     members = np.flatnonzero(folder.splits == split)
-    learns_negatives = "empty_roles" in config.keep_faults and config.setting in ("svsq", "sep")
-    if split != "train" or learns_negatives:
+    if split != "train" or config.learns_empty_roles:
         return members
     slots = config.network.roles
     queries = map(folder.query, members.tolist())
     return members[[any(role.boxes for role in query.roles[:slots]) for query in queries]]
+
+
+def _words_of(queries: list[Query]) -> set[str]:
+    return {word for query in queries for role in query.roles for word in query.words(role)}
 
 
 def _draw(record: Mapping[str, Any], dataset: Samples, index: int, out: Path) -> None:

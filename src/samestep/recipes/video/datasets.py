@@ -95,12 +95,8 @@ class QueriesAndTriples(QueriesAndGallery):
             return super().__getitem__(index) | {"number": number}
         videos, place = self.locate(index)
         sample = self._sampling.at_random(videos.footage[place], np.random.RandomState(number))
-        return sample | {
-            "path": self.source(index),
-            "label": "",
-            "role": "triple",
-            "number": number,
-        }
+        path = videos.source(place)
+        return sample | {"path": path, "label": "", "role": "triple", "number": number}
 
     def locate(self, index: int) -> tuple[Any, int]:
         if (number := index - self.gallery.stop) < 0:
