@@ -25,8 +25,8 @@ from samestep.recipes.hand.meshes import FACES_FILE
 from samestep.recipes.hand.model import MANO_VERTICES
 from samestep.recipes.mri.demo import write_scans
 from samestep.recipes.video.augment import MEAN, STD
-from samestep.recipes.video.datasets import Sampling
-from samestep.recipes.video.footage import Survey
+from samestep.recipes.video.datasets import WindowSampler
+from samestep.recipes.video.frame_store import VideoCatalog
 from samestep.recipes.video.objective import APPEARANCE
 from samestep.recipes.video.windows import last_start, window
 from samestep.run.checkpoints import Saver, newest_sound

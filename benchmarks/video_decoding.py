@@ -48,16 +48,16 @@ def _time_a_window(
         data = scratch
         for seed in range(videos):
             _write_video(data / f"{seed}.mp4", seed)
-    survey = internals.Survey(Collection(find_files(data, "video")[:videos]), None)
-    paths = list(survey.collection.files)
+    catalog = internals.VideoCatalog(Collection(find_files(data, "video")[:videos]), None)
+    paths = list(catalog.collection.files)
     task = Pretrain(Pretrain.Config(data=data, backbone="tiny"))
-    size = survey.decoding_size(task.config.image_size)
-    sampling = internals.Sampling.two_speeds(task.config)
+    size = catalog.decoding_size(task.config.image_size)
+    sampler = internals.WindowSampler.two_speeds(task.config)
 
     def worker(seed: int) -> dict:
         generator = np.random.RandomState(seed)
-        sources = (survey.open(index, size) for index in range(len(paths)))
-        return default_collate([sampling.at_random(source, generator) for source in sources])
+        sources = (catalog.open(index, size) for index in range(len(paths)))
+        return default_collate([sampler.at_random(source, generator) for source in sources])
 
     seconds = []
     for seed in range(rounds + 1):

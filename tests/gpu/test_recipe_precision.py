@@ -5,7 +5,7 @@ import torch
 
 from samestep.recipes.audio.features import WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import barlow_twins
-from samestep.recipes.grounding.model import Language
+from samestep.recipes.grounding.model import SentenceEncoder
 from samestep.recipes.grounding.settings import Network
 from samestep.recipes.video.objective import rspnet_loss
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def lstm_states():
-    language = Language(9, Network(embedding=8, lstm=8, encoder=8)).cuda().eval()
+    language = SentenceEncoder(9, Network(embedding=8, lstm=8, encoder=8)).cuda().eval()
     words = torch.tensor([[1, 2, 3, 4], [5, 6, 10, 10]]).cuda()
     spans = torch.tensor([[[0, 3]], [[0, 1]]]).cuda()
     return lambda: language(words, spans)[1]

@@ -27,7 +27,7 @@ def write_table(rows, header="path,label"):
 
 
 def test_a_short_sound_is_centred_with_the_odd_zero_on_the_right():
-    assert data.window(np.ones(15_197, np.int16), 0)[[0, 1, -3, -2]].tolist() == [0, 1, 1, 0]
+    assert data.cut_window(np.ones(15_197, np.int16), 0)[[0, 1, -3, -2]].tolist() == [0, 1, 1, 0]
 
 
 @given(st.integers(1, 100_000) | st.sampled_from([15_200, 15_201, 30_400]))
@@ -38,7 +38,7 @@ def test_the_fewest_windows_cover_every_sample(length):
 
 
 def test_a_very_long_recording_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(data, "MOST_WINDOWS", 3)
+    monkeypatch.setattr(data, "MAX_WINDOWS", 3)
     windows = data.covering_windows(np.arange(100_000))
     assert windows[:, 0].tolist() == [0, 42_400, 84_800]
 

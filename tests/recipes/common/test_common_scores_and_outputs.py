@@ -3,14 +3,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sklearn.metrics
 import torch
 from PIL import Image
 from pytest import approx
-from sklearn import metrics, neighbors
+from sklearn import neighbors
 from torch import nn
 
 import samestep
-from samestep.recipes.common import outputs, pictures, scores
+from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.pretraining import RandomEncoder
 from samestep.recipes.common.transfer import inherit, load_part
 
@@ -30,27 +31,30 @@ def test_classification_scores_equal_scikit_learns():
     logits, labels = torch.randn(50, 7), torch.randint(5, (50,))
     logits[:, 5] = -9  # class 5 never occurs, and class 6 is only predicted
     predicted = logits.argmax(1)
-    assert scores.accuracy(predicted, labels) == metrics.accuracy_score(labels, predicted)
-    f1 = metrics.f1_score(labels, predicted, average="macro")
-    assert scores.macro_f1(predicted, labels) == approx(f1)
-    top = metrics.top_k_accuracy_score(labels, logits, k=3, labels=range(7))
-    assert (scores.top_k_accuracy(logits, labels, 3), scores.top_k_accuracy(logits, labels, 9)) == (
+    assert metrics.accuracy(predicted, labels) == sklearn.metrics.accuracy_score(labels, predicted)
+    f1 = sklearn.metrics.f1_score(labels, predicted, average="macro")
+    assert metrics.macro_f1(predicted, labels) == approx(f1)
+    top = sklearn.metrics.top_k_accuracy_score(labels, logits, k=3, labels=range(7))
+    assert (
+        metrics.top_k_accuracy(logits, labels, 3),
+        metrics.top_k_accuracy(logits, labels, 9),
+    ) == (
         top,
         1,
     )
-    matrix = metrics.confusion_matrix(labels, predicted, labels=range(7))
-    assert scores.confusion_matrix(predicted, labels, 7).tolist() == matrix.tolist()
+    matrix = sklearn.metrics.confusion_matrix(labels, predicted, labels=range(7))
+    assert metrics.confusion_matrix(predicted, labels, 7).tolist() == matrix.tolist()
 
 
 @pytest.mark.parametrize("size", [200, 7])
 def test_knn_equals_scikit_learns_also_in_parts(blobs, size, monkeypatch):
-    monkeypatch.setattr(scores, "_SIMILARITIES_AT_ONCE", 1000)
+    monkeypatch.setattr(metrics, "_SIMILARITIES_AT_ONCE", 1000)
     queries, _, gallery, labels = blobs
     oracle = neighbors.KNeighborsClassifier(
         min(20, size), metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
     )
     expected = oracle.fit(gallery[:size].numpy(), labels[:size].numpy()).predict(queries.numpy())
-    assert scores.knn_predict(queries, gallery[:size], labels[:size]).tolist() == expected.tolist()
+    assert metrics.knn_predict(queries, gallery[:size], labels[:size]).tolist() == expected.tolist()
 
 
 def test_the_probe_minimises_penalised_cross_entropy_on_the_standardised_gallery(blobs):
@@ -66,16 +70,16 @@ def test_the_probe_minimises_penalised_cross_entropy_on_the_standardised_gallery
         for parameter in layer.parameters():
             parameter.data -= parameter.grad / len(known)
     expected = classes[layer(asked).argmax(1)]
-    assert scores.probe_predict(queries, gallery, labels).tolist() == expected.tolist()
+    assert metrics.probe_predict(queries, gallery, labels).tolist() == expected.tolist()
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_probe_takes_one_class_a_class_for_each_sample_and_a_diverged_encoder():
     points = torch.eye(30)
-    assert scores.probe_predict(points[:2], points, torch.full((30,), 4)).tolist() == [4, 4]
-    assert scores.probe_predict(points, points, torch.arange(30)).tolist() == list(range(30))
+    assert metrics.probe_predict(points[:2], points, torch.full((30,), 4)).tolist() == [4, 4]
+    assert metrics.probe_predict(points, points, torch.arange(30)).tolist() == list(range(30))
     diverged = torch.tensor([[torch.nan, torch.inf]]).expand(3, 2)
-    assert scores.probe_predict(diverged, diverged, torch.tensor([1, 2, 2])).tolist() == [2, 2, 2]
+    assert metrics.probe_predict(diverged, diverged, torch.tensor([1, 2, 2])).tolist() == [2, 2, 2]
 
 
 def test_embeddings_load_without_pickle_from_the_very_name_given():
@@ -100,7 +104,7 @@ def test_a_label_file_has_distinct_columns_and_no_formula():
 def test_pictures_take_any_class_name_and_collapsed_embeddings(blobs):
     classes = ["$\\broken{$", "_private", "unused", "猫", "long " * 40]
     points, labels = blobs[0][:20], blobs[1][:20]
-    counts = scores.confusion_matrix(labels.roll(1), labels, 5)
+    counts = metrics.confusion_matrix(labels.roll(1), labels, 5)
     pictures.draw_confusion_matrix(Path("confusion.png"), counts, classes)
     maps = {"Spread": points, "Collapsed": torch.zeros(20, 3)}
     pictures.draw_embedding_maps(Path("maps.png"), maps, labels.where(labels != 0, -1), classes)

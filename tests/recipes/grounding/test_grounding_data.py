@@ -11,9 +11,9 @@ import pytest
 
 from samestep import InputError
 from samestep.recipes.grounding import Grounding, clips
-from samestep.recipes.grounding.corpus import Folder
+from samestep.recipes.grounding.corpus import DataFolder
 from samestep.recipes.grounding.queries import as_query, read_queries
-from samestep.recipes.grounding.sampling import Sampler
+from samestep.recipes.grounding.sampling import DistractorSampler
 
 
 def dataset(data, split="train", **settings):
@@ -139,7 +139,7 @@ def test_a_wrong_query_is_named_by_file_line_and_field(small_folder, place, valu
 def test_a_wrong_clip_is_named_by_file_and_field(small_folder, changes, message):
     small_folder.write_clip("b", **changes)
     with pytest.raises(InputError, match=r"b\.npz.*" + message):
-        Folder(small_folder.path).clip(1)
+        DataFolder(small_folder.path).clip(1)
 
 
 def test_a_clip_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
@@ -193,14 +193,14 @@ SENTENCES = described(
 
 
 def test_a_pool_differs_in_one_role_and_comes_from_other_clips():
-    sampler = Sampler(SENTENCES)
+    sampler = DistractorSampler(SENTENCES)
     pools = [sampler.pool(0, role).tolist() for role in ("ARG0", "V", "ARG1")]
     assert pools == [[1], [2], [3, 4, 8]]
     assert sampler.pool(7, "V").tolist() == []
 
 
 def test_half_of_the_training_draws_are_contrastive_and_none_repeats_a_clip():
-    sampler, rng = Sampler(SENTENCES), random.Random(0)
+    sampler, rng = DistractorSampler(SENTENCES), random.Random(0)
     draws = [sampler.for_training(0, rng) for _ in range(600)]
     assert all(len({SENTENCES[i].clip for i in [0, *drawn]}) == 4 for drawn in draws)
     contrastive = np.mean([{1, 2} < set(drawn) <= {1, 2, 3, 4, 8} for drawn in draws])
@@ -208,8 +208,8 @@ def test_half_of_the_training_draws_are_contrastive_and_none_repeats_a_clip():
 
 
 def test_empty_pools_fall_back_to_random_queries_but_never_to_the_target():
-    sampler, rng = Sampler(SENTENCES), random.Random(0)
+    sampler, rng = DistractorSampler(SENTENCES), random.Random(0)
     drawn = {i for _ in range(100) for i in sampler.for_evaluation(7, rng)}
     assert drawn == set(range(9)) - {7}
     assert len(sampler.for_evaluation(8, rng)) == 2
-    assert Sampler(SENTENCES[:1]).for_training(0, rng) == []
+    assert DistractorSampler(SENTENCES[:1]).for_training(0, rng) == []

@@ -15,7 +15,7 @@ import samestep
 from samestep import InputError
 from samestep.recipes.grounding import Grounding
 from samestep.recipes.grounding.activitynet import import_activitynet, oracle_five, scene_rows
-from samestep.recipes.grounding.corpus import Folder
+from samestep.recipes.grounding.corpus import DataFolder
 
 PROPOSALS = np.array([[7 * j, 0, 7 * j + 20, 20] for j in range(100)], float)
 SCORES = 1 - np.arange(100) / 100
@@ -140,7 +140,7 @@ def test_queries_are_converted_to_source_pixels_with_their_lemmas_and_distractor
 def test_clips_refer_to_the_features_where_they_lie(release):
     import_activitynet(release, Path("data"))
     assert "features" not in np.load("data/clips/v_a-1_segment_00.npz")
-    clip = Folder(Path("data")).clip(0)
+    clip = DataFolder(Path("data")).clip(0)
     assert clip.features[8, 17].tolist() == [3, 8, 17] and not clip.features[9].any()
     assert clip.valid.all(1).tolist() == [True] * 9 + [False]
     assert clip.scene[:3].tolist() == [[0, 0, 0], [3, 3, -3], [7, 7, -7]]
@@ -148,14 +148,14 @@ def test_clips_refer_to_the_features_where_they_lie(release):
 
     release.rename("elsewhere")
     with pytest.raises(InputError, match="change features_root"):
-        Folder(Path("data"))
+        DataFolder(Path("data"))
     Path("data/dataset.json").write_text('{"features_root": "../elsewhere/anet"}')
-    assert Folder(Path("data")).clip(1).features[0, 0, 0] == 0
+    assert DataFolder(Path("data")).clip(1).features[0, 0, 0] == 0
 
 
 def test_gt5_is_an_oracle_from_the_releases_files_or_from_the_hundred(release, caplog):
     import_activitynet(release, Path("chosen"), "gt5")
-    clip = Folder(Path("chosen")).clip(1)
+    clip = DataFolder(Path("chosen")).clip(1)
     assert clip.features[4, :, 2].tolist() == [50, 2, 0, 1, 3]
     assert clip.boxes[4].tolist() == PROPOSALS[[50, 2, 0, 1, 3]].tolist()
 

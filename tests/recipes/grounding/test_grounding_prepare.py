@@ -15,7 +15,7 @@ import samestep
 from samestep import InputError
 from samestep.recipes.common.video import probe
 from samestep.recipes.grounding import extraction
-from samestep.recipes.grounding.corpus import Folder
+from samestep.recipes.grounding.corpus import DataFolder
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.outputs import COLOURS
 from samestep.recipes.grounding.preparation import prepare_videos, read_plans
@@ -74,7 +74,7 @@ def frames_seen(monkeypatch):
 def prepare(table, **options):
     small = {"frames": 2, "proposals": 2, "image_size": 128, "detector": "white", "out": "data"}
     prepare_videos(table, **small | options)
-    return Folder(Path("data"))
+    return DataFolder(Path("data"))
 
 
 def test_a_sentence_gives_tokens_roles_and_lemmas():

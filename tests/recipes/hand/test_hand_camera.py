@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import samestep
 from samestep.recipes.hand import samples
-from samestep.recipes.hand.camera import Crop, inside, pinhole, project, transfer
+from samestep.recipes.hand.camera import Crop, inside, pinhole, project, warp_pixels
 
 CAMERA = pinhole(500, 500, 112, 112)
 SIZE = np.array([224.0, 224.0])
@@ -21,7 +21,7 @@ def test_the_crop_gives_the_known_answer():
     assert crop.intrinsics[0, 0] == pytest.approx(1121.653, rel=1e-6)
     assert turned[0] == pytest.approx([0.016971, 0.003346, 0.602163], abs=1e-6)
     assert project(turned, crop.intrinsics)[0] == pytest.approx([143.612, 118.233], abs=1e-3)
-    assert transfer(project(point, CAMERA), crop.homography)[0] == pytest.approx(
+    assert warp_pixels(project(point, CAMERA), crop.homography)[0] == pytest.approx(
         [143.612, 118.233], abs=1e-3
     )
 
@@ -58,7 +58,7 @@ def test_augmented_joints_project_onto_their_2d_labels_and_onto_the_picture(seed
         project(lifted, crop.intrinsics)[seen], 96 * labels["uv"][seen], atol=1e-3
     )
     np.testing.assert_allclose(
-        transfer(rays[seen, :2], crop.homography), 96 * labels["uv"][seen], atol=1e-3
+        warp_pixels(rays[seen, :2], crop.homography), 96 * labels["uv"][seen], atol=1e-3
     )
     np.testing.assert_allclose(labels["vertices"][::-1], labels["joints"], atol=1e-6)
     np.testing.assert_allclose(labels["joints"] @ crop.rotation, joints - joints[9], atol=1e-6)

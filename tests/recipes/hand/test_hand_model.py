@@ -7,7 +7,7 @@ from torch.nn.functional import grid_sample
 
 import samestep
 from samestep.recipes.hand import Hand
-from samestep.recipes.hand.model import Backbone, MeshDecoder, SimpleHand, sample_at
+from samestep.recipes.hand.model import MeshDecoder, SimpleHand, TimmBackbone, sample_at
 from samestep.recipes.hand.regressor import fit_regressor
 from samestep.recipes.hand.task import losses
 
@@ -91,7 +91,7 @@ def test_the_losses_give_the_known_answers():
     ],
 )
 def test_each_kind_of_backbone_trains_every_parameter_that_is_not_frozen(name, side):
-    net = SimpleHand(Backbone(name, side, drop_path=0.1), vertices=40)
+    net = SimpleHand(TimmBackbone(name, side, drop_path=0.1), vertices=40)
     output = net(torch.rand(2, 3, side, side) * 255)
     assert net.backbone.channels == net.backbone.net.num_features
     assert [value.shape[1:] for value in output.values()] == [(21, 2), (21, 3), (40, 3)]
@@ -102,11 +102,11 @@ def test_each_kind_of_backbone_trains_every_parameter_that_is_not_frozen(name, s
 
 def test_a_backbone_that_cannot_take_the_settings_is_refused():
     with pytest.raises(samestep.InputError, match="drop_path=0,"):
-        Backbone("densenet121", 64, drop_path=0.2)
+        TimmBackbone("densenet121", 64, drop_path=0.2)
 
 
 def test_coordinates_stay_float32_under_autocast():
-    net = SimpleHand(Backbone("test_resnet", 64, drop_path=0), vertices=40)
+    net = SimpleHand(TimmBackbone("test_resnet", 64, drop_path=0), vertices=40)
     with torch.autocast("cpu", torch.bfloat16):
         output = net(torch.rand(2, 3, 64, 64))
     assert {value.dtype for value in output.values()} == {torch.float32}

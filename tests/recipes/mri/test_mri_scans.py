@@ -48,7 +48,7 @@ def test_files_from_other_projects_match_mrtrix_or_are_refused_with_advice(real_
         assert row["orientation"] in ("", "".join(nibabel.aff2axcodes(scan.affine)))
         assert np.linalg.norm(scan.affine[:3, :3], axis=0) == pytest.approx(spacing, rel=1e-3)
         assert np.nanmean(scan.voxels) == pytest.approx(float(row["mean"]), rel=1e-4)
-        volume, _ = grid.prepare(scan, 64, 224)
+        volume, _ = grid.to_grid(scan, 64, 224)
         assert (volume.mean(), volume.std()) == pytest.approx((0, 1), abs=1e-3)
     assert (len(rows), refused) == (12, 4)
     assert len(one_per_scan(find_files(folder, "volume"))) == len(rows)
@@ -145,18 +145,18 @@ def test_a_damaged_file_gives_a_finite_volume_or_an_error_with_its_name(tmp_path
             assert name in str(error)
             refused += 1
         else:
-            assert np.isfinite(grid.prepare(scan, 8, 8)[0]).all()
+            assert np.isfinite(grid.to_grid(scan, 8, 8)[0]).all()
     assert refused > 10
 
 
 def test_all_48_orientations_of_a_scan_give_the_same_volume():
     scan = head((8, 9, 10), (24, 22, 20))
-    expected, expected_affine = grid.prepare(scan, 16, 224)
+    expected, expected_affine = grid.to_grid(scan, 16, 224)
     image = nibabel.Nifti1Image(scan.voxels, scan.affine)
     for axes in itertools.permutations(range(3)):
         for flips in itertools.product([1, -1], repeat=3):
             turned = image.as_reoriented(np.transpose([axes, flips]))
-            volume, affine = grid.prepare(Scan(np.asarray(turned.dataobj), turned.affine), 16, 224)
+            volume, affine = grid.to_grid(Scan(np.asarray(turned.dataobj), turned.affine), 16, 224)
             np.testing.assert_allclose(volume, expected, atol=1e-4)
             np.testing.assert_allclose(affine, expected_affine, atol=1e-4)
 
@@ -165,19 +165,19 @@ def test_an_oblique_and_shifted_scan_keeps_its_world_coordinates_there_and_back(
     scan = head((2, 3, 4), (90, 60, 46))
     move = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.6, 0.2), [90, -40, 10])
     scan = Scan(scan.voxels, move @ scan.affine)
-    volume, affine = grid.prepare(scan, 32, 224)
+    volume, affine = grid.to_grid(scan, 32, 224)
     spot = move[:3] @ [30, 0, 14, 1]
     assert affine[:3] @ [15.5, 15.5, 15.5, 1] == pytest.approx([90, -40, 10], abs=0.5)
     assert spot_of(volume, affine) == pytest.approx(spot, abs=2)
     cells = volume.reshape(16, 2, 16, 2, 16, 2).mean((1, 3, 5))
-    restored = grid.restore(cells, affine, 32, scan)
+    restored = grid.to_scan(cells, affine, 32, scan)
     assert restored.shape == scan.voxels.shape
     assert spot_of(restored, scan.affine) == pytest.approx(spot, abs=2)
 
 
 @pytest.mark.parametrize("radius", [60, 80])
 def test_a_head_keeps_its_size(radius):
-    volume, _ = grid.prepare(head(radius=radius), 64, 224)
+    volume, _ = grid.to_grid(head(radius=radius), 64, 224)
     inside = volume > (volume.min() + volume[24, 32, 32]) / 2
     assert inside.sum() * 3.5**3 == pytest.approx(4 / 3 * np.pi * radius**3, rel=0.05)
 
@@ -187,30 +187,30 @@ def test_coordinates_in_microns_give_the_same_volume_as_in_millimetres(tmp_path)
     image = nibabel.Nifti1Image(scan.voxels, np.diag([1000, 1000, 1000, 1]) @ scan.affine)
     image.header.set_xyzt_units("micron")
     image.to_filename(tmp_path / "a.nii")
-    found, expected = (grid.prepare(s, 16, 224)[0] for s in (read_scan(tmp_path / "a.nii"), scan))
+    found, expected = (grid.to_grid(s, 16, 224)[0] for s in (read_scan(tmp_path / "a.nii"), scan))
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_stripes_finer_than_the_grid_do_not_alias():
     scan = head()
     striped = Scan(scan.voxels * np.float32([0.5, 1.5] * 50), scan.affine)
-    smooth, found = (grid.prepare(s, 32, 224)[0] for s in (scan, striped))
+    smooth, found = (grid.to_grid(s, 32, 224)[0] for s in (scan, striped))
     assert np.abs(found - smooth).mean() < 0.01
 
 
 def test_an_array_is_padded_to_a_cube_and_not_reoriented():
     voxels = np.zeros((16, 8, 16), np.float32)
     voxels[2:6, :2, 12:] = 5
-    volume, _ = grid.prepare(Scan(voxels, None), 16, 224)
+    volume, _ = grid.to_grid(Scan(voxels, None), 16, 224)
     assert np.array_equal(volume > 0, np.pad(voxels, [(0, 0), (4, 4), (0, 0)]) > 0)
 
 
 def test_gain_offset_and_non_finite_voxels_do_not_matter_and_a_constant_scan_is_zero():
     scan = head((8, 8, 8), (24, 24, 24))
-    expected, _ = grid.prepare(scan, 16, 224)
+    expected, _ = grid.to_grid(scan, 16, 224)
     holed = scan.voxels.copy()
     holed[0, 0, :3] = np.nan, np.inf, -np.inf
     for voxels in (holed, scan.voxels * 1e30, scan.voxels * 300 - 1000):
-        volume, _ = grid.prepare(Scan(voxels, scan.affine), 16, 224)
+        volume, _ = grid.to_grid(Scan(voxels, scan.affine), 16, 224)
         np.testing.assert_allclose(volume, expected, atol=1e-4)
-    assert not grid.prepare(Scan(np.full_like(holed, 7), scan.affine), 16, 224)[0].any()
+    assert not grid.to_grid(Scan(np.full_like(holed, 7), scan.affine), 16, 224)[0].any()

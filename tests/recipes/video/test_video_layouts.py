@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import samestep
-from samestep.recipes.video import Classify, Pretrain, footage
-from samestep.recipes.video.footage import Footage, Survey
+from samestep.recipes.video import Classify, Pretrain, frame_store
 from samestep.recipes.video.frame_folders import frame_names
+from samestep.recipes.video.frame_store import FrameStore, VideoCatalog
 from samestep.recipes.video.layouts import find_videos, list_videos
 
 
@@ -188,8 +188,8 @@ def test_a_frame_folder_is_one_video(numbered_frames, monkeypatch):
     inputs = [Path("d/run/a"), Path("d/sit")]
     assert list(find_videos(inputs)) == [Path("d/run/a"), Path("d/sit/b")]
     for limit in (2**30, 0):
-        monkeypatch.setattr(footage, "MOST_CACHED_BYTES", limit)
-        source = Footage(Survey(collect("d"), fps=25), (64, 48))[1]
+        monkeypatch.setattr(frame_store, "MAX_CACHED_BYTES", limit)
+        source = FrameStore(VideoCatalog(collect("d"), fps=25), (64, 48))[1]
         assert (source.frames, source.aspect) == (12, 64 / 48)
         assert np.array_equal(source.read(np.array([11, 2, 2])), frames[[11, 2, 2]])
 
@@ -197,10 +197,10 @@ def test_a_frame_folder_is_one_video(numbered_frames, monkeypatch):
 def test_cached_frames_equal_those_decoded_on_demand(write_video, numbered_frames, monkeypatch):
     write_video(Path("d/a.mp4"), 30, "libx264", fps=30)
     write_video(Path("d/b.avi"), numbered_frames(10, width=32, height=64), "libx264", fps=10)
-    survey = Survey(collect("d"), fps=15)
-    cached = pickle.loads(pickle.dumps(Footage(survey, (24, 20))))
-    monkeypatch.setattr(footage, "MOST_CACHED_BYTES", 0)
-    direct = pickle.loads(pickle.dumps(Footage(survey, (24, 20))))
+    catalog = VideoCatalog(collect("d"), fps=15)
+    cached = pickle.loads(pickle.dumps(FrameStore(catalog, (24, 20))))
+    monkeypatch.setattr(frame_store, "MAX_CACHED_BYTES", 0)
+    direct = pickle.loads(pickle.dumps(FrameStore(catalog, (24, 20))))
     indices = np.array([14, 0, 7])
     for index, aspect, originals in ((0, 4 / 3, [28, 0, 14]), (1, 1 / 2, [9, 0, 4])):
         assert cached[index][:2] == direct[index][:2] == (15, aspect)
@@ -214,13 +214,13 @@ def test_cached_frames_equal_those_decoded_on_demand(write_video, numbered_frame
 def test_each_video_is_examined_once(write_video, monkeypatch):
     for name in "abc":
         write_video(Path(f"d/{name}.mp4"))
-    Survey(collect("d"), None)
+    VideoCatalog(collect("d"), None)
     write_video(Path("d/b.mp4"), 20)
-    probed, probe = [], footage.probe
-    monkeypatch.setattr(footage, "probe", lambda path: probed.append(path.name) or probe(path))
-    survey = Survey(collect("d"), None)
-    survey.open(2, (8, 8)).read(np.arange(3))
-    assert survey.frames.tolist() == [12, 20, 12]
+    probed, probe = [], frame_store.probe
+    monkeypatch.setattr(frame_store, "probe", lambda path: probed.append(path.name) or probe(path))
+    catalog = VideoCatalog(collect("d"), None)
+    catalog.open(2, (8, 8)).read(np.arange(3))
+    assert catalog.frames.tolist() == [12, 20, 12]
     assert probed == ["b.mp4"]
 
 

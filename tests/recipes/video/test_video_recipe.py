@@ -10,7 +10,7 @@ from helpers import assert_passes_check, assert_resumes_exactly, assert_trains_o
 
 import samestep
 from samestep.recipes.common.video import probe
-from samestep.recipes.video import Classify, Pretrain, augment, datasets, demo, footage
+from samestep.recipes.video import Classify, Pretrain, augment, datasets, demo, frame_store
 from samestep.recipes.video.retrieval import search
 
 TINY = {
@@ -53,7 +53,7 @@ def probe_run(data, encoder, tmp_path_factory):
 
 @pytest.fixture
 def few_triples(monkeypatch):
-    monkeypatch.setattr(datasets, "LEAST_TRIPLES", 10)
+    monkeypatch.setattr(datasets, "MIN_TRIPLES", 10)
 
 
 def tiny_task(**settings):
@@ -151,7 +151,7 @@ def test_unlabelled_videos_get_a_speed_accuracy_alone(data, few_triples):
 
 
 def test_the_frame_cache_does_not_change_the_weights(data, encoder, few_triples, monkeypatch):
-    monkeypatch.setattr(footage, "MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr(frame_store, "MAX_CACHED_BYTES", 0)
     uncached = samestep.train("video", data=data, **PRETRAIN).task.state_dict()
     torch.testing.assert_close(uncached, encoder.task.state_dict(), rtol=0, atol=0)
 

@@ -16,7 +16,7 @@ from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
 from samestep.recipes.common.datasets import collate
 from samestep.recipes.common.encoder import EncoderTask
-from samestep.recipes.common.settings import CollectionConfig, Rate
+from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne
 from samestep.recipes.common.splits import require_training
 from samestep.recipes.common.transfer import load_part
 
@@ -40,7 +40,7 @@ _RECORDINGS_FOR_STATISTICS = 256
 class AudioConfig(CollectionConfig):
     """The settings that both audio tasks have."""
 
-    holdout: Rate = 0.2
+    holdout: FractionBelowOne = 0.2
     """The share of labelled recordings that is kept for validation, where there is no val split."""
     encoder: Literal["cnn", "efficientnet"] = "cnn"
     """cnn is BYOL-A's three convolutions and two linear layers; efficientnet is B0."""
@@ -48,7 +48,7 @@ class AudioConfig(CollectionConfig):
     """For cnn: the channels of each convolution."""
     width: PositiveInt = 2048
     """For cnn: the length of an embedding. That of efficientnet is 1280."""
-    dropout: Rate = 0.3
+    dropout: FractionBelowOne = 0.3
     """For cnn: between its linear layers."""
 
     evaluate = {"batch_size": 16}  # type: ignore[assignment]
@@ -91,7 +91,7 @@ class AudioTask(EncoderTask):
         sounds = require_training(self.open_split("train"), self.config, self.noun).sounds
         count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
         chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
-        middles = [data.window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
+        middles = [data.cut_window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
         return torch.stack(middles).to(self.step.device)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:

@@ -7,14 +7,14 @@ from torch import Tensor
 
 import samestep
 from samestep.recipes.audio import base, data, views
-from samestep.recipes.audio.model import Head
+from samestep.recipes.audio.model import StandardisedLinear
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit
 
 
 class Classify(Classifier, base.AudioTask):
-    """Learn the labels of recordings, from `init_from=RUN` or from scratch."""
+    """A classifier of recordings, trained from `init_from=RUN` or from scratch."""
 
     class Config(ClassifierConfig, base.AudioConfig):
         """The settings of `audio.classify`."""
@@ -32,18 +32,18 @@ class Classify(Classifier, base.AudioTask):
         "demo": base.DEMO_ENCODER | {"steps": 150, "evaluate": {"every": "50%"}},
     }
     sync_batch_norm = True
-    head: Head
+    head: StandardisedLinear
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.head = Head(self.encoder.width, len(config.classes))
+        self.head = StandardisedLinear(self.encoder.width, len(config.classes))
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config, files = cls.read_classes(inherit(config, source, base.ENCODER_SETTINGS))
         if files.split("val") is None:
             config = config.replace(evaluate={"best": "last"})
-        return fit_batch(config, cls.count_training(files, config), cls.noun, least=2)
+        return fit_batch(config, cls.count_training(files, config), cls.noun, minimum=2)
 
     def dataset(self, split: str) -> Any:
         recordings = self.open_split(split)

@@ -14,8 +14,8 @@ from samestep.recipes.audio.decoding import read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles, TrainingFiles
 
-MOST_WINDOWS = 1024
-"""A recording longer than so many windows (16 minutes) is sampled evenly instead of covered."""
+MAX_WINDOWS = 1024
+"""A recording longer than this many windows (16 minutes) is sampled evenly instead of covered."""
 
 
 def hold_out_labelled(collection: Collection, config: Any) -> Collection:
@@ -31,7 +31,7 @@ def hold_out_labelled(collection: Collection, config: Any) -> Collection:
     return Collection(held.files, held.labels, held.groups, splits)
 
 
-def window(sound: np.ndarray, start: int) -> Tensor:
+def cut_window(sound: np.ndarray, start: int) -> Tensor:
     """15,200 samples from `start` on. A shorter sound gets silence on both sides."""
     part = sound[start : start + WINDOW_SAMPLES]
     missing = WINDOW_SAMPLES - len(part)
@@ -40,13 +40,13 @@ def window(sound: np.ndarray, start: int) -> Tensor:
 
 def covering_windows(sound: np.ndarray) -> Tensor:
     """The fewest windows that cover a sound, evenly spaced from its start to its end."""
-    count = min(math.ceil(len(sound) / WINDOW_SAMPLES), MOST_WINDOWS)
+    count = min(math.ceil(len(sound) / WINDOW_SAMPLES), MAX_WINDOWS)
     starts = np.linspace(0, max(0, len(sound) - WINDOW_SAMPLES), count).round()
-    return torch.stack([window(sound, int(start)) for start in starts])
+    return torch.stack([cut_window(sound, int(start)) for start in starts])
 
 
 class Recordings(LabelledFiles):
-    """The readable recordings of a collection, decoded once into the cache.
+    """A dataset of a collection's readable recordings, decoded once into the cache.
 
     A sample has "windows" (count, 15,200) int16, and what `describe` gives.
     """
@@ -65,13 +65,10 @@ class Recordings(LabelledFiles):
 class RandomWaveforms(TrainingFiles):
     """The training set: a "waveform" (15,200,) int16 from anywhere in each recording."""
 
-    def __init__(self, recordings: Recordings) -> None:
-        super().__init__(recordings, evaluation=recordings)
-
     def __getitem__(self, index: int) -> dict[str, Any]:
         sound = self.whole.sounds[index]
         start = np.random.randint(max(0, len(sound) - WINDOW_SAMPLES) + 1)
-        return {"waveform": window(sound, start), **self.whole.target(index)}
+        return {"waveform": cut_window(sound, start), **self.whole.target(index)}
 
 
 class NewRecordings(FileDataset):

@@ -40,11 +40,11 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 
 
 class _Undecodable(Exception):
-    """One library gives up, and the other may do better."""
+    """The error when one library cannot decode a file, which the other still may."""
 
 
 class _Unusable(Exception):
-    """The file decodes, to something that we refuse."""
+    """The error when a file decodes, but to samples that cannot be used."""
 
 
 def _decoders(path: Path) -> tuple:

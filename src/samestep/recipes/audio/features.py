@@ -18,7 +18,7 @@ _MELS_PER_NEPER = 27 / math.log(6.4)
 
 
 class LogMel(nn.Module):
-    """Maps waveforms (batch, 15,200) to unstandardised log-mel spectrograms (batch, 64, 96).
+    """The front end: waveforms (batch, 15,200) to unstandardised log-mels (batch, 64, 96).
 
     Waveforms are int16, or floats with full scale at 1. The result is always float32.
     """

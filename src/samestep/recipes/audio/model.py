@@ -17,7 +17,7 @@ class Cnn(nn.Module):
         super().__init__()
         self.width = width
         self.stages = nn.Sequential(
-            FirstStage(1, channels), Stage(channels, channels), Stage(channels, channels)
+            FirstStage(1, channels), ConvStage(channels, channels), ConvStage(channels, channels)
         )
         self.frames = nn.Sequential(
             nn.Linear(channels * (BANDS // 8), width),
@@ -34,8 +34,8 @@ class Cnn(nn.Module):
         return x.amax(1) + x.mean(1)
 
 
-class Stage(nn.Module):
-    """Convolution, BatchNorm, ReLU and max-pooling. `rewritten = False` keeps that order."""
+class ConvStage(nn.Module):
+    """A block of convolution, BatchNorm, ReLU and pooling: in that order, unless `rewritten`."""
 
     rewritten = True
     conv: Any
@@ -54,8 +54,8 @@ class Stage(nn.Module):
         return F.max_pool2d(x, 2).relu() if self.rewritten else F.max_pool2d(x.relu(), 2)
 
 
-class FirstStage(Stage):
-    """The same function, without the BatchNorm passes over the network's largest tensor.
+class FirstStage(ConvStage):
+    """A `ConvStage` without the BatchNorm passes over the network's largest tensor.
 
     The convolution of one channel is linear in nine values, so the mean and variance of its
     outputs follow from those of the input's patches, and BatchNorm folds into its weights.
@@ -104,7 +104,7 @@ class EfficientNet(nn.Module):
         return self.net(spectrograms[:, None]).amax((2, 3))
 
 
-class Head(nn.Linear):
+class StandardisedLinear(nn.Linear):
     """A linear layer on embeddings, which are standardised if `fit` has been called."""
 
     mean: Tensor

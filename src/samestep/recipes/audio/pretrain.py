@@ -12,14 +12,14 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.audio import base, data, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
-from samestep.recipes.common import pretraining, scores
-from samestep.recipes.common.settings import Rate, fit_batch
+from samestep.recipes.common import metrics, pretraining
+from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.transfer import differences, inherit, load_part
 
 log = logging.getLogger(__name__)
 
 _WARMUP_EPOCHS = 10
-_LARS_RATE, _LARS_RATE_1D = 0.2, 0.0048
+_LARS_LR, _LARS_LR_1D = 0.2, 0.0048
 
 _SMALL = {
     **base.SMALL_ENCODER,
@@ -36,7 +36,7 @@ _SMALL = {
 
 
 class Pretrain(base.AudioTask, pretraining.Pretraining):
-    """Barlow Twins: two views of a recording get the same embedding, with uncorrelated values.
+    """Barlow Twins pre-training: two views of a recording get the same, decorrelated embedding.
 
     Labels, where there are any, only score the encoder, beside one with random weights.
     """
@@ -49,7 +49,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         level: loudness, tone colour, noise and a mild crop, which suits small sets."""
         projector_width: PositiveInt = 2048
         """The loss compares projections of this length. Only the encoder is used afterwards."""
-        projector_dropout: Rate = 0.5
+        projector_dropout: FractionBelowOne = 0.5
         """Before the projector."""
         off_diagonal_weight: NonNegativeFloat = 0.0051
         """The weight of decorrelating the values, against that of making the views agree."""
@@ -58,7 +58,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         epochs = 200
         optimizer = {  # type: ignore[assignment]
             "name": "lars",
-            "lr": _LARS_RATE,
+            "lr": _LARS_LR,
             "weight_decay": 1e-6,
             "reference_batch": 256,
         }
@@ -98,7 +98,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
     def resolve(cls, config: Any, source: Any) -> Any:
         config = inherit(config, source, base.ENCODER_SETTINGS)
         count = cls.count_training(cls.divide(cls.list_files(config), config), config)
-        config = fit_batch(config, count, cls.noun, multiple=_group_size(config), least=2)
+        config = fit_batch(config, count, cls.noun, multiple=_group_size(config), minimum=2)
         steps_per_epoch = count // config.batch_size
         steps = config.steps or config.epochs * steps_per_epoch
         is_short = _WARMUP_EPOCHS * steps_per_epoch > steps / 10
@@ -127,7 +127,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
     def parameter_groups(self) -> list[dict[str, Any]]:
         weights, one_dimensional = super().parameter_groups()
         if self.config.optimizer.name == "lars":
-            one_dimensional["lr_scale"] = _LARS_RATE_1D / _LARS_RATE
+            one_dimensional["lr_scale"] = _LARS_LR_1D / _LARS_LR
         return [weights, one_dimensional]
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
@@ -160,12 +160,12 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         inputs = pretraining.retrieval_inputs(rows)
         answers = {
             prefix + method: (classify(queries, gallery, gallery_labels), labels)
-            for method, classify in (("knn", scores.knn_predict), ("probe", scores.probe_predict))
+            for method, classify in (("knn", metrics.knn_predict), ("probe", metrics.probe_predict))
             for prefix, (queries, labels, gallery, gallery_labels) in inputs.items()
         }
         return {
             f"{name}_{metric.__name__}": metric(predicted, labels)
-            for metric in (scores.accuracy, scores.macro_f1)
+            for metric in (metrics.accuracy, metrics.macro_f1)
             for name, (predicted, labels) in answers.items()
         }
 

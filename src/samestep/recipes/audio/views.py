@@ -8,7 +8,7 @@ import samestep
 from samestep.recipes.audio.features import EPSILON
 
 MIXUP_GROUP = 4
-"""Mixup takes its partners from so many consecutive samples."""
+"""Mixup takes its partners from this many consecutive samples."""
 
 
 def vary_level(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
@@ -23,9 +23,9 @@ def mild_crop(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
     """Another tempo and onset, and a slightly different pitch. Edges are repeated."""
     _, bands, frames = spectrograms.shape
 
-    def positions(size: int, least: float, most: float, shift: float) -> Tensor:
+    def positions(size: int, low: float, high: float, shift: float) -> Tensor:
         axis = torch.linspace(-1, 1, size, device=spectrograms.device)  # of length 2
-        return axis * rng.uniform(least, most, 1) + 2 * rng.uniform(-shift, shift, 1)
+        return axis * rng.uniform(low, high, 1) + 2 * rng.uniform(-shift, shift, 1)
 
     x, y = positions(frames, 0.7, 1.4, 0.15), positions(bands, 0.93, 1.07, 0.02)
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common import outputs, pictures, scores
+from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.encoder import EncoderTask
 
 log = logging.getLogger(__name__)
@@ -88,8 +88,8 @@ class Classifier(EncoderTask):
         predicted, targets = rows["logits"].argmax(1), rows["target"]
         return {
             "loss": F.cross_entropy(rows["logits"], targets).item(),
-            "accuracy": scores.accuracy(predicted, targets),
-            "macro_f1": scores.macro_f1(predicted, targets),
+            "accuracy": metrics.accuracy(predicted, targets),
+            "macro_f1": metrics.macro_f1(predicted, targets),
         }
 
     def prediction_name(self, split: str) -> str:
@@ -102,7 +102,7 @@ class Classifier(EncoderTask):
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         classes = self.config.classes
-        counts = scores.confusion_matrix(rows["logits"].argmax(1), rows["target"], len(classes))
+        counts = metrics.confusion_matrix(rows["logits"].argmax(1), rows["target"], len(classes))
         pictures.draw_confusion_matrix(folder / "confusion.png", counts, classes)
 
     def inference_network(self) -> samestep.InferenceNetwork:

@@ -45,15 +45,15 @@ class LabelledFiles(FileDataset):
 
 
 class TrainingFiles(FileDataset):
-    """A training set of random parts of `whole`'s files. `evaluation` scores the same files."""
+    """A training set of random parts of `whole`'s files. `evaluation`, or `whole`, scores them."""
 
-    def __init__(self, whole: Any, evaluation: Any) -> None:
+    def __init__(self, whole: Any, evaluation: Any = None) -> None:
         super().__init__(whole.files)
         self.whole, self._evaluation = whole, evaluation
         self.fingerprint = whole.collection.fingerprint
 
     def for_evaluation(self) -> Any:
-        return self._evaluation
+        return self._evaluation or self.whole
 
 
 def collate(samples: list[dict[str, Any]], ragged: Container[str]) -> dict[str, Any]:

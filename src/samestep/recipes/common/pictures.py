@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 import samestep
 
-_MOST_NAMES = 40
-_MOST_COUNTS = 20
-_MOST_POINTS = 600
+_MAX_NAMES = 40
+_MAX_COUNTS = 20
+_MAX_POINTS = 600
 _LONGEST_NAME = 24
 
 
@@ -41,12 +41,12 @@ def draw_confusion_matrix(out: Path, counts: Tensor, classes: Sequence[str]) -> 
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         axes.set(xlabel="Predicted", ylabel="True")
         axes.set_title(f"{int(counts.trace())} of {int(counts.sum())} correct")
-        if len(classes) <= _MOST_NAMES:
+        if len(classes) <= _MAX_NAMES:
             names = [_shorten(name) for name in classes]
             slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
             axes.set_xticks(range(len(names)), names, **slant)
             axes.set_yticks(range(len(names)), names)
-        if len(classes) <= _MOST_COUNTS:
+        if len(classes) <= _MAX_COUNTS:
             for row, column in counts.nonzero().tolist():
                 colour = "white" if shares[row, column] > 0.5 else "black"
                 count = int(counts[row, column])
@@ -62,7 +62,7 @@ def draw_embedding_maps(
     """
     if len(labels) < 5:
         return
-    chosen = torch.linspace(0, len(labels) - 1, min(len(labels), _MOST_POINTS)).round().long()
+    chosen = torch.linspace(0, len(labels) - 1, min(len(labels), _MAX_POINTS)).round().long()
     shown = labels[chosen].numpy()
     palette = samestep.require("matplotlib", "all").colormaps[
         "tab10" if len(classes) <= 10 else "tab20"

@@ -11,9 +11,9 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.metrics import number_labels
 from samestep.recipes.common.outputs import write_embeddings
 from samestep.recipes.common.pictures import draw_embedding_maps
-from samestep.recipes.common.scores import number_labels
 
 Rows = Mapping[str, Any]
 

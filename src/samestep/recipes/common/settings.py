@@ -11,9 +11,8 @@ from samestep.data import Collection, read_collection
 
 log = logging.getLogger(__name__)
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Rate = Annotated[float, Field(ge=0, lt=1)]
-"""A share that cannot be the whole: of units dropped, or of samples held out."""
+Fraction = Annotated[float, Field(ge=0, le=1)]
+FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class CollectionConfig(samestep.Config):
@@ -34,20 +33,20 @@ class CollectionConfig(samestep.Config):
         return read_collection(self.data, kind, **columns | options)
 
 
-def fit_batch(config: Any, count: int, noun: str, *, multiple: int = 1, least: int = 1) -> Any:
+def fit_batch(config: Any, count: int, noun: str, *, multiple: int = 1, minimum: int = 1) -> Any:
     """`config` with a batch that `count` training samples can fill.
 
-    A lowered batch is a multiple of `multiple`. A batch of fewer than `least` is refused.
+    A lowered batch is a multiple of `multiple`. A batch of fewer than `minimum` is refused.
     """
-    least = max(least, multiple)
-    if count < least:
+    minimum = max(minimum, multiple)
+    if count < minimum:
         raise samestep.InputError(
             f"{config.data} has {count} readable training {noun}(s), and these settings need at "
-            f"least {least}. Add {noun}s."
+            f"least {minimum}. Add {noun}s."
         )
-    if config.batch_size < least:
+    if config.batch_size < minimum:
         raise samestep.InputError(
-            f"batch_size={config.batch_size} is too small: give {least} or more."
+            f"batch_size={config.batch_size} is too small: give {minimum} or more."
         )
     if config.batch_size <= count:
         return config

@@ -30,10 +30,10 @@ def inherit(config: Any, source: Any, names: Sequence[str]) -> Any:
 
 def load_part(module: nn.Module, state: State, prefix: str = "") -> None:
     """Load all of `module` from the keys under `prefix`, or from an export of it alone."""
-    if faults := differences(module, state, prefix):
-        rest = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
+    if problems := differences(module, state, prefix):
+        rest = f" (and {len(problems) - 1} more differences)" if len(problems) > 1 else ""
         raise samestep.InputError(
-            f"The weights of init_from do not fit this encoder: {faults[0]}{rest}. "
+            f"The weights of init_from do not fit this encoder: {problems[0]}{rest}. "
             "Name the run folder, which also holds the encoder's settings, or give those settings."
         )
     module.load_state_dict(part_of(state, prefix))
@@ -42,9 +42,9 @@ def load_part(module: nn.Module, state: State, prefix: str = "") -> None:
 def differences(module: nn.Module, state: State, prefix: str = "") -> list[str]:
     """Each reason why `load_part` would refuse."""
     found, needed = part_of(state, prefix), module.state_dict()
-    faults = [f"{key} is missing" for key in needed if key not in found]
-    faults += [f"{key} is not part of this encoder" for key in found if key not in needed]
-    return faults + [
+    problems = [f"{key} is missing" for key in needed if key not in found]
+    problems += [f"{key} is not part of this encoder" for key in found if key not in needed]
+    return problems + [
         f"{key} is {tuple(found[key].shape)}, not {tuple(value.shape)}"
         for key, value in needed.items()
         if key in found and found[key].shape != value.shape

@@ -30,7 +30,7 @@ _USUAL_FPS = 25.0
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    """What `probe` found. It holds no open file."""
+    """A video file's size, frame count and seek points, from `probe`. It holds no open file."""
 
     path: Path
     frames: int
@@ -56,13 +56,13 @@ class Video:
     def pack(self) -> tuple[np.ndarray, dict[str, Any]]:
         """All but the path, in about 200 bytes, as `samestep.data.prepare` stores results."""
         steps = b"" if self._stamps is None else np.diff(self._stamps, prepend=0).tobytes()
-        facts = {k: v for k, v in vars(self).items() if k not in ("path", "_stamps")}
-        return np.frombuffer(zlib.compress(steps), np.uint8), facts
+        meta = {k: v for k, v in vars(self).items() if k not in ("path", "_stamps")}
+        return np.frombuffer(zlib.compress(steps), np.uint8), meta
 
     @classmethod
-    def unpack(cls, path: Path, packed: np.ndarray, facts: dict[str, Any]) -> "Video":
+    def unpack(cls, path: Path, packed: np.ndarray, meta: dict[str, Any]) -> "Video":
         steps = np.frombuffer(zlib.decompress(packed.tobytes()), np.int64)
-        return cls(path, _stamps=steps.cumsum() if len(steps) else None, **facts)
+        return cls(path, _stamps=steps.cumsum() if len(steps) else None, **meta)
 
     def read(
         self, indices: Sequence[int] | np.ndarray, size: tuple[int, int] | None = None
@@ -80,7 +80,7 @@ class Video:
         swap, reverse_rows, reverse_columns = self._turn
         if swap:
             width, height = height, width
-        with _refusing(self.path), contextlib.closing(self._decode(wanted)) as frames:
+        with _reporting_errors(self.path), contextlib.closing(self._decode(wanted)) as frames:
             for place, frame in zip(range(len(wanted)), frames, strict=False):
                 picture = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
                 picture = picture.swapaxes(0, 1) if swap else picture
@@ -110,12 +110,12 @@ class Video:
         av = samestep.require("av", "video")
         keyframes = np.take(self._keyframes, np.searchsorted(self._keyframes, wanted, "right") - 1)
         needed = set(stamps[wanted].tolist())
-        frames, position = _decode_sparingly(container, stream, needed), 0
+        frames, position = _decode_needed(container, stream, needed), 0
         for index, keyframe in zip(wanted, keyframes, strict=True):
             try:
                 if keyframe > position:
                     container.seek(int(stamps[keyframe]), stream=stream)
-                    frames = _decode_sparingly(container, stream, needed)
+                    frames = _decode_needed(container, stream, needed)
                 frame = next((f for f in frames if f.pts is None or f.pts >= stamps[index]), None)
             except av.FFmpegError:
                 return  # Counting from the start tells a poor seek from real damage.
@@ -132,7 +132,7 @@ def probe(path: Path | str) -> Video:
     show only in `Video.read`.
     """
     path = Path(path)
-    with _refusing(path):
+    with _reporting_errors(path):
         if path.stat().st_size == 0:
             raise _damaged(path, "the file is empty")
         return _probe(path)
@@ -140,41 +140,41 @@ def probe(path: Path | str) -> Video:
 
 def _probe(path: Path) -> Video:
     with _opened(path) as (container, stream):
-        first, marks = _marks_of_packets(path, container, stream)
+        first, entries = _index_from_packets(path, container, stream)
         pixel_aspect = float(stream.sample_aspect_ratio or 1)
         seconds_per_stamp = float(stream.time_base or 0)
         fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
     if first is None:
         raise _damaged(path, "none of its frames decodes")
-    if marks is None:
+    if entries is None:
         with _opened(path) as (container, stream):
             frames = _limited(path, _frames(container, stream))
-            marks = [(frame.pts, frame.key_frame) for frame in frames]
+            entries = [(frame.pts, frame.key_frame) for frame in frames]
 
     stamps = None
-    if all(stamp is not None for stamp, _ in marks) and seconds_per_stamp:
-        stamps = np.array([stamp for stamp, _ in marks], np.int64)
+    if all(stamp is not None for stamp, _ in entries) and seconds_per_stamp:
+        stamps = np.array([stamp for stamp, _ in entries], np.int64)
         if (np.diff(stamps) <= 0).any():
             stamps = None
         elif len(stamps) > 1:
             fps = float((len(stamps) - 1) / ((stamps[-1] - stamps[0]) * seconds_per_stamp))
-    keyframes = [i for i, (_, key) in enumerate(marks) if key or i == 0]
+    keyframes = [i for i, (_, key) in enumerate(entries) if key or i == 0]
     turn = _turn(first)
     width, height = max(1, round(first.width * pixel_aspect)), first.height
     if width * height > MAX_PIXELS:
         raise _too_large(path, width, height)
     if turn[0]:
         width, height = height, width
-    return Video(path, len(marks), width, height, fps, stamps, keyframes, seconds_per_stamp, turn)
+    return Video(path, len(entries), width, height, fps, stamps, keyframes, seconds_per_stamp, turn)
 
 
-def _marks_of_packets(path: Path, container: Any, stream: Any) -> tuple[Any, list | None]:
+def _index_from_packets(path: Path, container: Any, stream: Any) -> tuple[Any, list | None]:
     """The first frame, and each frame's (stamp, is a keyframe) if packets alone can tell."""
     trusted = (
         container.format.name.split(",")[0] in _STAMPED_FORMATS
         and stream.codec_context.codec.canonical_name in _STAMPED_CODECS
     )
-    first, marks = None, []
+    first, entries = None, []
     for packet in _limited(path, _packets(container, stream)):
         if first is None:
             first = next(iter(packet.decode()), None)
@@ -182,13 +182,13 @@ def _marks_of_packets(path: Path, container: Any, stream: Any) -> tuple[Any, lis
             break
         if packet.size and not packet.is_discard:
             trusted = trusted and packet.pts is not None and not packet.is_corrupt
-            marks.append((packet.pts, packet.is_keyframe))
-    if not trusted or first is None or not marks:
+            entries.append((packet.pts, packet.is_keyframe))
+    if not trusted or first is None or not entries:
         return first, None
-    shown = sorted(marks)
+    shown = sorted(entries)
     # A stream that reorders frames, with stamps that do not, was stamped in decoding order.
-    misstamped = stream.codec_context.has_b_frames and shown == marks
-    repeated = len({stamp for stamp, _ in marks}) < len(marks)
+    misstamped = stream.codec_context.has_b_frames and shown == entries
+    repeated = len({stamp for stamp, _ in entries}) < len(entries)
     return first, None if misstamped or repeated or shown[0][0] != first.pts else shown
 
 
@@ -206,7 +206,7 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
     return (frame for packet in _packets(container, stream) for frame in packet.decode())
 
 
-def _decode_sparingly(container: Any, stream: Any, needed: set[int]) -> Iterator[Any]:
+def _decode_needed(container: Any, stream: Any, needed: set[int]) -> Iterator[Any]:
     """Decode from here on, leaving out H.264 frames that are neither needed nor referred to."""
     decoder = stream.codec_context
     can_skip = decoder.name == "h264"
@@ -252,7 +252,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 @contextlib.contextmanager
-def _refusing(path: Path) -> Iterator[None]:
+def _reporting_errors(path: Path) -> Iterator[None]:
     av = samestep.require("av", "video")
     try:
         yield

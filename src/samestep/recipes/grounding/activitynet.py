@@ -20,7 +20,7 @@ from samestep.recipes.grounding.clips import clip_path, map_array, write_clip
 from samestep.recipes.grounding.queries import (
     MAX_DISTRACTORS,
     VERB,
-    About,
+    DatasetInfo,
     Query,
     as_query,
     make_folder,
@@ -37,6 +37,8 @@ JSON_BYTES = 2**28
 
 
 class Proposals(StrEnum):
+    """The release's two sets of boxes: a hundred a frame, or five chosen from the answers."""
+
     p100 = "p100"
     gt5 = "gt5"
 
@@ -62,7 +64,7 @@ def import_activitynet(
     with _reading(str(dictionary)):
         words = read_json(dictionary, limit=JSON_BYTES)["ix_to_word"]
         vocabulary = tuple(str(words[key]) for key in sorted(words, key=int))
-    about = About(
+    info = DatasetInfo(
         vocabulary=vocabulary,
         features_root=(source / "anet").absolute(),
         oracle=proposals == Proposals.gt5,
@@ -70,7 +72,7 @@ def import_activitynet(
     make_folder(out)
     importer = _Importer(source, out, proposals)
     with importer.detections:
-        write_queries(out, (query for sheet in SHEETS for query in importer.queries(sheet)), about)
+        write_queries(out, (query for sheet in SHEETS for query in importer.queries(sheet)), info)
     print(f"Imported {importer.count:,} queries on {len(importer.sizes):,} clips into {out}.")
 
 
@@ -91,7 +93,7 @@ def oracle_five(boxes: np.ndarray, scores: np.ndarray, annotations: np.ndarray) 
 
 
 class _Importer:
-    """Holds one table row and one clip's proposals at a time, besides a few indices."""
+    """A converter of the release, which holds one table row and one clip's proposals at a time."""
 
     def __init__(self, source: Path, out: Path, proposals: Proposals) -> None:
         self.source, self.out = source, out
@@ -131,7 +133,7 @@ class _Importer:
                 "tokens": row.literal("words"),
                 "roles": _roles(row, boxes / canvas_scale(self.sizes[name]), frames),
             }
-            # Training draws its own distractors anew at every step.
+            # Training draws new distractors at every step.
             if sheet != "trn":
                 record["distractors"] = [f"{sheet}-{i}" for i in _distractors(row, clips)]
             self.count += 1
@@ -183,6 +185,8 @@ class _Importer:
 
 
 class _Row(dict[str, str]):
+    """A table's row that names its file and line in errors."""
+
     where: str
 
     def field(self, column: str) -> Any:

@@ -21,6 +21,8 @@ _KINDS = {"numbers": "fiu", "whole numbers": "iu", "true or false": "biu", "text
 
 @dataclass(frozen=True, eq=False)
 class Clip:
+    """The P proposed boxes on each of F frames of a video, with their features."""
+
     boxes: np.ndarray
     """(F, P, 4), in source pixels."""
     features: np.ndarray
@@ -121,7 +123,7 @@ def read_clip(path: Path, features_root: Path | None = None) -> Clip:
 
 
 class _Fields:
-    """Takes arrays and checks them. A letter in a shape stands for the same length everywhere."""
+    """A clip file's arrays, checked as they are taken. A letter in a shape is one length."""
 
     def __init__(self, path: Path, arrays: dict[str, np.ndarray]) -> None:
         self.path, self.arrays = path, arrays

@@ -16,28 +16,28 @@ from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.queries import (
     MAX_DISTRACTORS,
     QUERIES,
-    About,
+    DatasetInfo,
     Query,
     as_json,
     as_query,
     from_json,
-    read_about,
+    read_info,
     read_queries,
 )
 from samestep.recipes.grounding.sentences import parse_sentence
 from samestep.recipes.grounding.settings import Extraction
 
-NOBODY, UNSET = -1, -2
+NO_QUERY, UNSET = -1, -2
 
 
 class Corpus:
-    """Queries are packed as text, since workers would each copy a list of objects as they read."""
+    """Queries and their clips. Queries are kept as text, since each worker would copy objects."""
 
     shape: tuple[int, int, int, int]
     """(F, P, D, S) of every clip."""
 
-    def __init__(self, queries: Sequence[Query], about: About) -> None:
-        self.about = about
+    def __init__(self, queries: Sequence[Query], info: DatasetInfo) -> None:
+        self.info = info
         self.packed = Strings(as_json(query) for query in queries)
         self.clip_names = Strings(query.clip for query in queries)
         self.splits = np.array([query.split for query in queries])
@@ -45,7 +45,7 @@ class Corpus:
         self.distractors = np.full((len(queries), MAX_DISTRACTORS), UNSET)
         for row, query in zip(self.distractors, queries, strict=True):
             if query.distractors is not None:
-                row[:] = NOBODY
+                row[:] = NO_QUERY
                 row[: len(query.distractors)] = [positions[name] for name in query.distractors]
 
     def __len__(self) -> int:
@@ -62,7 +62,9 @@ class Corpus:
         raise NotImplementedError
 
 
-class Folder(Corpus):
+class DataFolder(Corpus):
+    """The corpus in a data folder: queries.jsonl and clips/."""
+
     def __init__(self, data: Path) -> None:
         self.path = data if data.suffix.lower() == ".jsonl" else data / QUERIES
         if not self.path.is_file():
@@ -71,10 +73,10 @@ class Folder(Corpus):
                 "grounding prepare`, or from ActivityNet-SRL with `samestep grounding import`."
             )
         queries, lines = read_queries(self.path)
-        about = read_about(self.path.parent)
-        if about.features_root is not None:
-            about = replace(about, features_root=self.path.parent / about.features_root)
-        super().__init__(queries, about)
+        info = read_info(self.path.parent)
+        if info.features_root is not None:
+            info = replace(info, features_root=self.path.parent / info.features_root)
+        super().__init__(queries, info)
         self.lines = np.array(lines)
         self.clip_bytes = np.array([self._bytes_of_clip(i) for i in range(len(queries))])
         self.shape = self._first_shape()
@@ -85,7 +87,7 @@ class Folder(Corpus):
         self.annotated = {name: np.array(frames, int) for name, frames in annotated.items()}
 
     def clip(self, index: int) -> Clip:
-        clip = read_clip(self._file(index), self.about.features_root)
+        clip = read_clip(self._file(index), self.info.features_root)
         if clip.shape != self.shape:
             raise samestep.InputError(
                 f"{self._file(index)} has (frames, proposals, feature width, scene width) = "
@@ -119,7 +121,7 @@ class Folder(Corpus):
         errors = []
         for index in range(min(len(self), 10)):
             try:
-                return read_clip(self._file(index), self.about.features_root).shape
+                return read_clip(self._file(index), self.info.features_root).shape
             except samestep.InputError as error:
                 errors.append(error)
         raise errors[0]
@@ -136,8 +138,8 @@ class Folder(Corpus):
         return [annotation.frame for role in query.roles for annotation in role.boxes]
 
 
-class Videos(Corpus):
-    """One sentence, put to each video. Features are cached, so another sentence is quick."""
+class RawVideos(Corpus):
+    """A corpus of one sentence for each video. Features are cached for the next sentence."""
 
     def __init__(
         self, inputs: list[Path], sentence: str, settings: Extraction, device: torch.device
@@ -145,7 +147,7 @@ class Videos(Corpus):
         record = parse_sentence(sentence, "sentence") | {"split": "test"}
         self.files = find_files(inputs, kind="video")
         names = [{"id": name, "clip": name} for name in clip_names(self.files.names)]
-        super().__init__([as_query(record | n, "sentence") for n in names], About(settings))
+        super().__init__([as_query(record | n, "sentence") for n in names], DatasetInfo(settings))
         extractor = Extractor(settings, device)
 
         def extract(path: Path) -> tuple[np.ndarray, dict[str, Any]]:

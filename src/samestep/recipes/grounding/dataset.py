@@ -10,18 +10,18 @@ import numpy as np
 import samestep
 from samestep.recipes.grounding.boxes import MATCH, canvas_scale, fits, iou
 from samestep.recipes.grounding.clips import Clip
-from samestep.recipes.grounding.corpus import NOBODY, UNSET, Corpus
+from samestep.recipes.grounding.corpus import NO_QUERY, UNSET, Corpus
 from samestep.recipes.grounding.loss import positives
 from samestep.recipes.grounding.queries import MAX_DISTRACTORS, VERB, Query
-from samestep.recipes.grounding.sampling import Sampler
+from samestep.recipes.grounding.sampling import DistractorSampler
 from samestep.recipes.grounding.settings import Config
 
 CACHE_BYTES = 128 * 2**20
 """Each process keeps the clips that it reads first, up to this size: all of a small set."""
 
 
-class Samples:
-    """One sample for each of `members`, which are indices into the corpus.
+class QueryDataset:
+    """A dataset with one sample for each of `members`, which are indices into the corpus.
 
     With `distracting`, a sample has four clip slots: its real clips in random order, then masked
     copies of the first. Distractors come from its own split unless the query names them.
@@ -43,7 +43,7 @@ class Samples:
         self.sampler = None
         if distracting:
             self.peers = np.flatnonzero(corpus.splits == corpus.splits[members[0]])
-            self.sampler = Sampler([corpus.query(i) for i in self.peers.tolist()])
+            self.sampler = DistractorSampler([corpus.query(i) for i in self.peers.tolist()])
         self._cache: dict[str, Clip] = {}
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Samples:
     def source(self, index: int) -> str:
         return self.corpus.source(self.members[index])
 
-    def for_evaluation(self) -> "Samples":
+    def for_evaluation(self) -> "QueryDataset":
         """The same samples, with distractors that never change."""
         fixed = copy.copy(self)
         fixed.training = False
@@ -91,7 +91,7 @@ class Samples:
             "same_verb": np.array([other.verb == query.verb for other in queries]),
             "annotation_rank": np.where(real[:, None], ranks, frames),
             "grounded": json.dumps([role.role for role in query.roles if role.boxes]),
-            "slots": np.where(real, indices, NOBODY),
+            "slots": np.where(real, indices, NO_QUERY),
             "scale": scale,
             "times": stacked("times"),
         }
@@ -138,14 +138,14 @@ class Samples:
         }
 
     def _distractors(
-        self, own: int, sampler: Sampler, rng: random.Random
+        self, own: int, sampler: DistractorSampler, rng: random.Random
     ) -> list[tuple[int, Query, Clip]]:
         others = self.corpus.distractors[own]
         if others[0] == UNSET:
             draw = sampler.for_training if self.training else sampler.for_evaluation
             others = self.peers[draw(int(self.peers.searchsorted(own)), rng)]
         found = []
-        for index in others[others != NOBODY].tolist():
+        for index in others[others != NO_QUERY].tolist():
             try:
                 found.append((index, self.corpus.query(index), self._clip(index)))
             except samestep.InputError:

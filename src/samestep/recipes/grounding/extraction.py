@@ -34,6 +34,8 @@ def choose_frames(first: int, stop: int, count: int, annotated: Sequence[int] = 
 
 
 class Extractor:
+    """The pretrained detector and backbone that turn a video's frames into a `Clip`."""
+
     def __init__(self, settings: Extraction, device: torch.device) -> None:
         self.settings, self.device = settings, device
         self.roi_align = samestep.require("torchvision.ops", "grounding").roi_align

@@ -11,7 +11,7 @@ from samestep.recipes.grounding.boxes import MATCH, iou
 from samestep.recipes.grounding.settings import Config, Fault
 
 ORIGINAL_BOXES = 4
-"""The original program reads only so many boxes of a role."""
+"""The original program reads only this many boxes of a role."""
 
 
 def positives(

@@ -15,7 +15,7 @@ from samestep.recipes.grounding.boxes import CANVAS
 from samestep.recipes.grounding.settings import Config, Network, Setting
 
 HEADS = 3
-HIDDEN = -1e4
+MASKED_LOGIT = -1e4
 """The attention logit of a masked key. It is finite, so a frame of padding alone gives no NaN."""
 
 
@@ -54,8 +54,8 @@ class BiLstm(nn.Module):
             return torch.cat([self.onward(x)[0], reverse], -1)
 
 
-class Language(nn.Module):
-    """Row 0 of the embedding is an unknown word, and the last row is padding."""
+class SentenceEncoder(nn.Module):
+    """The sentence encoder. Row 0 of its embedding is an unknown word, and the last is padding."""
 
     def __init__(self, words: int, sizes: Network) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class Language(nn.Module):
         return roles * (spans[..., :1] >= 0), final
 
 
-class Layer(nn.Module):
+class PostNormLayer(nn.Module):
     """A post-norm transformer layer, optionally with a learnt bias from relative positions."""
 
     def __init__(self, width: int, dropout: float, relative: bool, masked: bool) -> None:
@@ -130,25 +130,27 @@ class Layer(nn.Module):
             bias = ((each + self.position.bias[:, None])[..., None] - each[..., None, :]).relu()
         if not self.masked:
             return None if bias is None else bias * self.width**-0.5
-        mask = (~real[:, None, None]).to(positions.dtype) * HIDDEN
+        mask = (~real[:, None, None]).to(positions.dtype) * MASKED_LOGIT
         return mask if bias is None else bias + mask
 
 
 class Grounder(nn.Module):
+    """The network that scores each proposal for each role: ImgGrnd, VidGrnd or VOGNet."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         assert config.clip_shape is not None and config.vocabulary is not None, "see `resolve`"
         sizes, width = config.network, config.network.encoder
         relative, masked = config.model == "vognet", "padding" not in config.keep_faults
         self.setting = config.setting
-        self.language = Language(len(config.vocabulary), sizes)
+        self.language = SentenceEncoder(len(config.vocabulary), sizes)
         self.proposal = linear_relu(config.clip_shape[2], width)
         self.scene = linear_relu(config.clip_shape[3], width)
         self.objects = self.multimodal = self.verb = None
         if config.model != "imggrnd":
-            self.objects = Layer(2 * width, sizes.dropout, relative, masked)
+            self.objects = PostNormLayer(2 * width, sizes.dropout, relative, masked)
         if config.model == "vognet":
-            self.multimodal = Layer(3 * width, sizes.dropout, relative, masked)
+            self.multimodal = PostNormLayer(3 * width, sizes.dropout, relative, masked)
         self.head = logit_head(3 * width, sizes.head)
         if config.setting == "sep":
             self.verb = logit_head(2 * width, sizes.head)
@@ -180,7 +182,7 @@ class Grounder(nn.Module):
                 x[:, None].expand(-1, clips, *x.shape[1:]).flatten(0, 1) for x in (roles, filled)
             )
         logits = self.head(self._pair(vision, roles, positions, real, filled))[..., 0]
-        output = {"logits": restore(logits, self.setting, clips).permute(0, 4, 1, 2, 3)}
+        output = {"logits": unarrange(logits, self.setting, clips).permute(0, 4, 1, 2, 3)}
 
         if self.verb is not None:
             said = self.language.word(sentence)[:, None].expand(-1, clips, -1)
@@ -223,15 +225,15 @@ def arrange(x: Tensor, setting: Setting) -> Tensor:
     return x.flatten(1, 2) if setting == "temp" else x.flatten(0, 1)
 
 
-def restore(x: Tensor, setting: Setting, clips: int) -> Tensor:
+def unarrange(x: Tensor, setting: Setting, clips: int) -> Tensor:
     """The inverse of `arrange`."""
     if setting == "spat":
         return x.unflatten(2, (clips, -1)).transpose(1, 2)
     return x.unflatten(1, (clips, -1)) if setting == "temp" else x.unflatten(0, (-1, clips))
 
 
-class OneClip(nn.Module):
-    """The network for use: a sentence and one clip give a score for each role and proposal."""
+class ClipScorer(nn.Module):
+    """The exported network: a sentence and one clip give a score for each role and proposal."""
 
     def __init__(self, grounder: Grounder) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ import numpy as np
 import samestep
 from samestep.recipes.common.video import probe
 from samestep.recipes.grounding.clips import Clip
-from samestep.recipes.grounding.corpus import NOBODY, Corpus
+from samestep.recipes.grounding.corpus import NO_QUERY, Corpus
 from samestep.recipes.grounding.queries import VERB, Query
 
 COLOURS = ("#ffd60a", "#00e5ff", "#ff5ce1", "#69ff47", "#ff8a3d")
@@ -26,7 +26,7 @@ def records(rows: Mapping[str, Any], corpus: Corpus, threshold: float) -> Iterat
     """For each query and role, the best box of each frame, where it scores over the threshold."""
     for i, slots in enumerate(rows["slots"].tolist()):
         query = corpus.query(slots[int(rows["target"][i])])
-        clips = [corpus.clip_names[index] for index in slots if index != NOBODY]
+        clips = [corpus.clip_names[index] for index in slots if index != NO_QUERY]
         times, boxes, scores = (rows[key][i].tolist() for key in ("times", "box", "score"))
         roles = []
         for slot, role in enumerate(query.roles):

@@ -26,7 +26,13 @@ from samestep.recipes.grounding.clips import (
     write_clip,
 )
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
-from samestep.recipes.grounding.queries import About, Query, as_query, make_folder, write_queries
+from samestep.recipes.grounding.queries import (
+    DatasetInfo,
+    Query,
+    as_query,
+    make_folder,
+    write_queries,
+)
 from samestep.recipes.grounding.sentences import parse_sentence
 from samestep.recipes.grounding.settings import Extraction
 
@@ -36,8 +42,8 @@ _DEFAULT = Extraction()
 
 
 @dataclass
-class Plan:
-    """What the table says about one clip."""
+class ClipPlan:
+    """One clip to prepare, as the table describes it."""
 
     name: str
     video: Video
@@ -90,7 +96,7 @@ def prepare_videos(
             for role in query.roles:
                 overlaps = [iou(clip.boxes[a.frame], np.array(a.box)).max() for a in role.boxes]
                 found[role.role] += [overlap > MATCH for overlap in overlaps]
-    write_queries(out, queries, About(extraction=settings))
+    write_queries(out, queries, DatasetInfo(extraction=settings))
 
     splits = [query.split for query in queries]
     counts = ", ".join(f"{splits.count(s):,} {s}" for s in ("train", "val", "test") if s in splits)
@@ -103,7 +109,7 @@ def prepare_videos(
         )
 
 
-def read_plans(path: Path) -> list[Plan]:
+def read_plans(path: Path) -> list[ClipPlan]:
     """Check the whole table against its videos, before any slow work."""
     table = read_table(path, expect=("video", "sentence", "role", "split", *NUMBERS))
     if not len(table):
@@ -117,7 +123,7 @@ def read_plans(path: Path) -> list[Plan]:
     names = clip_names(rows.files.names)
 
     probe_once = cache(probe)
-    plans: dict[tuple[str, range], Plan] = {}
+    plans: dict[tuple[str, range], ClipPlan] = {}
     for row in progress(range(len(table)), "Checking rows"):
         where, cells = table.source(row), {name: float(numbers[name][row]) for name in NUMBERS}
         try:
@@ -126,7 +132,7 @@ def read_plans(path: Path) -> list[Plan]:
             raise samestep.InputError(f"{where}, column video: {error}") from error
         span = _span(video, cells, where)
         name = names[row] if len(span) == video.frames else f"{names[row]}@{span[0]}-{span[-1]}"
-        plan = plans.setdefault((names[row], span), Plan(name, video, rows.splits[row], span))
+        plan = plans.setdefault((names[row], span), ClipPlan(name, video, rows.splits[row], span))
         if plan.split != rows.splits[row]:
             raise samestep.InputError(
                 f"{where}, column split: an earlier row has this clip in {plan.split}. "
@@ -163,7 +169,7 @@ def _span(video: Video, cells: dict[str, float], where: str) -> range:
     return span
 
 
-def _frame(plan: Plan, cells: dict[str, float], where: str) -> int:
+def _frame(plan: ClipPlan, cells: dict[str, float], where: str) -> int:
     frame, time, times = cells["frame"], cells["time"], plan.video.times
     if math.isnan(frame) == math.isnan(time):
         raise samestep.InputError(
@@ -210,7 +216,7 @@ def _settings(**options: Any) -> Extraction:
         raise samestep.InputError(f"--{option} {first['input']}: {first['msg']}.") from None
 
 
-def _frames_of(plan: Plan, count: int) -> list[int]:
+def _frames_of(plan: ClipPlan, count: int) -> list[int]:
     annotated = {annotation["frame"] for annotation in plan.annotations}
     if len(annotated) > count:
         raise samestep.InputError(
@@ -227,7 +233,7 @@ def _ensure_clip(
     settings: Extraction,
     extractor: Callable[[], Extractor],
 ) -> Clip:
-    """The clip at `path`, made anew unless it was made from these very inputs."""
+    """The clip at `path`, extracted again unless it was made from the same inputs."""
     status = video.path.stat()
     stamp = fingerprint(settings.model_dump(), frames, status.st_size, status.st_mtime_ns)
     try:
@@ -240,7 +246,7 @@ def _ensure_clip(
     return clip
 
 
-def _queries_of(plan: Plan, frames: list[int]) -> list[Query]:
+def _queries_of(plan: ClipPlan, frames: list[int]) -> list[Query]:
     def sampled(role: dict[str, Any]) -> list[dict[str, Any]]:
         # A clip of few frames shows some of them twice.
         return [

@@ -20,7 +20,7 @@ import samestep
 from samestep.data import read_json, read_jsonl, replacing
 from samestep.recipes.grounding.settings import Extraction
 
-QUERIES, ABOUT = "queries.jsonl", "dataset.json"
+QUERIES, INFO = "queries.jsonl", "dataset.json"
 VERB = "V"
 MAX_DISTRACTORS = 3
 SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -52,6 +52,8 @@ Index = Annotated[int, Field(ge=0, le=10**6)]
 
 @dataclass(frozen=True, slots=True, config=_CHECKED)
 class Annotation:
+    """A role's true box on one frame."""
+
     frame: Index
     """Which of the clip's F frames."""
     box: Annotated[tuple[float, ...], AfterValidator(_corners)]
@@ -60,6 +62,8 @@ class Annotation:
 
 @dataclass(frozen=True, slots=True, config=_CHECKED)
 class Role:
+    """One semantic role of a sentence, such as ARG0, with its words and boxes."""
+
     role: Annotated[Name, AfterValidator(str.upper)]
     tokens: Annotated[tuple[Index, ...], Field(min_length=1)]
     lemma: Name
@@ -68,6 +72,8 @@ class Role:
 
 @dataclass(frozen=True, slots=True, config=_CHECKED)
 class Query:
+    """A sentence about one clip: a line of queries.jsonl."""
+
     id: Name
     clip: Annotated[Name, AfterValidator(_inside_clips)]
     split: Annotated[Literal["train", "val", "test"], BeforeValidator(split_name)]
@@ -84,8 +90,8 @@ class Query:
 
 
 @dataclass(frozen=True, config=_CHECKED)
-class About:
-    """dataset.json."""
+class DatasetInfo:
+    """The contents of dataset.json."""
 
     extraction: Extraction | None = None
     vocabulary: tuple[str, ...] | None = None
@@ -95,7 +101,7 @@ class About:
     """The proposals were chosen by looking at the annotations."""
 
 
-_QUERY, _ABOUT = TypeAdapter(Query), TypeAdapter(About)
+_QUERY, _INFO = TypeAdapter(Query), TypeAdapter(DatasetInfo)
 
 
 def read_queries(path: Path) -> tuple[list[Query], list[int]]:
@@ -137,9 +143,9 @@ def as_query(record: Any, where: str) -> Query:
     return query
 
 
-def read_about(folder: Path) -> About:
-    path = folder / ABOUT
-    return _checked(_ABOUT, read_json(path), str(path)) if path.exists() else About()
+def read_info(folder: Path) -> DatasetInfo:
+    path = folder / INFO
+    return _checked(_INFO, read_json(path), str(path)) if path.exists() else DatasetInfo()
 
 
 def _checked(adapter: TypeAdapter, value: Any, where: str) -> Any:
@@ -170,14 +176,14 @@ def from_json(text: str) -> Query:
     return _QUERY.validate_json(text)
 
 
-def write_queries(folder: Path, queries: Iterable[Query], about: About | None = None) -> None:
+def write_queries(folder: Path, queries: Iterable[Query], info: DatasetInfo | None = None) -> None:
     """queries.jsonl appears last and whole, so a folder that has it is complete."""
     with replacing(folder / QUERIES) as partial, partial.open("wb") as file:
         file.writelines(f"{as_json(query)}\n".encode() for query in queries)
-        if about is not None:
-            facts = {k: v for k, v in _ABOUT.dump_python(about, mode="json").items() if v}
-            with replacing(folder / ABOUT) as second:
-                second.write_text(json.dumps(facts, indent=1) + "\n")
+        if info is not None:
+            given = {k: v for k, v in _INFO.dump_python(info, mode="json").items() if v}
+            with replacing(folder / INFO) as second:
+                second.write_text(json.dumps(given, indent=1) + "\n")
 
 
 def make_folder(out: Path) -> None:

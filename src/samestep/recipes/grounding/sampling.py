@@ -14,8 +14,8 @@ UNGROUNDED = "<none>"
 ABSENT = -1
 
 
-class Sampler:
-    """Draws among the queries of one split, by index. No two drawn ones share a clip."""
+class DistractorSampler:
+    """A sampler of distractors, by index among one split's queries. No two share a clip."""
 
     def __init__(self, queries: Sequence[Query]) -> None:
         self.lemmas = np.full((len(queries), len(CONTRASTED)), ABSENT, np.int32)

@@ -6,13 +6,15 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 import samestep
-from samestep.recipes.common.settings import Rate, Share
+from samestep.recipes.common.settings import Fraction, FractionBelowOne
 
 Setting = Literal["svsq", "sep", "temp", "spat"]
 Fault = Literal["any_frame", "no_verb_loss", "frame_as_clip", "empty_roles", "padding"]
 
 
 class Network(samestep.Group):
+    """The network's sizes and dropout."""
+
     embedding: PositiveInt = 512
     """The width of a word's vector."""
     lstm: PositiveInt = 1024
@@ -25,13 +27,15 @@ class Network(samestep.Group):
     """Role slots. Later roles of a sentence get no box, and count as wrong."""
     words: PositiveInt = 20
     """The most words that are read, over all roles of a sentence."""
-    dropout: Rate = 0.2
+    dropout: FractionBelowOne = 0.2
     """In the transformer layers."""
-    language_dropout: Rate = 0.1
+    language_dropout: FractionBelowOne = 0.1
     """Before, between and after the LSTM layers."""
 
 
 class Extraction(samestep.Group):
+    """The settings with which raw videos become clips."""
+
     detector: str = "facebook/detr-resnet-50"
     """The DETR model that proposes boxes: a Hugging Face name or a folder."""
     backbone: str = "timm/resnet50.a1_in1k"
@@ -45,6 +49,8 @@ class Extraction(samestep.Group):
 
 
 class Config(samestep.Config):
+    """The settings of `grounding`."""
+
     data: Path
     """A folder with queries.jsonl and clips/, as `samestep grounding prepare` writes it."""
     model: Literal["imggrnd", "vidgrnd", "vognet"] = "vognet"
@@ -56,7 +62,7 @@ class Config(samestep.Config):
     network: Network = Network()
     keep_faults: tuple[Fault, ...] = ()
     """Faults of the original program to reproduce. preset=original keeps all five."""
-    threshold: Annotated[Share | None, samestep.Free] = None
+    threshold: Annotated[Fraction | None, samestep.Free] = None
     """The score above which a box is claimed. null is 0 in svsq and sep; in temp and spat it is
     0.2 for a model trained on up to five proposals a frame, and 0.1 for more."""
     sentence: Annotated[str | None, samestep.Free] = None

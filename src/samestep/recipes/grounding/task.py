@@ -18,12 +18,12 @@ from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.grounding import outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet
-from samestep.recipes.grounding.corpus import Corpus, Folder, Videos
-from samestep.recipes.grounding.dataset import Samples
+from samestep.recipes.grounding.corpus import Corpus, DataFolder, RawVideos
+from samestep.recipes.grounding.dataset import QueryDataset
 from samestep.recipes.grounding.demo import write_relations
 from samestep.recipes.grounding.loss import grounding_loss
 from samestep.recipes.grounding.metrics import choose_clip, grounding_scores
-from samestep.recipes.grounding.model import Grounder, OneClip
+from samestep.recipes.grounding.model import ClipScorer, Grounder
 from samestep.recipes.grounding.preparation import prepare_videos
 from samestep.recipes.grounding.queries import QUERIES, Query
 from samestep.recipes.grounding.sentences import EXAMPLE
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Grounding(samestep.Task):
-    """Box each role of a sentence on the frames of a video (VOGNet)."""
+    """The grounding task: a box for each role of a sentence, on a video's frames (VOGNet)."""
 
     Config = settings.Config
     config: settings.Config
@@ -81,7 +81,7 @@ class Grounding(samestep.Task):
     @classmethod
     def resolve(cls, config: settings.Config, source: Any) -> settings.Config:
         config = inherit(config, source, ["model", "network"])
-        folder = Folder(config.data)
+        folder = DataFolder(config.data)
         train = _members(folder, "train", config)
         if not len(train):
             raise samestep.InputError(
@@ -89,14 +89,14 @@ class Grounding(samestep.Task):
             )
         changes: dict[str, Any] = {
             "clip_shape": folder.shape,
-            "extraction": folder.about.extraction,
+            "extraction": folder.info.extraction,
         }
         for name, found in changes.items():
             if getattr(config, name) not in (None, found):
                 raise samestep.InputError(f"{name} is {found} in {config.data}. Leave it unset.")
 
         queries = [folder.query(index) for index in train]
-        words = config.vocabulary or folder.about.vocabulary
+        words = config.vocabulary or folder.info.vocabulary
         words = sorted(_words_of(queries)) if words is None else words
         if beyond := sum(any(r.boxes for r in q.roles[config.network.roles :]) for q in queries):
             log.warning("%d queries have boxes in roles past network.roles.", beyond)
@@ -111,29 +111,29 @@ class Grounding(samestep.Task):
         return fit_batch(config.replace(**changes), len(train), "sentence")
 
     @cached_property
-    def folder(self) -> Folder:
-        folder = Folder(self.config.data)
+    def folder(self) -> DataFolder:
+        folder = DataFolder(self.config.data)
         self._require_same_features(folder)
-        if folder.about.oracle:
+        if folder.info.oracle:
             log.warning("These proposals were chosen from the annotations: scores are an oracle's.")
         return folder
 
-    def dataset(self, split: str) -> Samples | None:
+    def dataset(self, split: str) -> QueryDataset | None:
         members = _members(self.folder, split, self.config)
         if not len(members):
             return None
         distracting, training = self.config.setting != "svsq", split == "train"
-        samples = Samples(
+        samples = QueryDataset(
             self.folder, members, self.config, distracting=distracting, training=training
         )
         samples.fingerprint = self.folder.fingerprint(np.flatnonzero(self.folder.splits == split))
         return samples
 
-    def predict_dataset(self, inputs: list[Path]) -> Samples:
+    def predict_dataset(self, inputs: list[Path]) -> QueryDataset:
         """Each query's own clip alone, whatever the setting."""
         corpus = self._corpus_of(inputs)
         self._require_same_features(corpus)
-        samples = Samples(corpus, np.arange(len(corpus)), self.config)
+        samples = QueryDataset(corpus, np.arange(len(corpus)), self.config)
         queries = [corpus.query(index) for index in samples.members]
         if unknown := sorted(_words_of(queries) - samples.rows.keys()):
             log.warning("Words that training never saw: %s", ", ".join(unknown[:20]))
@@ -149,8 +149,8 @@ class Grounding(samestep.Task):
                 f"{prepared[0]} holds its own queries. Name it alone, and without sentence=."
             )
         if prepared:
-            folder = Folder(prepared[0])
-            if folder.about.oracle:
+            folder = DataFolder(prepared[0])
+            if folder.info.oracle:
                 raise samestep.InputError(
                     f"The proposals of {prepared[0]} were chosen by looking at the answers, so its "
                     "boxes would be no predictions. Import it again with --proposals p100."
@@ -163,10 +163,10 @@ class Grounding(samestep.Task):
             )
         if config.sentence is None:
             raise samestep.InputError(f'Say what to find in the videos: add sentence="{EXAMPLE}".')
-        return Videos(inputs, config.sentence, config.extraction, self.step.device)
+        return RawVideos(inputs, config.sentence, config.extraction, self.step.device)
 
     def _require_same_features(self, corpus: Corpus) -> None:
-        ours, theirs = self.config.extraction, corpus.about.extraction
+        ours, theirs = self.config.extraction, corpus.info.extraction
         pairs: list[tuple[str, Any, Any]]
         pairs = [("feature and scene widths", self.clip_shape[2:], corpus.shape[2:])]
         if ours is not None and theirs is not None:
@@ -239,7 +239,7 @@ class Grounding(samestep.Task):
         dataset: Any = samples.dataset
         found = list(outputs.records(rows, dataset.corpus, self.threshold))
         outputs.write_jsonl(found, out)
-        if isinstance(dataset.corpus, Videos):
+        if isinstance(dataset.corpus, RawVideos):
             folder = out.with_name(f"{out.stem}-frames")
             for record, index in zip(found, samples.indices, strict=True):
                 _draw(record, dataset, index, folder / f"{record['clip']}.png")
@@ -271,10 +271,10 @@ class Grounding(samestep.Task):
             f"Features: {self.config.extraction or 'as in the training data'}. "
             f"Vocabulary: {json.dumps(vocabulary)}"
         )
-        return samestep.InferenceNetwork(OneClip(self.net), inputs, ["scores"], preprocessing)
+        return samestep.InferenceNetwork(ClipScorer(self.net), inputs, ["scores"], preprocessing)
 
 
-def _members(folder: Folder, split: str, config: settings.Config) -> np.ndarray:
+def _members(folder: DataFolder, split: str, config: settings.Config) -> np.ndarray:
     """A split's queries. Training leaves out those that add nothing to the loss."""
     members = np.flatnonzero(folder.splits == split)
     if split != "train" or config.learns_empty_roles:
@@ -288,6 +288,6 @@ def _words_of(queries: list[Query]) -> set[str]:
     return {word for query in queries for role in query.roles for word in query.words(role)}
 
 
-def _draw(record: Mapping[str, Any], dataset: Samples, index: int, out: Path) -> None:
+def _draw(record: Mapping[str, Any], dataset: QueryDataset, index: int, out: Path) -> None:
     member = dataset.members[index]
     outputs.draw(record, dataset.corpus.query(member), dataset.corpus.clip(member), out)

@@ -35,7 +35,7 @@ def assumed_intrinsics(size: Pair) -> np.ndarray:
     return pinhole(max(size), max(size), size[0] / 2, size[1] / 2)
 
 
-def transfer(pixels: np.ndarray, homography: np.ndarray) -> np.ndarray:
+def warp_pixels(pixels: np.ndarray, homography: np.ndarray) -> np.ndarray:
     """Map (n, 2) pixels to another view."""
     return project(np.column_stack([pixels, np.ones(len(pixels))]), homography)
 
@@ -76,7 +76,7 @@ class Crop:
         to_rays = np.linalg.inv(camera)
         turn = _rotation_onto_z(to_rays @ (*centre, 1))
         corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2 * size + centre
-        extent = np.ptp(transfer(corners, camera @ turn @ to_rays), axis=0).max()
+        extent = np.ptp(warp_pixels(corners, camera @ turn @ to_rays), axis=0).max()
         if not extent > 0:
             raise samestep.InputError(
                 f"No camera can face a box of {size[0]:.0f} × {size[1]:.0f} pixels at a focal "
@@ -97,7 +97,7 @@ class Crop:
         # Pillow puts the centre of the top left pixel at (0.5, 0.5).
         shift = pinhole(1, 1, 0.5, 0.5)
         back = shift @ np.linalg.inv(shift @ self.homography)
-        centre, beside = transfer(self.side / 2 + np.array([[0, 0], [1, 0]]), back)
+        centre, beside = warp_pixels(self.side / 2 + np.array([[0, 0], [1, 0]]), back)
         # Bilinear sampling alone would alias a large photo.
         if (factor := min(int(math.dist(centre, beside)), *image.size)) > 1:
             image = image.reduce(factor)

@@ -48,7 +48,7 @@ class Crops(FileDataset):
 
 def hold_out(photos: Photos, share: float) -> tuple[Photos, Photos]:
     """The photos to train on and to validate on. All versions of a sample stay together."""
-    sample_of = photos.samples()
+    sample_of = photos.sample_numbers()
     numbers = np.unique(sample_of)
     count = min(max(round(share * len(numbers)), 1), len(numbers) - 1) if share else 0
     # The same for every seed, so that runs can be compared.
@@ -56,15 +56,15 @@ def hold_out(photos: Photos, share: float) -> tuple[Photos, Photos]:
     return photos.take(np.flatnonzero(~held)), photos.take(np.flatnonzero(held))
 
 
-def spread(count: int, most: int) -> np.ndarray:
-    """At most `most` evenly spaced indices below `count`."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+def evenly_spaced(count: int, limit: int) -> np.ndarray:
+    """At most `limit` evenly spaced indices below `count`."""
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(int)
 
 
 def check_joints_are_in_view(photos: Photos) -> None:
     """Refuse cameras that belong to other photos, as after resizing the photos alone."""
     shares = []
-    for index in spread(len(photos), 16):
+    for index in evenly_spaced(len(photos), 16):
         camera, joints, _ = photos.labels(index)
         assert joints is not None
         try:

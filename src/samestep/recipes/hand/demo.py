@@ -36,7 +36,7 @@ _FINGER_SIDES, _PALM_SIDES = 8, 12
 
 
 def write_hands(folder: Path, training: int = 800, evaluation: int = 100) -> None:
-    """Render so many hands for each split. The same counts always give the same files."""
+    """Render this many hands for each split. The same counts always give the same files."""
     random = np.random.default_rng(0)
     faces = _faces()
     for split, count in (("training", training), ("evaluation", evaluation)):
@@ -55,7 +55,7 @@ def write_hands(folder: Path, training: int = 800, evaluation: int = 100) -> Non
     write_obj(folder / FACES_FILE, vertices, faces)
 
 
-def _turn(axis: str, degrees: float) -> np.ndarray:
+def _rotation(axis: str, degrees: float) -> np.ndarray:
     i, j = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}[axis]
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     matrix = np.eye(3)
@@ -75,13 +75,13 @@ def _pose(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     vertices = [*rings, np.array([[0, 6, 0], [0, -92, 0]])]
     grip = random.uniform(0, 40)
     for number, (base, angle, bones, radius) in enumerate(_FINGERS):
-        frame = _turn("z", angle + random.uniform(-6, 6))
+        frame = _rotation("z", angle + random.uniform(-6, 6))
         if number == 0:  # the thumb closes across the palm
-            frame = frame @ _turn("y", 50)
+            frame = frame @ _rotation("y", 50)
         bend = max(0, grip + random.uniform(-20, 20))
         chain = [np.array(base, dtype=float)]
         for bone, taper in zip(bones, (1.1, 1.0, 0.9), strict=True):
-            half = _turn("x", bend / 2)
+            half = _rotation("x", bend / 2)
             section = _ring(_FINGER_SIDES, radius * taper, radius * taper)
             vertices.append(section @ (frame @ half).T + chain[-1])
             frame = frame @ half @ half
@@ -115,7 +115,7 @@ def _place(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Turn the hand and hold it before the camera, in metres."""
     roll, pitch, yaw = random.uniform(-1, 1, 3) * (90, 30, 40)
-    matrix = _turn("z", roll) @ _turn("x", pitch) @ _turn("y", yaw) / 1000
+    matrix = _rotation("z", roll) @ _rotation("x", pitch) @ _rotation("y", yaw) / 1000
     place = random.uniform((-0.015, -0.015, 0.48), (0.015, 0.015, 0.6))
     return (joints - joints[ROOT]) @ matrix.T + place, (vertices - joints[ROOT]) @ matrix.T + place
 

@@ -1,5 +1,6 @@
 """Reading and checking the numbers in label files."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -73,9 +74,7 @@ def _entries(path: Path) -> Iterator[Any]:
     """One at a time: all of FreiHAND's 76 million coordinates as Python lists take gigabytes."""
     if path.stat().st_size > MAX_LIST_BYTES:
         raise ValueError(f"the limit is {MAX_LIST_BYTES >> 30} GB")
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
-    with path.open(encoding=encoding) as file:
+    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file:
         text, decoder = file.read(MAX_ENTRY_CHARACTERS), json.JSONDecoder()
         mark = _OPENING.match(text)
         while mark and mark[0].strip() != "]":

@@ -74,7 +74,7 @@ class Photos:
     def take(self, indices: np.ndarray) -> "Photos":
         return replace(self, files=self.files.take(indices), rows=self.rows[indices])
 
-    def samples(self) -> np.ndarray:
+    def sample_numbers(self) -> np.ndarray:
         """A number for each photo, which those that show the very same joints share."""
         assert self.joints is not None
         flat = self.joints.reshape(len(self.joints), -1)

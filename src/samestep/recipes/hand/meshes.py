@@ -29,7 +29,7 @@ def write_obj(path: Path, vertices: np.ndarray, faces: np.ndarray | None) -> Non
 
 
 def read_faces(path: Path, vertices: int) -> np.ndarray:
-    """The (m, 3) triangles, counted from 0, of a mesh that must have so many vertices."""
+    """The (m, 3) triangles, counted from 0, of a mesh that must have this many vertices."""
     fix = "Give an OBJ mesh in the training data's vertex order, or MANO_RIGHT.pkl."
     with as_input_error(f"Cannot take faces from {path}", fix):
         if path.stat().st_size > MAX_BYTES:
@@ -57,7 +57,7 @@ def _read_obj(path: Path) -> tuple[int, np.ndarray]:
 
 
 class _Inert:
-    """Stands in for every class and function that a pickle names, and keeps what it is given."""
+    """A stand-in for each class and function that a pickle names. It keeps what it is given."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -67,7 +67,7 @@ class _Inert:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Runs none of a pickle's code, and so needs none of the libraries that MANO was saved with."""
+    """An unpickler that runs no code, and so needs none of the libraries that saved MANO."""
 
     def find_class(self, module: str, name: str) -> type:
         return type(name, (_Inert,), {})

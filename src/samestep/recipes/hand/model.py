@@ -48,7 +48,7 @@ def sample_at(features: Tensor, points: Tensor) -> Tensor:
     return grid.flatten(2) @ features.flatten(2).mT
 
 
-class Stage(nn.Module):
+class DecoderStage(nn.Module):
     """One transformer block, with a change of width before it and of token count after it."""
 
     def __init__(self, tokens: tuple[int, int], widths: tuple[int, int], dropout: float) -> None:
@@ -64,7 +64,7 @@ class Stage(nn.Module):
 
 
 class MeshDecoder(nn.Module):
-    """From a feature map and 21 places in it to `points` positions in 3D."""
+    """The decoder from a feature map and 21 places in it to `points` positions in 3D."""
 
     code: Tensor
 
@@ -87,7 +87,7 @@ class MeshDecoder(nn.Module):
         tokens = [JOINTS, *(max(JOINTS, n * points // MANO_VERTICES) for n in (84, 336)), points]
         widths = [WIDTH, WIDTH, 128, 64]
         stages = zip(pairwise(tokens), pairwise(widths), strict=True)
-        self.stages = nn.Sequential(*(Stage(*sizes, dropout) for sizes in stages))
+        self.stages = nn.Sequential(*(DecoderStage(*sizes, dropout) for sizes in stages))
         self.position = nn.Linear(widths[-1], 3)
 
     def forward(self, features: Tensor, places: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class MeshDecoder(nn.Module):
             return self.position(tokens.float())
 
 
-class Backbone(nn.Module):
+class TimmBackbone(nn.Module):
     """Any timm model, from RGB values of 0 to 255 to a (batch, channels, rows, columns) map."""
 
     net: Any
@@ -152,7 +152,7 @@ class Backbone(nn.Module):
 
 
 class SimpleHand(nn.Module):
-    """From (batch, 3, side, side) crops, with values of 0 to 255, to a dict of:
+    """The whole network. It maps (batch, 3, side, side) crops of 0 to 255 to a dict of:
 
     - "uv": (batch, 21, 2), the joints' pixels divided by the side;
     - "joints": (batch, 21, 3), metres, in the crop's axes;
@@ -162,7 +162,7 @@ class SimpleHand(nn.Module):
     regressor: Tensor
 
     def __init__(
-        self, backbone: Backbone, vertices: int, dropout: float = 0.1, head_gain: float = 1.0
+        self, backbone: TimmBackbone, vertices: int, dropout: float = 0.1, head_gain: float = 1.0
     ) -> None:
         super().__init__()
         self.vertices, self.head_gain = vertices, head_gain

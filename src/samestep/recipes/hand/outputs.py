@@ -15,8 +15,8 @@ import samestep
 from samestep.data import read_json, replacing
 from samestep.recipes.common.images import read_image
 from samestep.recipes.common.outputs import output_names
-from samestep.recipes.hand.camera import transfer
-from samestep.recipes.hand.data import spread
+from samestep.recipes.hand.camera import warp_pixels
+from samestep.recipes.hand.data import evenly_spaced
 from samestep.recipes.hand.drawing import draw_skeleton, mesh_picture
 from samestep.recipes.hand.meshes import write_obj
 
@@ -38,7 +38,6 @@ def write_pred_json(rows: Rows, samples: Any, out: Path) -> None:
         for row, index in enumerate(samples.indices):
             column[index] = rows[name][row] if name in rows else []
         columns.append(column)
-    out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as temporary, temporary.open("w") as file:
         json.dump(columns, file, default=_rounded, separators=(",", ":"))
 
@@ -52,7 +51,7 @@ def write_for_each_photo(rows: Rows, samples: Any, faces: np.ndarray | None, out
     for row, index in enumerate(samples.indices):
         record, mesh, overlay = (out / f"{names[index]}{ending}" for ending in _ENDINGS)
         record.parent.mkdir(parents=True, exist_ok=True)
-        pixels = transfer(
+        pixels = warp_pixels(
             rows["crop_pixels"][row].numpy(), np.linalg.inv(rows["homography"][row].numpy())
         )
         content = {
@@ -105,7 +104,7 @@ def _say_what_was_assumed(rows: Rows, faces: np.ndarray | None) -> None:
 def draw_examples(rows: Rows, samples: Subset, faces: np.ndarray | None, out: Path) -> None:
     """A few crops with their predicted skeletons, and below each its predicted mesh."""
     pillow = samestep.require("PIL.Image", "hand")
-    chosen, tile = spread(len(samples), 6), 400
+    chosen, tile = evenly_spaced(len(samples), 6), 400
     sheet = pillow.new("RGB", (len(chosen) * tile, (1 + ("vertices" in rows)) * tile))
     for column, row in enumerate(chosen.tolist()):
         sample = samples[row]

@@ -20,12 +20,14 @@ Box = tuple[np.ndarray, np.ndarray]
 
 
 class Augment(samestep.Group):
+    """The settings of the random crops and colour changes."""
+
     shift: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The crop's centre moves along each axis by up to this share of the hand's width."""
     margin: Annotated[float, Field(ge=1, le=4)] = 1.5
     """The crop is between 1 and this many times the size of the hand."""
     rotation: Annotated[float, Field(ge=0, le=180)] = 180.0
-    """The crop turns by up to so many degrees, either way."""
+    """The crop turns by up to this many degrees, either way."""
     mirror: bool = True
     """Mirror half of the crops, so that the model learns left and right hands."""
     colour: Annotated[float, Field(ge=0, le=2)] = 1.0

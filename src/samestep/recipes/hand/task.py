@@ -13,16 +13,15 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import find_files
-from samestep.recipes.common.settings import Rate, fit_batch
+from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.common.transfer import inherit, with_new_layers
-from samestep.recipes.hand import demo, outputs
+from samestep.recipes.hand import data, demo, outputs
 from samestep.recipes.hand.camera import pinhole
-from samestep.recipes.hand.data import Crops, NewPhotos, check_joints_are_in_view, hold_out, spread
 from samestep.recipes.hand.layouts import Photos, find_splits
 from samestep.recipes.hand.meshes import FACES_FILE, read_faces
 from samestep.recipes.hand.metrics import score_points
-from samestep.recipes.hand.model import MANO_VERTICES, Backbone, SimpleHand
+from samestep.recipes.hand.model import MANO_VERTICES, SimpleHand, TimmBackbone
 from samestep.recipes.hand.regressor import fit_regressor
 from samestep.recipes.hand.samples import MARGIN, Augment, change_colours
 from samestep.recipes.hand.skeleton import ROOT
@@ -50,12 +49,14 @@ _SHORT = {
 
 
 class Hand(samestep.Task):
-    """3D joints and a mesh from one photo of a hand (simpleHand)."""
+    """The hand task: 3D joints and a mesh from one photo (simpleHand)."""
 
     class Config(samestep.Config):
+        """The settings of `hand`."""
+
         data: Path
         """FreiHAND as downloaded, or photos that each have a JSON file of labels beside them."""
-        holdout: Rate | None = None
+        holdout: FractionBelowOne | None = None
         """The share of training samples that is kept for validation. null is 0 if there is a
         labelled evaluation set, else 0.05."""
         backbone: str = "fastvit_ma36.apple_in1k"
@@ -64,9 +65,9 @@ class Hand(samestep.Task):
         """true downloads the backbone's weights, a file supplies them, false starts at random."""
         image_size: Annotated[int, Field(ge=32, le=1024)] = 224
         """The side of the crop, in pixels."""
-        drop_path: Rate = 0.2
+        drop_path: FractionBelowOne = 0.2
         """Stochastic depth in the backbone."""
-        dropout: Rate = 0.1
+        dropout: FractionBelowOne = 0.1
         """Attention dropout and stochastic depth in the mesh decoder."""
         head_gain: PositiveFloat = 1.0
         """Scales the 2D and 3D outputs. Below 1 they start small and settle sooner."""
@@ -115,7 +116,7 @@ class Hand(samestep.Task):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        backbone = Backbone(config.backbone, config.image_size, config.drop_path)
+        backbone = TimmBackbone(config.backbone, config.image_size, config.drop_path)
         vertices = MANO_VERTICES if config.vertices is None else config.vertices
         self.net = SimpleHand(backbone, vertices, config.dropout, config.head_gain)
 
@@ -125,7 +126,7 @@ class Hand(samestep.Task):
     def resolve(cls, config: Any, source: Any) -> Any:
         config = inherit(config, source, ["backbone", "image_size", "head_gain"])
         photos, splits = _training_photos(config.data), find_splits(config.data)
-        check_joints_are_in_view(photos)
+        data.check_joints_are_in_view(photos)
         if config.vertices not in (None, 0, photos.vertex_count):
             raise samestep.InputError(
                 f"vertices={config.vertices}, but the meshes in {config.data} have "
@@ -138,7 +139,7 @@ class Hand(samestep.Task):
         if share is None:
             labelled = "val" in splits and splits["val"]().joints is not None
             share = 0.0 if labelled else DEFAULT_HOLDOUT
-        training, held = hold_out(photos, share)
+        training, held = data.hold_out(photos, share)
         if len(held):
             log.info("%d of %d photos are held out for validation.", len(held), len(photos))
         config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
@@ -151,8 +152,8 @@ class Hand(samestep.Task):
             self.net.backbone.load_pretrained(None if pretrained is True else pretrained)
         if self.net.vertices:
             photos = self.dataset("train").photos
-            distinct = np.unique(photos.samples(), return_index=True)[1]
-            chosen = distinct[spread(len(distinct), REGRESSOR_SAMPLES)]
+            distinct = np.unique(photos.sample_numbers(), return_index=True)[1]
+            chosen = distinct[data.evenly_spaced(len(distinct), REGRESSOR_SAMPLES)]
             _, joints, vertices = map(np.stack, zip(*map(photos.labels, chosen), strict=True))
             weights, error_mm = fit_regressor(vertices, joints)
             self.net.regressor.copy_(torch.from_numpy(weights))
@@ -164,7 +165,7 @@ class Hand(samestep.Task):
             )
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
-        """Take a hand model's weights. If its mesh is another one, the decoder starts anew."""
+        """Take a hand model's weights. If its mesh is another one, its decoder is not loaded."""
         regressor = state.get("net.regressor")
         vertices = 0 if regressor is None else regressor.shape[1]
         if "net.head.weight" in state and vertices != self.net.vertices:
@@ -185,12 +186,12 @@ class Hand(samestep.Task):
         elif self.net.vertices and not mesh:
             log.warning("The %s photos lack the model's mesh, so only joints count.", split)
         augment = self.config.augment if split == "train" else None
-        return Crops(photos, self.config.image_size, mesh, augment)
+        return data.Crops(photos, self.config.image_size, mesh, augment)
 
     def _photos(self, split: str) -> Photos | None:
         config = self.config
         if split == "train":
-            return hold_out(_training_photos(config.data), config.holdout or 0)[0]
+            return data.hold_out(_training_photos(config.data), config.holdout or 0)[0]
         splits = find_splits(config.data)
         if split == "test":
             read = splits.get("test") or splits.get("val")
@@ -199,7 +200,7 @@ class Hand(samestep.Task):
             return splits["val"]()
         photos = splits["train"]() if "train" in splits else None
         if photos and not is_other_data(config, photos.fingerprint):
-            return hold_out(photos, config.holdout or 0)[1]
+            return data.hold_out(photos, config.holdout or 0)[1]
         # The run never saw this data, so none of it need be held back.
         read = splits.get("val") or splits.get("test")
         return read() if read else photos
@@ -256,17 +257,17 @@ class Hand(samestep.Task):
                 scores |= score_points(predicted, true, mesh=name == "vertices")
         return scores
 
-    def predict_dataset(self, inputs: list[Path]) -> NewPhotos:
+    def predict_dataset(self, inputs: list[Path]) -> data.NewPhotos:
         config = self.config
         _faces(config)
         camera = pinhole(*config.intrinsics) if config.intrinsics else None
-        return NewPhotos(find_files(inputs, "image"), config.image_size, config.box, camera)
+        return data.NewPhotos(find_files(inputs, "image"), config.image_size, config.box, camera)
 
     def prediction_name(self, split: str) -> str:
         return f"{split}/pred.json"
 
     def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
-        if isinstance(samples.dataset, NewPhotos):
+        if isinstance(samples.dataset, data.NewPhotos):
             outputs.write_for_each_photo(rows, samples, _faces(self.config), out)
         else:
             outputs.write_pred_json(rows, samples, out)
@@ -277,7 +278,7 @@ class Hand(samestep.Task):
     def inference_network(self) -> samestep.InferenceNetwork:
         side = self.config.image_size
         return samestep.InferenceNetwork(
-            _Rooted(self.net),
+            _RootRelative(self.net),
             {"image": torch.zeros(2, 3, side, side)},
             ["pixels", "joints", "vertices"][: 3 if self.net.vertices else 2],
             f"image: float32 (batch, 3, {side}, {side}), RGB from 0 to 255, a square crop "
@@ -296,13 +297,15 @@ def losses(output: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[st
     def term(name: str, mask: Tensor) -> Tensor:
         return ((output[name] - batch[name]).abs().sum(-1) * mask).mean(-1)
 
-    flat = term("uv", batch["uv_mask"])
+    loss_2d = term("uv", batch["uv_mask"])
     names = [name for name in ("joints", "vertices") if name in output and name in batch]
-    solid = {f"loss_{name}": term(name, batch["xyz_mask"][:, None]) for name in names}
-    return {"loss": flat + WEIGHT_3D * sum(solid.values()), "loss_uv": flat, **solid}
+    losses_3d = {f"loss_{name}": term(name, batch["xyz_mask"][:, None]) for name in names}
+    return {"loss": loss_2d + WEIGHT_3D * sum(losses_3d.values()), "loss_uv": loss_2d, **losses_3d}
 
 
-class _Rooted(nn.Module):
+class _RootRelative(nn.Module):
+    """The exported network, which gives pixels, and points relative to the root joint."""
+
     def __init__(self, net: SimpleHand) -> None:
         super().__init__()
         self.net = net
@@ -312,12 +315,12 @@ class _Rooted(nn.Module):
         return uv * image.shape[-1], *(p - points[0][:, ROOT, None] for p in points)
 
 
-def _training_photos(data: Path) -> Photos:
-    read = find_splits(data).get("train")
+def _training_photos(folder: Path) -> Photos:
+    read = find_splits(folder).get("train")
     photos = read() if read else None
     if photos is None or photos.joints is None:
         raise samestep.InputError(
-            f"{data} has no training photos with joints. FreiHAND keeps them in training/rgb/, "
+            f"{folder} has no training photos with joints. FreiHAND keeps them in training/rgb/, "
             "training_K.json and training_xyz.json; a JSON file beside a photo, as K and xyz."
         )
     return photos

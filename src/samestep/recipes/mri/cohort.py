@@ -49,7 +49,7 @@ def bids_scans(root: Path, modality: str) -> list[str]:
     return sorted(p.relative_to(root).as_posix() for p in places if ending.fullmatch(p.name))
 
 
-def few(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
@@ -81,10 +81,10 @@ def _from_bids(participants: Path, config: Config) -> Collection:
     labels, rows = table[column], _participant_rows(table)
     labelled = {subject for subject, row in rows.items() if not is_missing(labels[row])}
     subjects = {name: name.partition("/")[0] for name in names}
-    if unlabelled := sorted(set(subjects.values()) - labelled):
-        log.warning("Skipped subjects without a %r in %s: %s.", column, table.path, few(unlabelled))
+    if unlabelled := some_of(sorted(set(subjects.values()) - labelled)):
+        log.warning("Skipped subjects without a %r in %s: %s.", column, table.path, unlabelled)
     if unscanned := sorted(labelled - set(subjects.values())):
-        log.warning("Skipped subjects without a %s scan: %s.", config.modality, few(unscanned))
+        log.warning("Skipped subjects without a %s scan: %s.", config.modality, some_of(unscanned))
     subjects = {name: subject for name, subject in subjects.items() if subject in labelled}
     if not subjects:
         raise samestep.InputError(

@@ -12,7 +12,7 @@ from samestep.data import Collection, Files, Prepared, find_files, fingerprint, 
 from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.mri import grid, labels, splits
-from samestep.recipes.mri.cohort import bids_scans, few, read_cohort
+from samestep.recipes.mri.cohort import bids_scans, read_cohort, some_of
 from samestep.recipes.mri.scans import files_of, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 SPLIT_FILE = "split.csv"
 _BIDS_FILES = ("participants.tsv", "dataset_description.json")
-_MOST_MISFIT = 4
+_MAX_MISFIT = 4
 _AVERAGED_SCANS = 256
 
 
@@ -70,7 +70,7 @@ class Study:
         self.splits: list[Any]
         is_saved = config.run and (config.run / SPLIT_FILE).exists()
         if is_saved and is_other_data(config, self.fingerprint):
-            self.splits = splits.recall(config.run / SPLIT_FILE, self.cohort, self.digests)
+            self.splits = splits.from_saved(config.run / SPLIT_FILE, self.cohort, self.digests)
         else:
             self.splits = splits.divide(self.cohort, config)
         splits.warn_of_copies(self.cohort, self.splits, self.digests)
@@ -102,7 +102,7 @@ def new_scans(inputs: list[Path], config: Config) -> Scans:
 def _prepare(files: Files, config: Config) -> Prepared:
     def convert(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
         scan = read_scan(path)
-        volume, affine = grid.prepare(scan, config.grid_size, config.span_mm)
+        volume, affine = grid.to_grid(scan, config.grid_size, config.span_mm)
         volume = volume.astype(np.float16)
         meta = {"affine": affine, "digest": fingerprint(volume)[:16], "extent_mm": scan.extent_mm}
         return volume, meta
@@ -113,13 +113,13 @@ def _prepare(files: Files, config: Config) -> Prepared:
     misfits = [
         f"{files.names[index]} ({mm:.4g} mm)"
         for index, mm in extents
-        if mm and not 1 / _MOST_MISFIT < mm / config.span_mm < _MOST_MISFIT
+        if mm and not 1 / _MAX_MISFIT < mm / config.span_mm < _MAX_MISFIT
     ]
     if misfits:
         log.warning(
             "These scans are far from span_mm=%g in size, so the network sees little of them: %s. "
             "Check the voxel size and unit in their headers, or change span_mm.",
             config.span_mm,
-            few(misfits),
+            some_of(misfits),
         )
     return volumes

@@ -23,8 +23,8 @@ def write_scans(folder: Path, subjects: int = 200, seed: int = 0) -> None:
         path = folder / subject / "anat" / f"{subject}_T1w.nii.gz"
         path.parent.mkdir(parents=True)
         nibabel.Nifti1Image(voxels, affine).to_filename(path)
-        facts = ["lesion", *map(str, lesion)] if lesion else ["healthy", *["n/a"] * 4]
-        rows.append([subject, *facts])
+        cells = ["lesion", *map(str, lesion)] if lesion else ["healthy", *["n/a"] * 4]
+        rows.append([subject, *cells])
     (folder / "participants.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
 
 

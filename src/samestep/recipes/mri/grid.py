@@ -9,7 +9,7 @@ _MAX_SIGMA = 16
 """In voxels. Enough for a grid 33 times coarser than the scan; it bounds the work for any file."""
 
 
-def prepare(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarray]:
+def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarray]:
     """The standardised volume (size, size, size) in RAS order, and its affine.
 
     The grid spans `span_mm` around the foreground's centre. A scan without an affine is padded to
@@ -30,8 +30,8 @@ def prepare(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarr
     return _standardise(_resample(voxels, source, affine, size)), affine
 
 
-def restore(cells: np.ndarray, affine: np.ndarray, size: int, scan: Scan) -> np.ndarray:
-    """Values for equal cubic cells of `prepare`'s grid, at each voxel of the scan. Zero outside."""
+def to_scan(cells: np.ndarray, affine: np.ndarray, size: int, scan: Scan) -> np.ndarray:
+    """Values for equal cubic cells of `to_grid`'s grid, at each voxel of the scan. Zero outside."""
     ndimage = samestep.require("scipy.ndimage", "mri")
     ratio = len(cells) / size
     grid_to_cells = np.diag([ratio, ratio, ratio, 1.0])

@@ -9,12 +9,12 @@ from torch import Tensor
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.mri.cohort import few
+from samestep.recipes.mri.cohort import some_of
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
 
-_MOST_NUMBERED_CLASSES = 10
+_MAX_NUMBERED_CLASSES = 10
 
 
 def describe(cohort: Collection, train: Collection, config: Config) -> dict[str, Any]:
@@ -30,9 +30,9 @@ def describe(cohort: Collection, train: Collection, config: Config) -> dict[str,
 
     classes = cohort.classes
     numbered = all(re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", name, re.I) for name in classes)
-    if config.regression is None and numbered and len(classes) > _MOST_NUMBERED_CLASSES:
+    if config.regression is None and numbered and len(classes) > _MAX_NUMBERED_CLASSES:
         raise samestep.InputError(
-            f"The labels are {len(classes)} different numbers ({few(classes)}). Add "
+            f"The labels are {len(classes)} different numbers ({some_of(classes)}). Add "
             "regression=true to learn them as a quantity, or regression=false if they are classes."
         )
     if len(train.classes) < 2:
@@ -41,7 +41,7 @@ def describe(cohort: Collection, train: Collection, config: Config) -> dict[str,
             "classes. Add scans, or choose another column with label=NAME."
         )
     if unseen := sorted(set(classes) - set(train.classes)):
-        log.warning("These classes have no training scan: %s.", few(unseen))
+        log.warning("These classes have no training scan: %s.", some_of(unseen))
     return {"classes": classes, "positive": _positive(classes, config.positive)}
 
 
@@ -68,7 +68,7 @@ def _positive(classes: list[str], asked: str | None) -> str | None:
     if len(classes) > 2 or not matches:
         raise samestep.InputError(
             f"positive={asked} must name one of exactly two classes, and the classes are: "
-            f"{few(classes)}. Correct it, or leave it out."
+            f"{some_of(classes)}. Correct it, or leave it out."
         )
     log.info("The positive class is %r.", matches[0])
     return matches[0]

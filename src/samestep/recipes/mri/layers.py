@@ -11,10 +11,12 @@ ALIGNMENT = 32
 """A GPU's fast matrix kernels need aligned widths; the published 309 and 234 are not."""
 
 _FEW_TOKENS = 128
-"""Up to so many, a CPU is quicker at two plain products than at the fused attention kernel."""
+"""Up to this many, a CPU is quicker at two plain products than at the fused attention kernel."""
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -55,6 +57,8 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
+    """A transformer layer's feed-forward block."""
+
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()
         self.expand = nn.Linear(width, hidden)
@@ -76,8 +80,8 @@ class Mlp(nn.Module):
         return self.reduce(F.gelu(self.expand(x)).mean(1, keepdim=True))
 
 
-class Layer(nn.Module):
-    """`kept` is (cubes, 1, 1) and zero for the cubes that skip the layer, or None."""
+class PreNormLayer(nn.Module):
+    """A pre-norm transformer layer. Cubes skip it where `kept`, (cubes, 1, 1), is zero."""
 
     def __init__(self, width: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ def on_scan(dataset: Scans, index: int, patches: Tensor) -> tuple[Scan, np.ndarr
     """A sample's source scan, and its attention at each voxel. The strongest patch is 1."""
     scan = read_scan(dataset.scans.files[index])
     affine, size = np.array(dataset.volumes.meta(index)["affine"]), len(dataset.volumes[index])
-    return scan, grid.restore((patches / patches.max()).numpy(), affine, size, scan)
+    return scan, grid.to_scan((patches / patches.max()).numpy(), affine, size, scan)
 
 
 def write_nifti(out: Path, scan: Scan, attention: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.recipes.mri.layers import Layer
+from samestep.recipes.mri.layers import PreNormLayer
 from samestep.recipes.mri.settings import Model
 
 
@@ -48,7 +48,8 @@ class NiT(nn.Module):
         self.positions = nn.Parameter(torch.randn((size // model.patch) ** 3 + 1, model.width))
         self.dropout = nn.Dropout(model.embedding_dropout)
         self.layers = nn.ModuleList(
-            Layer(model.width, model.heads, model.mlp, model.dropout) for _ in range(model.depth)
+            PreNormLayer(model.width, model.heads, model.mlp, model.dropout)
+            for _ in range(model.depth)
         )
         self.norm = nn.LayerNorm(model.width)
         self.head = nn.Linear(model.width, outputs)
@@ -80,7 +81,7 @@ class NiT(nn.Module):
 
 
 class MINiT(NiT):
-    """One NiT judges each block of the volume, and a linear layer combines its verdicts."""
+    """A NiT applied to each block of the volume, and a linear layer over the blocks' logits."""
 
     def __init__(self, model: Model, size: int, outputs: int) -> None:
         super().__init__(model, model.block, outputs)

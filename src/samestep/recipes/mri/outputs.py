@@ -11,18 +11,18 @@ from torch import Tensor
 from samestep.data import progress, write_csv
 from samestep.recipes.common.outputs import output_names, write_labels
 from samestep.recipes.common.pictures import draw_confusion_matrix, figure
-from samestep.recipes.mri import labels, maps, scores
+from samestep.recipes.mri import labels, maps, metrics
 from samestep.recipes.mri.scans import stem
 from samestep.recipes.mri.settings import Config
 
 Rows = Mapping[str, Tensor]
 
 
-def by_subject(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def subject_rows(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Answers, true labels and subject numbers, with each subject's scans averaged."""
     targets = rows["target"].double()
     truth = labels.decode(targets, config) if config.regression else targets.argmax(1)
-    return scores.by_subject(rows["answer"].numpy(), truth.numpy(), rows["subject"].numpy())
+    return metrics.by_subject(rows["answer"].numpy(), truth.numpy(), rows["subject"].numpy())
 
 
 def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> None:
@@ -37,7 +37,7 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
         return
     write_labels(out, paths, rows["answer"], config.classes, more)
     if scans.labels:
-        counts = scores.confusion(*by_subject(rows, config)[:2]).tolist()
+        counts = metrics.confusion(*subject_rows(rows, config)[:2]).tolist()
         write_csv(
             out.with_name(f"{out.stem}-confusion.csv"),
             ["true_label", *(f"predicted {name}" for name in config.classes)],
@@ -47,9 +47,9 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
 
 def draw_agreement(rows: Rows, folder: Path, config: Config) -> None:
     """The confusion matrix, or for a regression the predictions against the labels."""
-    answers, truth, _ = by_subject(rows, config)
+    answers, truth, _ = subject_rows(rows, config)
     if not config.regression:
-        counts = torch.from_numpy(scores.confusion(answers, truth))
+        counts = torch.from_numpy(metrics.confusion(answers, truth))
         draw_confusion_matrix(folder / "confusion.png", counts, config.classes)
         return
     with figure(folder / "predicted-against-true.png", 4.2, 4.2) as canvas:

@@ -20,8 +20,8 @@ def attention_maps(net: NiT, volumes: Tensor, reference: Tensor) -> Tensor:
 
     def effect(undone: Tensor) -> Tensor:
         """How far the margin moves when this much of a block's change is taken back."""
-        verdicts = net.head(net.norm(pooled)) - net.head(net.norm(pooled - undone))
-        return (verdicts * margin).sum(-1).abs()
+        logits = net.head(net.norm(pooled)) - net.head(net.norm(pooled - undone))
+        return (logits * margin).sum(-1).abs()
 
     blocks = _shares(effect(change.mean(2, keepdim=True)), 1)
     tokens = _shares(effect(change / change.shape[2]), 2)
@@ -42,7 +42,7 @@ def _roll_out(net: NiT, volumes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _margin_weights(net: NiT, logits: Tensor) -> Tensor:
-    """How each block's verdict enters the lead of the first class over the second.
+    """How each block's output enters the lead of the first class over the second.
 
     Returns (batch, blocks, outputs). For a regression, the margin is the output itself.
     """

@@ -7,10 +7,12 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 import samestep
-from samestep.recipes.common.settings import Rate, Share
+from samestep.recipes.common.settings import Fraction, FractionBelowOne
 
 
 class Model(samestep.Group):
+    """The network's architecture, sizes and dropout."""
+
     name: Literal["minit", "nit"] = "minit"
     """nit attends over the whole volume; minit over each block, then combines the blocks."""
     block: PositiveInt = 16
@@ -27,18 +29,20 @@ class Model(samestep.Group):
     """Hidden units in each layer's MLP."""
     pooling: Literal["class", "mean"] = "class"
     """Whether the head reads the class token or the mean of all tokens."""
-    dropout: Rate = 0.07
+    dropout: FractionBelowOne = 0.07
     """Inside the layers."""
-    embedding_dropout: Rate = 0.016
+    embedding_dropout: FractionBelowOne = 0.016
     """Before the first layer."""
-    layer_drop: Rate = 0.0
+    layer_drop: FractionBelowOne = 0.0
     """The chance that a training scan skips a layer. Evaluation runs every layer."""
 
 
 class Mixing(samestep.Group):
-    mixup: Share = 0.149
+    """The settings of Mixup and CutMix."""
+
+    mixup: Fraction = 0.149
     """The chance that a pair of training scans is blended."""
-    cutmix: Share = 0.36
+    cutmix: Fraction = 0.36
     """The chance that a pair swaps a box instead."""
     alpha: PositiveFloat = 0.98
     """The share that each scan keeps is drawn from Beta(alpha, alpha)."""
@@ -49,6 +53,8 @@ class Mixing(samestep.Group):
 
 
 class Config(samestep.Config):
+    """The settings of `mri`."""
+
     data: Path
     """Class folders, a label table or a BIDS tree."""
     label: str | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import samestep
 from samestep.data import Collection, Strings, fingerprint, read_table, write_csv
-from samestep.recipes.mri.cohort import few
+from samestep.recipes.mri.cohort import some_of
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def save(path: Path, cohort: Collection, splits: Sequence[str], digests: Sequenc
     write_csv(path, ["path", "subject", "label", "split", "digest"], rows)
 
 
-def recall(path: Path, cohort: Collection, digests: Sequence[str]) -> list[str | None]:
+def from_saved(path: Path, cohort: Collection, digests: Sequence[str]) -> list[str | None]:
     """The splits of other data than the run's. None is a scan that belongs to any split asked for.
 
     Subjects that the run knows stay where its saved split put them, so that a study which has grown
@@ -75,7 +75,7 @@ def recall(path: Path, cohort: Collection, digests: Sequence[str]) -> list[str |
         log.warning(
             "The run trained on other scans of subjects named %s. If those are the same people, "
             "these scores are too high.",
-            few(trained),
+            some_of(trained),
         )
     _refuse_shared(cohort, cohort.splits, "split")
     given = cohort.splits or [None] * len(cohort)
@@ -95,7 +95,7 @@ def warn_of_copies(
         log.warning(
             "The same scan is in two splits, which inflates the scores: %s. "
             "Remove the copies, or give them one subject.",
-            few(copies),
+            some_of(copies),
         )
 
 
@@ -111,7 +111,7 @@ def _refuse_shared(cohort: Collection, sides: Strings | None, what: str) -> None
         scans = zip(cohort.groups or (), sides or (), strict=True)
         shared[0] += f" ({' and '.join(sorted({at for s, at in scans if s == shared[0]}))})"
         raise samestep.InputError(
-            f"Subjects are in more than one {what}: {few(shared)}. A model would be scored on "
+            f"Subjects are in more than one {what}: {some_of(shared)}. A model would be scored on "
             f"people that it trained on. Put all scans of a subject in one {what}."
         )
 

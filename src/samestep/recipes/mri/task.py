@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
-from samestep.recipes.mri import crossval, demo, labels, maps, outputs, scores, settings, splits
+from samestep.recipes.mri import crossval, demo, labels, maps, metrics, outputs, settings, splits
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.data import Scans, Study, new_scans
 from samestep.recipes.mri.mixing import mix
@@ -28,7 +28,7 @@ Batch = dict[str, Tensor]
 
 
 class Mri(samestep.Task):
-    """Classify 3D scans, or regress a quantity from them, with NiT or MINiT."""
+    """The MRI task: a class or a quantity from a 3D scan, with NiT or MINiT."""
 
     Config = settings.Config
     presets = settings.PRESETS
@@ -53,8 +53,8 @@ class Mri(samestep.Task):
 
     @classmethod
     def resolve(cls, config: settings.Config, source: Any) -> settings.Config:
-        rates = config.model.model_dump(include={"dropout", "embedding_dropout", "layer_drop"})
-        config = inherit(config, source, ["grid_size", "span_mm", "model"]).replace(model=rates)
+        dropout = config.model.model_dump(include={"dropout", "embedding_dropout", "layer_drop"})
+        config = inherit(config, source, ["grid_size", "span_mm", "model"]).replace(model=dropout)
         cohort = read_cohort(config)
         train = cohort.take(np.flatnonzero(np.equal(splits.divide(cohort, config), "train")))
         if not train:
@@ -65,7 +65,7 @@ class Mri(samestep.Task):
         return fit_batch(config, len(train), "scan", multiple=2 if config.mixing.enabled else 1)
 
     def initialize(self) -> None:
-        self.reference.copy_(self._training_scans().average())
+        self.reference.copy_(self.dataset("train").average())
         if self.config.run is not None:
             self._study.save_split(self.config.run)
 
@@ -73,7 +73,7 @@ class Mri(samestep.Task):
         """Take another run's network, but not a head for another number of outputs."""
         state = part_of(state, "net.")
         if "head.bias" in state and state["head.bias"].shape != self.net.head.bias.shape:
-            log.info("init_from has another number of outputs, so the head starts anew.")
+            log.info("init_from has another number of outputs, so its head is not loaded.")
             state = with_new_layers(self.net, state, "head.", "combine.")
         load_part(self.net, state)
 
@@ -83,16 +83,13 @@ class Mri(samestep.Task):
     def _study(self) -> Study:
         return Study(self.config)
 
-    def _training_scans(self) -> Any:
-        return self._study.dataset("train")
-
-    def dataset(self, split: str) -> Scans | None:
+    def dataset(self, split: str) -> Any:
         return self._study.dataset(split)
 
     def sample_weights(self) -> np.ndarray | None:
         if self.config.regression or not self.config.balance:
             return None
-        classes = self._training_scans().targets.argmax(1)
+        classes = self.dataset("train").targets.argmax(1)
         return 1 / np.bincount(classes)[classes]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -131,10 +128,10 @@ class Mri(samestep.Task):
             return attention_maps(self.net, volumes.to(device, torch.float32), self.reference)
 
     def score(self, rows: Mapping[str, Tensor]) -> dict[str, float]:
-        answers, truth, subjects = outputs.by_subject(rows, self.config)
+        answers, truth, subjects = outputs.subject_rows(rows, self.config)
         if self.config.regression:
-            return scores.regression(answers, truth, subjects)
-        return scores.classification(answers, truth, self._positive)
+            return metrics.regression(answers, truth, subjects)
+        return metrics.classification(answers, truth, self._positive)
 
     def predict_dataset(self, inputs: list[Path]) -> Scans:
         return new_scans(inputs, self.config)
@@ -161,7 +158,7 @@ class Mri(samestep.Task):
         answer = "value" if config.regression else "probabilities"
         meaning = "in the label's unit" if config.regression else f"of {list(config.classes)}"
         return samestep.InferenceNetwork(
-            _Inference(self.net, config),
+            _Decoded(self.net, config),
             {"volume": torch.zeros(2, *self.reference.shape)},
             [answer],
             f"volume is float32 (batch, {side}, {side}, {side}), its axes "
@@ -172,7 +169,9 @@ class Mri(samestep.Task):
         )
 
 
-class _Inference(nn.Module):
+class _Decoded(nn.Module):
+    """The exported network, which gives probabilities, or a value in the label's unit."""
+
     def __init__(self, net: nn.Module, config: settings.Config) -> None:
         super().__init__()
         self.net, self.config = net, config

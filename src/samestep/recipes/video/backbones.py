@@ -21,6 +21,8 @@ _STAGE_WIDTHS = (64, 128, 256, 512)
 
 
 class Backbone(nn.Sequential):
+    """A 3D convolutional network whose feature map has `channels` channels."""
+
     def __init__(self, channels: int, **layers: nn.Module) -> None:
         super().__init__(OrderedDict(layers))
         self.channels = channels
@@ -66,6 +68,8 @@ def _pool(kernel: int | Triple, stride: int | Triple, padding: int | Triple = 0)
 
 
 class _Residual(nn.Module):
+    """A residual block."""
+
     def __init__(self, body: Sequence[nn.Module], shortcut: nn.Module | None) -> None:
         super().__init__()
         self.body = nn.Sequential(*body)

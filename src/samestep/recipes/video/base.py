@@ -13,11 +13,11 @@ import samestep
 from samestep.data import Collection
 from samestep.recipes.common.datasets import collate
 from samestep.recipes.common.encoder import EncoderTask
-from samestep.recipes.common.settings import CollectionConfig, Rate, fit_batch
+from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import require_training
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts
-from samestep.recipes.video.footage import Footage, Survey
+from samestep.recipes.video.frame_store import FrameStore, VideoCatalog
 from samestep.recipes.video.layers import MaxPool, Stem
 
 log = logging.getLogger(__name__)
@@ -43,14 +43,14 @@ class VideoConfig(CollectionConfig):
     table, or Kinetics, UCF101 or HMDB51 as downloaded."""
     official_split: PositiveInt = 1
     """For UCF101 and HMDB51: which of their three splits."""
-    holdout: Rate = 0.1
+    holdout: FractionBelowOne = 0.1
     """The share of videos that is kept for validation, where there is no val or test split."""
     backbone: backbones.Name = "resnet18"
     """One of RSPNet's six, or tiny for a CPU. With init_from=RUN it is that run's."""
     frames: Annotated[int, pydantic.Field(ge=3, le=1024)] = 16
     """Frames in a clip."""
     stride: PositiveInt = 1
-    """A clip takes every so-manyth frame."""
+    """A clip takes one frame in this many."""
     fps: Annotated[PositiveFloat, pydantic.Field(le=1000)] | None = None
     """Convert videos to this frame rate first. null keeps each video's own."""
     image_size: Side = 112
@@ -63,7 +63,7 @@ class VideoConfig(CollectionConfig):
     mirror: bool = True
     """Mirror half of the training clips. Turn it off where left and right matter."""
     clips: Annotated[PositiveInt, samestep.Free] = 10
-    """Evaluation and prediction average so many evenly spread clips of a video."""
+    """Evaluation and prediction average this many evenly spread clips of a video."""
 
     optimizer = {"name": "sgd", "lr": 0.1, "weight_decay": 1e-4}  # type: ignore[assignment]
     schedule = {"floor": 0.001}  # type: ignore[assignment]
@@ -110,10 +110,10 @@ class VideoTask(EncoderTask):
         # A benchmark with a test split trains on all its other videos, as published.
         return files if files.split("test") else files.hold_out(config.holdout)
 
-    def open_files(self, files: Collection) -> datasets.SpreadClips:
-        config, survey = self.config, Survey(files, self.config.fps)
-        footage = Footage(survey, config.decode_size or survey.decoding_size(config.image_size))
-        return datasets.SpreadClips(footage, config, self.classes)
+    def open_files(self, files: Collection) -> datasets.EvalClips:
+        config, catalog = self.config, VideoCatalog(files, self.config.fps)
+        store = FrameStore(catalog, config.decode_size or catalog.decoding_size(config.image_size))
+        return datasets.EvalClips(store, config, self.classes)
 
     def open_split(self, split: str) -> Any:
         """Without a val split, validation reports the scores of the test split."""
@@ -184,22 +184,22 @@ def fit_to_data(
             f"batch_size={config.batch_size} must be a multiple of {multiple}, which is twice "
             "norm_groups."
         )
-    survey = Survey(require_training(collection.split("train"), config, "video"), config.fps)
-    size = config.decode_size or survey.decoding_size(config.image_size)
+    catalog = VideoCatalog(require_training(collection.split("train"), config, "video"), config.fps)
+    size = config.decode_size or catalog.decoding_size(config.image_size)
     config = config.replace(decode_size=size)
-    _report_short_videos(survey, (length - 1) * config.stride + 1)
+    _report_short_videos(catalog, (length - 1) * config.stride + 1)
     if collection.split("val") is None and config.evaluate.best != "last":
         log.info("Without a val split the last weights are kept: test scores choose nothing.")
         config = config.replace(evaluate={"best": "last", "patience": None})
-    return fit_batch(config, len(Footage(survey, size)), "video", multiple=multiple, least=2)
+    return fit_batch(config, len(FrameStore(catalog, size)), "video", multiple=multiple, minimum=2)
 
 
-def _report_short_videos(survey: Survey, span: int) -> None:
-    if short := int((survey.frames < span).sum()):
-        shortest = int(survey.frames.argmin())
+def _report_short_videos(catalog: VideoCatalog, span: int) -> None:
+    if short := int((catalog.frames < span).sum()):
+        shortest = int(catalog.frames.argmin())
         log.warning(
             "%d of %d training videos are shorter than a window of %d frames, and are taken at a "
             "smaller stride or looped. The shortest is %s, with %d.",
-            *(short, len(survey.frames), span),
-            *(survey.collection.source(shortest), survey.frames[shortest]),
+            *(short, len(catalog.frames), span),
+            *(catalog.collection.source(shortest), catalog.frames[shortest]),
         )

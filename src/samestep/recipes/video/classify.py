@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
-from samestep.recipes.common.scores import top_k_accuracy
+from samestep.recipes.common.metrics import top_k_accuracy
 from samestep.recipes.video import augment, base, datasets
 
 _SMALL = {**base.SMALL, "stride": 2, "min_area": 0.5, "colour": True, "steps": 1500}
@@ -19,7 +19,7 @@ def _published(batch_size: int, lr: float, epochs: int, **settings: Any) -> dict
 
 
 class Classify(Classifier, base.VideoTask):
-    """Learn the labels of videos, from `init_from=RUN` or from scratch."""
+    """A classifier of videos, trained from `init_from=RUN` or from scratch."""
 
     class Config(ClassifierConfig, base.VideoConfig):
         """The settings of `video.classify`."""
@@ -63,7 +63,7 @@ class Classify(Classifier, base.VideoTask):
         videos = self.open_split(split)
         if videos is None or split != "train":
             return videos
-        return datasets.RandomWindows(videos, datasets.Sampling.plain(self.config, 1), videos)
+        return datasets.RandomWindows(videos, datasets.WindowSampler.plain(self.config, 1))
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         config, frames, aspect = self.config, batch["frames"][:, 0], batch["aspect"]

@@ -25,7 +25,7 @@ _FLOW = re.compile(r"flow|^[xyuv]_", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class FrameFolder:
-    """Like `common.video.Video`, but with no frame rate."""
+    """A folder of frames, read like a `common.video.Video` that has no frame rate."""
 
     path: Path
     names: Sequence[str]

@@ -21,6 +21,8 @@ _HMDB51_TAGS = {"0": None, "1": "train", "2": "test"}
 
 
 class _Entry(NamedTuple):
+    """A line of a benchmark's split list."""
+
     folder: str
     name: str
     split: str | None

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-APPEARANCE, MOTION = 0, 1
+APPEARANCE, MOTION = 0, 1  # along the second axis of what `Heads` returns
 WIDTH = 128
 MARGIN = 2.0
 
 
 class Heads(nn.Module):
-    """Maps features (batch, channels) to unit vectors (batch, 2, 128): appearance, then motion."""
+    """The two heads: features (batch, channels) to unit vectors (batch, 2, 128)."""
 
     def __init__(self, channels: int, hidden_layer: bool) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ def speed_advantage(vectors: Mapping[str, Tensor]) -> Tensor:
 def rspnet_loss(
     vectors: Mapping[str, Tensor], queue: Tensor, temperature: float, motion_weight: float
 ) -> dict[str, Tensor]:
-    """The loss and its meters, from `Heads`' vectors for "query", "same" and "other"."""
+    """The loss and its metrics, from `Heads`' vectors for "query", "same" and "other"."""
     query = vectors["query"][:, APPEARANCE] / temperature
     keys = torch.stack([vectors["same"][:, APPEARANCE], vectors["other"][:, APPEARANCE]], 1)
     positives = (query[:, None] * keys).sum(2)

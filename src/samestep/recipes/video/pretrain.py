@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common import pretraining
-from samestep.recipes.common.settings import Share
+from samestep.recipes.common.settings import Fraction
 from samestep.recipes.common.transfer import differences
 from samestep.recipes.video import augment, base, datasets, objective, retrieval, windows
 from samestep.recipes.video.backbones import build_backbone
@@ -33,7 +33,7 @@ _SMALL = {
 
 
 class Pretrain(base.VideoTask, pretraining.Pretraining):
-    """RSPNet: recognise clips of the same video, and clips played at the same speed.
+    """RSPNet pre-training: it matches clips of the same video, and clips at the same speed.
 
     Labels, where there are any, only score the encoder, beside one with random weights.
     """
@@ -51,10 +51,10 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         """Both losses divide their cosines by it."""
         queue_size: PositiveInt = 16384
         """How many earlier keys serve as negatives."""
-        key_momentum: Share = 0.999
+        key_momentum: Fraction = 0.999
         """The share of its weights that the key encoder keeps at each step."""
         norm_groups: PositiveInt = 4
-        """BatchNorm treats each forward pass as so many groups, and keys are shuffled among them,
+        """BatchNorm treats each forward pass as this many groups, and keys are shuffled among them,
         so that batch statistics cannot reveal a query's key. 1 is plain BatchNorm."""
 
         batch_size = 256
@@ -108,13 +108,13 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             return datasets.QueriesAndTriples(videos, self.open_split("train"), config)
         # No gallery: each training video would find itself.
         evaluation = datasets.QueriesAndTriples(videos, None, config)
-        return datasets.RandomWindows(videos, datasets.Sampling.two_speeds(config), evaluation)
+        return datasets.RandomWindows(videos, datasets.WindowSampler.two_speeds(config), evaluation)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         if differences(self, state):
             super().load_weights(state)
             self.key_backbone.load_state_dict(self.backbone.state_dict())
-            log.info("Taking the backbone of init_from. The heads and the queue start anew.")
+            log.info("Taking the backbone of init_from. The heads and the queue are new.")
         else:
             self.load_state_dict(state)
 

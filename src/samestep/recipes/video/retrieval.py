@@ -11,7 +11,7 @@ import typer
 from torch import Tensor
 
 import samestep
-from samestep.recipes.common.scores import nearest
+from samestep.recipes.common.metrics import nearest
 
 log = logging.getLogger(__name__)
 

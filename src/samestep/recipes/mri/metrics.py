@@ -1,4 +1,4 @@
-"""Subject-level scores, each with a 95% confidence interval as NAME_low and NAME_high.
+"""Subject-level metrics, each with a 95% confidence interval as NAME_low and NAME_high.
 
 The intervals for classes are score intervals. Unlike a bootstrap's, they keep a width when a small
 set is classified perfectly.
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import samestep
-from samestep.recipes.common.scores import confusion_matrix
+from samestep.recipes.common.metrics import confusion_matrix
 
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
@@ -127,8 +127,8 @@ def _auc(scores: np.ndarray, is_positive: np.ndarray) -> Estimate:
     def variance(a: float) -> float:
         return a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
 
-    metrics = samestep.require("sklearn.metrics", "mri")
-    return _score_interval(metrics.roc_auc_score(is_positive, scores), variance)
+    auc = samestep.require("sklearn.metrics", "mri").roc_auc_score(is_positive, scores)
+    return _score_interval(auc, variance)
 
 
 def _mean(estimates: list[Estimate]) -> Estimate:

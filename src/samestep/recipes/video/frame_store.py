@@ -12,13 +12,13 @@ from samestep.recipes.common.video import Video, probe
 from samestep.recipes.video.frame_folders import FrameFolder, open_frame_folder
 from samestep.recipes.video.windows import at_rate
 
-MOST_CACHED_BYTES = 2**30
+MAX_CACHED_BYTES = 2**30
 
 Size = tuple[int, int]
 
 
-class Source(NamedTuple):
-    """One video, after any change of rate."""
+class FrameReader(NamedTuple):
+    """A reader of one video, after any change of frame rate."""
 
     frames: int
     aspect: float
@@ -27,12 +27,12 @@ class Source(NamedTuple):
     """From indices (n,) to uint8 (n, height, width, 3)."""
 
 
-def open_source(path: Path, size: Size, fps: float | None) -> Source:
-    return _source(_open(path), size, fps)
+def open_reader(path: Path, size: Size, fps: float | None) -> FrameReader:
+    return _reader(_open(path), size, fps)
 
 
-class Survey:
-    """The videos that open, and what they hold. Unreadable ones are named in a warning.
+class VideoCatalog:
+    """The length and size of each video that opens. The others are named in a warning.
 
     Each file is examined once, and its frame index is kept in the cache for every later run.
     """
@@ -41,15 +41,15 @@ class Survey:
         found = prepare(collection.files, _examine, name="video-index", settings={"version": 1})
         self.collection, self._found = collection.take(found.readable), found.take(found.readable)
         self.fps = fps
-        facts = map(self._found.meta, range(len(self._found)))
-        rows = [(len(at_rate(f["frames"], f["fps"], fps)), f["width"], f["height"]) for f in facts]
+        meta = map(self._found.meta, range(len(self._found)))
+        rows = [(len(at_rate(f["frames"], f["fps"], fps)), f["width"], f["height"]) for f in meta]
         self.frames, self._widths, self._heights = np.array(rows).T
 
-    def open(self, index: int, size: Size) -> Source:
-        path, facts = self.collection.files[index], self._found.meta(index)
-        is_folder = facts["fps"] is None
-        video = _open(path) if is_folder else Video.unpack(path, self._found[index], facts)
-        return _source(video, size, self.fps)
+    def open(self, index: int, size: Size) -> FrameReader:
+        path, meta = self.collection.files[index], self._found.meta(index)
+        is_folder = meta["fps"] is None
+        video = _open(path) if is_folder else Video.unpack(path, self._found[index], meta)
+        return _reader(video, size, self.fps)
 
     def decoding_size(self, crop: int) -> Size:
         """The median video's shape, scaled down until a small crop has about `crop`² pixels."""
@@ -58,15 +58,15 @@ class Survey:
         return max(2, 2 * round(scale * width / 2)), max(2, 2 * round(scale * height / 2))
 
 
-class Footage:
-    """The readable videos of a survey. Cached frames equal those decoded on demand."""
+class FrameStore:
+    """A `FrameReader` for each readable video. Cached frames equal those decoded on demand."""
 
-    def __init__(self, survey: Survey, size: Size) -> None:
-        self.collection = survey.collection
-        self._survey, self._size = survey, size
+    def __init__(self, catalog: VideoCatalog, size: Size) -> None:
+        self.collection = catalog.collection
+        self._catalog, self._size = catalog, size
         self._cache: Prepared | None = None
-        if survey.frames.sum() * math.prod(size) * 3 <= MOST_CACHED_BYTES:
-            settings = {"version": 1, "size": size, "fps": survey.fps}
+        if catalog.frames.sum() * math.prod(size) * 3 <= MAX_CACHED_BYTES:
+            settings = {"version": 1, "size": size, "fps": catalog.fps}
             cache = prepare(self.collection.files, self._decode, name="video", settings=settings)
             self.collection = self.collection.take(cache.readable)
             self._cache = cache.take(cache.readable)
@@ -74,15 +74,15 @@ class Footage:
     def __len__(self) -> int:
         return len(self.collection)
 
-    def __getitem__(self, index: int) -> Source:
+    def __getitem__(self, index: int) -> FrameReader:
         if self._cache is None:
-            return self._survey.open(index, self._size)
+            return self._catalog.open(index, self._size)
         frames = self._cache[index]
-        return Source(len(frames), self._cache.meta(index)["aspect"], frames.__getitem__)
+        return FrameReader(len(frames), self._cache.meta(index)["aspect"], frames.__getitem__)
 
     def _decode(self, path: Path) -> tuple[np.ndarray, dict[str, float]]:
-        source = open_source(path, self._size, self._survey.fps)
-        return source.read(np.arange(source.frames)), {"aspect": source.aspect}
+        reader = open_reader(path, self._size, self._catalog.fps)
+        return reader.read(np.arange(reader.frames)), {"aspect": reader.aspect}
 
 
 def _open(path: Path) -> Video | FrameFolder:
@@ -96,6 +96,6 @@ def _examine(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
     return np.zeros(1), {key: getattr(video, key) for key in ("frames", "width", "height", "fps")}
 
 
-def _source(video: Video | FrameFolder, size: Size, fps: float | None) -> Source:
+def _reader(video: Video | FrameFolder, size: Size, fps: float | None) -> FrameReader:
     shown = at_rate(video.frames, video.fps, fps)
-    return Source(len(shown), video.width / video.height, lambda i: video.read(shown[i], size))
+    return FrameReader(len(shown), video.width / video.height, lambda i: video.read(shown[i], size))

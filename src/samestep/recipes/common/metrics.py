@@ -1,6 +1,6 @@
-"""Scores of classifiers and of embeddings. Labels are int64 class numbers; scores are fractions.
+"""Metrics of classifiers and of embeddings, as fractions. Labels are int64 class numbers.
 
-A score over no samples is NaN, which the engine leaves out.
+A metric over no samples is NaN, which the engine leaves out.
 """
 
 import warnings
