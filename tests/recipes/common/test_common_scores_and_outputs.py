@@ -12,8 +12,9 @@ from torch import nn
 
 import samestep
 from samestep.recipes.common import metrics, outputs, pictures
+from samestep.recipes.common.errors import as_input_error
 from samestep.recipes.common.pretraining import RandomEncoder
-from samestep.recipes.common.transfer import inherit, load_part
+from samestep.recipes.common.transfer import inherit, load_part, with_new_layers
 
 
 @pytest.fixture
@@ -150,6 +151,30 @@ def test_an_encoder_loads_from_a_whole_task_or_from_its_own_export(prefix):
 def test_weights_of_another_shape_are_refused_by_name(source, message):
     with pytest.raises(samestep.InputError, match=message):
         load_part(nn.Linear(2, 3), source.state_dict(prefix="encoder."), "encoder.")
+
+
+def test_new_layers_keep_their_own_weights_whatever_the_source_has_there():
+    source = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4), nn.Linear(4, 4))
+    target = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 5))
+    own = target[1].weight.clone()
+    load_part(target, with_new_layers(target, source.state_dict(), "1.", "2."))
+    assert torch.equal(target[0].weight, source[0].weight) and torch.equal(target[1].weight, own)
+
+
+@pytest.mark.parametrize(
+    ("raised", "kind", "message"),
+    [
+        (ValueError("it is\nempty."), samestep.InputError, "a.npz is bad (it is empty). Fix it."),
+        (KeyError("hw"), samestep.InputError, "a.npz is bad (KeyError: 'hw'). Fix it."),
+        (EOFError(), samestep.InputError, "a.npz is bad (EOFError). Fix it."),
+        (samestep.InputError("Already clear."), samestep.InputError, "Already clear."),
+        (MemoryError("not the file's fault"), MemoryError, "not the file's fault"),
+    ],
+)
+def test_a_librarys_error_is_reported_with_its_cause_and_a_fix(raised, kind, message):
+    with pytest.raises(kind) as caught, as_input_error("a.npz is bad", "Fix it.", MemoryError):
+        raise raised
+    assert str(caught.value) == message
 
 
 def test_settings_are_inherited_only_from_a_run_that_has_them():

@@ -200,6 +200,14 @@ def test_other_data_without_splits_is_scored_whole(probe_run, data):
     assert samestep.evaluate(probe_run.run, data=data / "val") == pytest.approx(probe_run.metrics)
 
 
+def test_a_resume_on_videos_that_have_changed_names_that_cause(data):
+    folder = Path(shutil.copytree(data / "train", "grown"))
+    samestep.train("video.classify", data=folder, run="run", stop_after=1, **TINY)
+    shutil.copy(next(data.glob("val/darting/*")), folder / "darting" / "new.mp4")
+    with pytest.raises(samestep.InputError, match=r"training data of .* has changed"):
+        samestep.train("run")
+
+
 @pytest.mark.slow
 def test_search_lists_the_most_similar_videos_first(encoder, data):
     query = next(data.glob("val/rushing/*"))

@@ -18,11 +18,11 @@ MAX_WINDOWS = 1024
 """A recording longer than this many windows (16 minutes) is sampled evenly instead of covered."""
 
 
-def hold_out_labelled(collection: Collection, config: Any) -> Collection:
+def hold_out_labelled(files: Collection, config: Any) -> Collection:
     """`hold_out`, but a recording that cannot be scored is trained on, unless its group is held."""
-    held = collection.hold_out(config.holdout) if collection.classes else collection
-    if held is collection or held.labels is None or held.splits is None:
-        return collection
+    held = files.hold_out(config.holdout) if files.classes else files
+    if held is files or held.labels is None or held.splits is None:
+        return files
     rows = zip(held.splits, held.labels, held.groups or [""] * len(held), strict=True)
     splits = [
         "train" if split == "val" and not (label or group) else split

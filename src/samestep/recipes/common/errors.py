@@ -14,9 +14,9 @@ def as_input_error(problem: str, fix: str, *unless: type[Exception]) -> Iterator
     """
     try:
         yield
-    except (samestep.InputError, samestep.RunError, *unless):
-        raise
     except Exception as error:
+        if isinstance(error, (samestep.InputError, samestep.RunError, *unless)):
+            raise
         cause = " ".join(str(error).split())[:300].rstrip(".:")
         if type(error) is not ValueError:
             cause = f"{type(error).__name__}: {cause}".removesuffix(": ")

@@ -29,8 +29,8 @@ class CollectionConfig(samestep.Config):
 
     def read_files(self, kind: str | tuple[str, ...], **options: Any) -> Collection:
         """`read_collection` of `data`, with the columns that these settings name."""
-        columns = {"path": self.path_column, "label": self.label, "group": self.group_column}
-        return read_collection(self.data, kind, **columns | options)
+        options |= {"path": self.path_column, "label": self.label, "group": self.group_column}
+        return read_collection(self.data, kind, **options)
 
 
 def fit_batch(config: Any, count: int, noun: str, *, multiple: int = 1, minimum: int = 1) -> Any:
