@@ -43,14 +43,14 @@ def full_decode(path, width=None, height=None):
 @pytest.fixture
 def decoded_frames(monkeypatch):
     """The stamps of the frames that the seeking decoder produces."""
-    seen, decode = [], module._decode_sparingly
+    seen, decode = [], module._decode_needed
 
     def spy(*arguments):
         for frame in decode(*arguments):
             seen.append(frame.pts)
             yield frame
 
-    monkeypatch.setattr(module, "_decode_sparingly", spy)
+    monkeypatch.setattr(module, "_decode_needed", spy)
     return seen
 
 

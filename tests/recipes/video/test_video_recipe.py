@@ -255,4 +255,4 @@ def test_it_trains_on_two_processes(recipe, settings, data):
 @pytest.mark.slow
 @BOTH
 def test_it_passes_the_check_and_can_be_captured(recipe, settings, data, few_triples):
-    assert_passes_check(recipe, data=data, **settings)
+    assert assert_passes_check(recipe, data=data, **settings)["resume"].level == "ok"

@@ -1,6 +1,7 @@
 """What the audio and video recipes share, in pre-training and in classification."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -26,10 +27,6 @@ class EncoderTask(samestep.Task):
     classes: Sequence[str] | None = None
     validation_loss = False
 
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self._splits: dict[str, Any] = {}
-
     @classmethod
     def list_files(cls, config: Any) -> Collection:
         """The files of `config.data`, with the labels and splits that it gives."""
@@ -49,11 +46,17 @@ class EncoderTask(samestep.Task):
         raise NotImplementedError
 
     def open_split(self, split: str) -> Any:
-        """`open_files` of a split, or None. Each is opened once, as galleries use "train" too."""
-        if split not in self._splits:
-            files = take_split(self.list_files(self.config), split, self.config, self.divide)
-            self._splits[split] = self.open_files(files) if files else None
-        return self._splits[split]
+        """`open_files` of a split, or None where there is none."""
+        return self._training if split == "train" else self._open(split)
+
+    @cached_property
+    def _training(self) -> Any:
+        """Opened once, since statistics and galleries need it too."""
+        return self._open("train")
+
+    def _open(self, split: str) -> Any:
+        files = take_split(self.list_files(self.config), split, self.config, self.divide)
+        return self.open_files(files) if files else None
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         load_part(self.get_submodule(self.encoder_name), state, f"{self.encoder_name}.")
