@@ -18,6 +18,7 @@ SAVED_AS = {
     "utf-16 without a mark": "cafe\nzwölf\n".encode("utf-16-le"),
     "utf-32": TEXT.encode("utf-32"),
     "windows": TEXT.replace("\n", "\r\n").encode("cp1252"),
+    "ended by Ctrl-Z": TEXT.encode("cp1252") + b"\x1a",
     "old mac line ends": TEXT.replace("\n", "\r").encode(),
 }
 
@@ -35,7 +36,7 @@ def test_text_is_the_same_however_it_was_saved(file, form):
 
 UNLIKE_PROSE = {
     "empty": "",
-    "one word": "niño",
+    "one word": "niños",
     "one word and a line end": "niño\n",
     "one accented name": "path,label\na.wav,José\nb.wav,Ann\n",
     "units": "1;2,5;°C\n" * 40,
@@ -67,7 +68,7 @@ def test_other_scripts_are_read(file, encoding):
     assert read_text(file) == text
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="\ufeff")))
 def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "utf-8.txt"
     path.write_bytes(text.encode())
@@ -77,7 +78,8 @@ def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (TEXT.encode() + "é".encode("cp1252"), "mixes encodings"),
+        (TEXT.encode() + "é".encode("cp1252"), "damaged"),
+        (TEXT.encode() + "José\n".encode("cp1252"), "mixes encodings"),
         (TEXT.encode("utf-16")[:-1], "damaged"),
         (b"\xef\xbb\xbfcaf\xe9", "damaged"),
         (b"caf\x81", "unknown encoding"),

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import charset_normalizer
+import chardet
 import numpy as np
 
 from samestep.data.messages import shorten
@@ -20,8 +20,8 @@ MAX_BYTES = 256 * 2**20
 MAX_LINES = 5_000_000
 MAX_NESTING = 100
 
-# The zero halves of two neighbouring Latin characters in UTF-16.
-_WIDE = re.compile(rb"\0[^\0]\0")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_CTRL_Z = "\x1a"  # Some Windows programs still end a file with it.
 # A byte-order mark, an accent or a dash of UTF-8, as Windows-1252 shows it.
 _MISREAD_UTF_8 = re.compile("ï»¿|[ÂÃ][\xa0-\xbf]|â€")
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
@@ -71,21 +71,13 @@ def read_bytes(path: StrPath, limit: int) -> bytes:
 
 
 def to_text(data: bytes) -> str | None:
-    """`data` as text, or None if it is valid in none of the encodings of `read_text`."""
-    # Almost any bytes are valid UTF-16, "niño" among them. So without a byte-order mark it is
-    # offered only where there are zero bytes, and in the order that they show.
-    wide = _WIDE.search(data, 0, 512)
-    unmarked = [("utf_16_be", "utf_16_le")[wide.start() % 2]] if wide else ["utf_8", "cp1252"]
-    match = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=["utf_16", "utf_32", *unmarked],
-        # With no sample, validity alone decides. The library scores samples as prose, and would
-        # reject or misread short files and tables of names and numbers.
-        steps=1,
-        chunk_size=0,
-        preemptive_behaviour=False,  # A cell that says "charset=…" declares nothing.
-    ).best()
-    return None if match is None else str(match).lstrip("\ufeff")
+    """`data` as text, or None if it is binary, or in none of the encodings of `read_text`."""
+    sample = data.rstrip(_CTRL_Z.encode())
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    try:
+        return found["encoding"] and data.decode(found["encoding"]).lstrip("\ufeff")
+    except UnicodeDecodeError:
+        return None
 
 
 def decode(data: bytes, path: StrPath) -> str:
@@ -98,8 +90,7 @@ def decode(data: bytes, path: StrPath) -> str:
     is_windows_1252 = len(text) == len(data) and not text.isascii()
     if is_windows_1252 and _MISREAD_UTF_8.search(text):
         raise InputError(f"{path} is damaged or mixes encodings. Save it again as UTF-8.")
-    # Some Windows programs still end a file with Ctrl-Z.
-    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return text.rstrip(_CTRL_Z).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def numbered_lines(text: str, path: StrPath) -> Iterator[tuple[int, str]]:
