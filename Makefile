@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Each worker takes a run of neighbouring tests, which share fixtures, and then helps the others.
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo quick test lint acceptance chaos bench gpu docs
+.PHONY: demo quick test torch-oldest torch-newest lint acceptance chaos bench gpu docs
 
 demo: .venv/audio.installed  ## Train the audio recipe on generated sounds
 	$(BIN)/samestep demo
@@ -15,6 +15,15 @@ quick: .venv/dev.installed  ## Run the CPU's tests, except those marked slow
 test: .venv/dev.installed  ## Run the tests: on the CPU, then on a real or simulated GPU
 	$(PYTEST) $(ARGS) || [ $$? = 5 ]
 	$(PYTEST) $(ARGS) -m "gpu and not full" || [ $$? = 5 ]
+
+torch-oldest: TORCH := torch==2.11.*
+torch-newest: TORCH := torch
+torch-oldest torch-newest: ARGS := $(addprefix tests/,engine checks cluster compatibility gpu)
+torch-oldest torch-newest: .venv/dev.installed  ## Run the engine's tests on that PyTorch
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/$@
+	$(BIN)/uv pip install --quiet --upgrade --python .venv/$@ --editable ".[dev]" "$(TORCH)"
+	.venv/$@/bin/python -c "import torch; print('PyTorch', torch.__version__)"
+	$(MAKE) test BIN=.venv/$@/bin ARGS="$(ARGS)"
 
 lint: .venv/dev.installed  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
