@@ -43,8 +43,9 @@ bench: .venv/bench.installed  ## Measure samestep beside its peers, on the CPU
 gpu: .venv/dev.installed .venv/bench.installed  ## Run the GPU tests, then measure each recipe
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-docs: .venv/dev.installed  ## Write docs/settings.md from the code
+docs: .venv/dev.installed  ## Write docs/settings.md and docs/api.md from the code
 	$(BIN)/python docs/generate_settings.py > docs/settings.md
+	$(BIN)/python docs/generate_api.py > docs/api.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -30,12 +30,12 @@ samestep train digits.yaml schedule.warmup=10%
 | A list | `[0.9,0.95]`, or for numbers `0.9,0.95` |
 | Nothing | `null` |
 
-Text is read by the type of its setting, so `1e-3` is a number where one is wanted and `007` stays
-as it is where text is. Relative paths start from the working folder, also in a YAML file. A file
+A value is parsed by the type of its setting, so `1e-3` is a number in a numeric setting and `007`
+stays `007` in a text one. Relative paths start from the working folder, also in a YAML file. A file
 may have {MAX_FILE_BYTES // 10**6} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels, and no tags.
 
 The defaults below are the engine's. A task or a preset may have others: `samestep config TARGET`
-prints those in force."""
+prints the ones that apply."""
 
 
 def page() -> str:

@@ -83,11 +83,10 @@ class Rng:
     Every method returns `(samples, *shape)`. A sample's row depends only on the seed, the step,
     its place in the global batch and how many calls came before, so it is the same on any process
     and in any microbatch. Bounds may be tensors that broadcast against the result.
-
-    `Rng(torch.arange(8))` makes one for 8 samples, to try an augmentation by hand.
     """
 
     def __init__(self, keys: Tensor) -> None:
+        """`Rng(torch.arange(8))` makes one for 8 samples, to try an augmentation by hand."""
         self._keys = keys
         self._calls = 0
 

@@ -215,7 +215,7 @@ class CheckpointSettings(Group):
     keep: PositiveInt = 2
     """How many of the newest checkpoints stay. The best one always does."""
     keep_every: Interval | None = None
-    """Also save at each multiple of this duration, and keep those for good."""
+    """Also save at each multiple of this duration, and keep those permanently."""
 
 
 class EvaluationSettings(Group):
@@ -226,9 +226,9 @@ class EvaluationSettings(Group):
     best: Annotated[str, AfterValidator(_criterion)] = "min:loss"
     """max:SCORE, min:SCORE or last. Without validation data, loss is the training loss."""
     samples: PositiveInt | None = None
-    """While training, validate on at most so many evenly spaced samples. The end uses all."""
+    """While training, validate on at most this many evenly spaced samples. The end uses all."""
     patience: PositiveInt | None = None
-    """Finish early after so many validations in a row without a new best."""
+    """Finish early after this many validations in a row without a new best."""
     batch_size: PositiveInt | None = None
     """Samples in an evaluation batch. null is the training batch_size."""
 
@@ -252,7 +252,7 @@ class FaultSettings(Group):
     bad_samples: NonNegativeInt = 0
     """How many distinct unreadable training samples are replaced by others."""
     bad_steps: PositiveInt = 10
-    """So many non-finite steps in a row fail the run."""
+    """This many non-finite steps in a row fail the run."""
     timeout: Time = "10min"
     """With several processes: one that stops answering for this long ends the job."""
 
@@ -273,7 +273,7 @@ class SlurmSettings(Group):
     gpus: NonNegativeInt = 0
     """GPUs on each node. Each gets one process."""
     cpus: PositiveInt | None = None
-    """CPU cores for each process."""
+    """CPU cores for each process. Set it with gpus, so that the data workers have cores."""
     memory: str | None = None
     """Memory on each node, as sbatch takes it: 64G."""
     setup: tuple[str, ...] = ()
@@ -305,13 +305,15 @@ class Config(Group):
     run: Annotated[Path | None, Free] = None
     """The run folder. null is runs/<task>-<hash of what is computed>."""
     processes: Annotated[PositiveInt | Auto, Free] = "auto"
-    """Training processes on this machine. auto is one for each GPU."""
+    """Training processes on this machine. auto is one for each GPU, but no more than the batch
+    can be divided among. A demo takes one."""
     workers: Annotated[NonNegativeInt | Auto, Free] = "auto"
     """Data-loading workers for each process."""
     microbatch: Annotated[PositiveInt | Auto, Free] = "auto"
     """The most samples in one forward pass. auto halves it when memory runs out."""
     device: Annotated[str, AfterValidator(_device), Free] = "auto"
-    """auto, cpu, cuda, cuda:N or mps. auto is cuda where there is one, else cpu."""
+    """auto, cpu, cuda, cuda:N or mps. auto is cuda where there is a GPU, else cpu. If PyTorch
+    cannot use the GPU, auto warns and takes the cpu."""
     deterministic: Annotated[bool | Auto, Free] = "auto"
     """Use only repeatable kernels. An exact resume on a GPU needs true; auto is false there."""
     compile: Annotated[bool | Auto, Free] = "auto"

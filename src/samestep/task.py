@@ -20,6 +20,7 @@ class InferenceNetwork:
     """The network that `export` writes to ONNX. Every input and output has the batch first."""
 
     module: nn.Module
+    """The module to export."""
     inputs: Mapping[str, Tensor]
     """Example inputs by name, in the order that `module` takes them, with a batch of 2 or more."""
     outputs: Sequence[str]
@@ -40,6 +41,7 @@ class Task(nn.Module):
     """
 
     Config: ClassVar[type[settings.Config]] = settings.Config
+    """The task's settings. A nested subclass adds settings and overrides defaults."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named sets of settings, chosen with `preset=NAME`.
@@ -58,7 +60,7 @@ class Task(nn.Module):
     """BatchNorm takes its statistics over all processes."""
 
     group_size: int = 1
-    """So many consecutive samples of a training batch always reach one forward pass together."""
+    """The number of consecutive training samples that always reach one forward pass together."""
 
     validation_loss: bool = True
     """Evaluation also runs `forward` and `loss`. Turn it off where that metric means nothing."""
@@ -73,8 +75,10 @@ class Task(nn.Module):
     """`step` as a share of the run's length. float32, on the device."""
 
     def __init__(self, config: Any) -> None:
+        """A subclass calls this first, and then builds its model."""
         super().__init__()
         self.config = config
+        """The run's settings, as an instance of `Config`."""
         self.register_buffer("step", torch.zeros((), dtype=torch.int64), persistent=False)
         self.register_buffer("progress", torch.zeros(()), persistent=False)
 

@@ -40,9 +40,9 @@ def check(
 ) -> list[Finding]:
     """Examine a task and its data, without touching a run folder.
 
-    It ends early at a fault that every later finding would only echo.
+    It ends early at a fault that every later finding would only repeat.
 
-    overfit: only try to overfit one batch, for so many steps.
+    overfit: only try to overfit one batch, for this many steps.
     """
     if overfit is not None and overfit < 1:
         raise InputError(f"overfit={overfit} must be a number of steps, 1 or more.")

@@ -29,10 +29,11 @@ class Replay:
     """A step's batch and, if the step was skipped, the cause."""
 
     step: int
+    """The step's number, from 1."""
     indices: list[int]
     """The samples of the global batch, as indices of the training set."""
     sources: list[str | None]
-    """Their files, where the dataset tells."""
+    """Their files, where the dataset names them."""
     batch: Any = field(repr=False)
     """The global batch as `forward` got it, after `augment`."""
     culprits: list[int] = field(default_factory=list)

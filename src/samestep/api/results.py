@@ -13,13 +13,13 @@ from samestep.run.folder import RunFolder
 def runs(folder: str | os.PathLike[str] = "runs") -> list[dict[str, Any]]:
     """One dict of JSON values for each run in `folder` and its subfolders, sorted by name.
 
-    run, name        its path, and that path from the folder that holds all of them
-    task, settings   the task, and the settings that decide what is computed, by dotted key
-    status           running, stopped, finished, failed, killed or unreadable; `error` says why
-    step, steps      done and planned; also `best_step` and `skipped_steps`
-    val              the validation scores of the best step
-    group            a number shared by the runs that differ only in their seed
-    over_seeds       `seeds`, `mean` and `deviation` of the group's finished runs, if two or more
+    run, name: its path, and that path from the folder that holds all of them.
+    task, settings: the task, and the settings that decide what is computed, by dotted key.
+    status, error: running, stopped, finished, failed, killed or unreadable; and the cause.
+    step, steps, best_step, skipped_steps: done, planned, best and skipped.
+    val: the validation scores of the best step.
+    group: a number shared by the runs that differ only in their seed.
+    over_seeds: `seeds`, `mean` and `deviation` of the group's finished runs, if two or more.
     """
     return describe(_runs_in(folder))
 

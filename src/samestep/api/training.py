@@ -34,14 +34,16 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Result:
-    """The way in which a call of `train` ended."""
+    """The outcome of a call of `train`."""
 
     status: Literal["finished", "stopped", "failed"]
     """"stopped" can be continued. Only a sweep returns "failed"; `train` raises the error."""
     step: int
+    """The last step taken."""
     metrics: dict[str, float]
     """The validation scores of the best weights."""
     run: Path
+    """The run folder."""
     _task: Task | None = field(default=None, repr=False, compare=False)
 
     @cached_property

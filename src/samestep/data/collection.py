@@ -38,8 +38,7 @@ class Collection:
     """Files, each with a label, a group, a split and a fold, where the data has them.
 
     `labels`, `groups`, `splits` and `folds` are each None or one string per file. An empty string
-    means that the file has none. Labels that differ only in letter case or spacing are one label.
-    A group is what must not be divided between splits: a subject, a speaker.
+    means that the file has none.
     """
 
     def __init__(
@@ -51,10 +50,15 @@ class Collection:
         folds: Iterable[str] | None = None,
     ) -> None:
         self.files = files
+        """The paths."""
         self.labels = None if labels is None else _one_spelling(list(labels))
+        """Labels that differ only in letter case or spacing are one label."""
         self.groups = None if groups is None else Strings(map(composed, groups))
+        """What must not be divided between splits: a subject, a speaker."""
         self.splits = None if splits is None else split_names(list(splits), self.source)
+        """Each is "train", "val" or "test", however the data spells it."""
         self.folds = None if folds is None else Strings(_whole_numbers(list(folds)))
+        """The cross-validation folds that came with the data."""
         for column in (self.labels, self.groups, self.splits, self.folds):
             if column is not None and len(column) != len(files):
                 raise ValueError(f"Got {len(column)} values for {len(files)} files")

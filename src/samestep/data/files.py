@@ -43,19 +43,18 @@ _CLUTTER = {
 
 
 class Files(Sequence[Path]):
-    """A sequence of paths that takes little memory and is quick to send to a worker.
-
-    `names` are relative to `root`, with `/` between their parts. `sizes` are in bytes, 0 for a
-    folder and -1 for a path that does not exist; they are looked up if not given.
-    """
+    """A sequence of paths that takes little memory and is quick to send to a worker."""
 
     def __init__(self, root: StrPath, names: Iterable[str], sizes: Indices | None = None) -> None:
         self.root = Path(root)
+        """The folder from which the names start."""
         self.names = names if isinstance(names, Strings) else Strings(names)
+        """The paths relative to `root`, with `/` between their parts."""
         if sizes is None:
             prefix = os.fspath(root)
             sizes = [size_of(os.path.join(prefix, name)) for name in self.names]
         self.sizes = np.asarray(sizes, dtype=np.int64)
+        """In bytes: 0 for a folder, and -1 for a path that does not exist."""
         if len(self.sizes) != len(self.names):
             raise ValueError(f"Got {len(self.sizes)} sizes for {len(self.names)} names")
 

@@ -22,6 +22,7 @@ class Strings(Sequence[str]):
     """
 
     def __init__(self, items: Iterable[str] = ()) -> None:
+        """Copy `items` into the buffer."""
         encoded = [encode(item) for item in items]
         self._buffer = b"".join(encoded)
         self._offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
@@ -98,7 +99,7 @@ def natural(text: str) -> list[Any]:
 def fingerprint(*parts: Any) -> str:
     """A short digest of arrays, sequences of strings and JSON values, for `dataset.fingerprint`.
 
-    Give it what makes the data this data (relative names, sizes, labels) and not where it lies.
+    Give it what makes the data this data (relative names, sizes, labels) and not its location.
     """
     digest = xxhash.xxh3_128()
     for part in parts:

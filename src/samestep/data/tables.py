@@ -42,7 +42,9 @@ class Table:
 
     def __init__(self, path: Path, header: Sequence[str], rows: NumberedRows) -> None:
         self.path = path
+        """The table's file."""
         self.columns = [tidy(name) for name in header]
+        """The names in the header."""
         self._lines = array("i")
         # A column is long strings of cells joined by NUL, which no cell can hold.
         self._chunks: list[list[str]] = [[] for _ in header]
@@ -89,7 +91,7 @@ class Table:
         return locate(self[name], self.path.parent, kind, self.source)
 
     def source(self, row: int) -> str:
-        """Where a row stands, for messages: `labels.csv, line 7`."""
+        """A row's location, for messages: `labels.csv, line 7`."""
         return f"{self.path}, line {self._lines[row]}"
 
     def _even(self, rows: NumberedRows, header: list[str]) -> Iterator[list[str]]:

@@ -40,7 +40,7 @@ def read_lines(path: StrPath, limit: int = MAX_BYTES) -> list[str]:
 
 
 def read_json(path: StrPath, limit: int = MAX_BYTES) -> Any:
-    """The value in a JSON file. A key that stands twice in one object is refused."""
+    """The value in a JSON file. A key that appears twice in one object is refused."""
     return _parse(read_text(path, limit), path, None)
 
 
