@@ -37,6 +37,7 @@ class Cluster:
         def reached():
             shown = self.show(job)
             if shown["JobState"] == "PENDING" and shown["Reason"] == "BeginTime":
+                time.sleep(1)  # A start in the second of the requeue has its credential refused.
                 self.run("scontrol", "update", f"job={job}", "StartTime=now")
             ended = shown["JobState"] in ("FAILED", "COMPLETED", "CANCELLED")
             logs = "".join(path.read_text() for path in Path().rglob("slurm-*"))
