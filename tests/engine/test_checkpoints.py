@@ -90,7 +90,8 @@ def test_damage_to_any_small_file_gives_a_clear_error_or_a_run(name, where, junk
     try:
         assert samestep.train("copy").status == "finished"
     except samestep.InputError as error:
-        assert str(error)
+        # An error in config.yaml may name the setting instead.
+        assert "copy" in str(error) or name == "config.yaml"
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_same_run, last_state, losses, records, summary
+from oracle import fresh
 from tasks import Busy, Plain, Points
 
 import samestep
@@ -36,6 +37,9 @@ def test_a_non_finite_step_changes_nothing(toy, guard, name, bad):
     if bad > 1:
         torch.testing.assert_close(after, before, rtol=0, atol=0)
     else:
+        torch.testing.assert_close(
+            last_state("a", "model"), fresh(Busy).state_dict(), rtol=0, atol=0
+        )
         assert not any(value.any() for key, value in after.items() if key.startswith("optimizer"))
     result = samestep.train(Busy, **settings)
     assert (result.step, summary("a")["skipped_steps"], result.task.updates) == (12, 1, 11)

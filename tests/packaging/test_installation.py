@@ -49,9 +49,17 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel, repos
     assert {"samestep/py.typed", "samestep/reporting/report.css"} <= files
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_and_writes_nothing_into_the_package(install, source):
-    assert_demo_works(install(source, "audio"), *SHORT)
+def test_the_demo_runs_and_writes_nothing_into_the_package(install):
+    assert_demo_works(install("wheel", "audio"), *SHORT)
+
+
+def test_git_installs_the_files_of_the_wheel(install, wheel):
+    environment = install("git", "audio")
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/RECORD")]
+        differing = [n for n in names if archive.read(n) != (environment.packages / n).read_bytes()]
+    assert differing == []
+    assert "train" in environment.samestep("--help").stdout
 
 
 @pytest.mark.full
