@@ -47,6 +47,7 @@ def repeatable(kind):
     return Repeatable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_peer_takes_the_steps_that_samestep_takes(name, tmp_path):
     workload, data = WORKLOADS[name], tmp_path / "data"
@@ -69,6 +70,7 @@ def test_every_peer_takes_the_steps_that_samestep_takes(name, tmp_path):
         assert (movement(job, str(number)) - expected).norm() < 0.01 * expected.norm(), job
 
 
+@pytest.mark.slow
 def test_the_command_reports_what_it_measured_and_what_it_could_not(tmp_path):
     arguments = ["--quick", "tiny", "small", "--recipe", "grounding", "--json", tmp_path / "out"]
     done = subprocess.run(

@@ -114,6 +114,7 @@ def test_jobs_that_use_all_their_time_leave_some_to_the_last_and_keep_the_limit(
     assert budget.share() == pytest.approx(0)
 
 
+@pytest.mark.slow
 def test_each_test_file_is_a_row_and_a_crash_keeps_the_outcomes_before_it(tmp_path):
     start = "import os, pytest\npytestmark = pytest.mark.gpu\ndef test_fine(): pass\n"
     files = {
@@ -136,6 +137,7 @@ def test_each_test_file_is_a_row_and_a_crash_keeps_the_outcomes_before_it(tmp_pa
     assert cells(part.results.tables.read_text())["`test_fine.py`"] == ["1 passed"]
 
 
+@pytest.mark.slow
 def test_a_test_that_hangs_is_ended_at_the_limit(tmp_path):
     (file := tmp_path / "test_hangs.py").write_text("import time\ntime.sleep(10_000)\n")
     part = Part(Plan(), tmp_path, Budget(1), Results(tmp_path), replace(BLANK, subject="tests"))

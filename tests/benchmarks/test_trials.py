@@ -17,6 +17,7 @@ from benchmarks.processes import Failed, any_fault
 from benchmarks.tasks import Bulky, Tiny
 
 
+@pytest.mark.slow
 def test_a_job_that_hangs_or_fails_leaves_the_others_their_laps(tmp_path, monkeypatch):
     # The time to warm up runs out just after the first two jobs have been waited for.
     clock = chain([0, 0, 0], repeat(3570))
@@ -42,6 +43,7 @@ def test_a_package_that_is_not_installed_is_named_and_is_no_fault():
     assert not any_fault([missing]) and any_fault([missing, other])
 
 
+@pytest.mark.slow
 def test_a_child_and_its_own_children_end_when_the_benchmark_is_killed(tmp_path):
     Path("parent.py").write_text("""
 import subprocess, sys, time

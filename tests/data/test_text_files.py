@@ -68,7 +68,9 @@ def test_other_scripts_are_read(file, encoding):
     assert read_text(file) == text
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="\ufeff")))
+@given(
+    st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="\ufeff"))
+)
 def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "utf-8.txt"
     path.write_bytes(text.encode())
