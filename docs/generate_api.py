@@ -36,8 +36,11 @@ def page() -> str:
         # Functions first, as they are what most readers look for.
         for name in sorted(import_module(package).__all__, key=lambda n: (n[0].isupper(), n)):
             module, node = definition(package, name)
-            parts += [f"### {package}.{name}"]
-            parts += describe_class(node) if isinstance(node, ast.ClassDef) else describe(node)
+            if isinstance(node, ast.ClassDef):
+                # Without "class", Replay and replay would have the same anchor.
+                parts += [f"### class {package}.{name}", *describe_class(node)]
+            else:
+                parts += [f"### {package}.{name}", *describe(node)]
             aliases |= aliases_in(module, node)
     shown = "\n".join(parts)
     used = [f"{name} = {aliases[name]}" for name in sorted(aliases) if is_used(name, shown)]

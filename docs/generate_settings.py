@@ -51,11 +51,20 @@ def page() -> str:
         for name in groups:
             parts += [f"### {name}", table(Config, [name])]
     parts += ["## The recipes' own settings", "Those marked † may change at a resume."]
+    listed: dict[str, dict[str, list[str]]] = {}
     for entry in distribution("samestep").entry_points.select(group="samestep.tasks"):
         task = entry.load()
         own = [name for name in task.Config.model_fields if name not in fields]
         presets = ", ".join(f"`{name}`" for name in task.presets)
-        parts += [f"### {entry.name}", f"Presets: {presets}.", table(task.Config, own, mark=True)]
+        parts += [f"### {entry.name}", f"Presets: {presets}."]
+        # A later stage, such as audio.classify, shares many settings with the first.
+        first = entry.name.partition(".")[0]
+        lines = {name: list(rows(task.Config, [name], None, "", True)) for name in own}
+        shared = [name for name in own if lines[name] == listed.get(first, {}).get(name)]
+        if shared:
+            parts += [f"As in [{first}](#{first}): {', '.join(f'`{name}`' for name in shared)}."]
+        parts += [table(task.Config, [name for name in own if name not in shared], mark=True)]
+        listed[entry.name] = lines
     return "\n\n".join(parts) + "\n"
 
 

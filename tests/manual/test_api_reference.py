@@ -12,13 +12,14 @@ import samestep
 
 PAGE = ROOT / "docs" / "api.md"
 PROMISED = ROOT / "tests" / "compatibility" / "public.txt"
+ENTRY = re.compile(r"(####?) (?:class )?`?([\w.]+)`?\n\n```pyi\n(.*?)```(.*)", re.DOTALL)
 
 
 def entries():
     """Each dotted name on the page, with its signature and its description."""
     found, owner = {}, None
     for section in re.split(r"^(?=#+ )", PAGE.read_text("utf-8"), flags=re.MULTILINE):
-        if parts := re.match(r"(####?) `?([\w.]+)`?\n\n```pyi\n(.*?)```(.*)", section, re.DOTALL):
+        if parts := ENTRY.match(section):
             level, name, signature, rest = parts.groups()
             owner = name if level == "###" else owner
             name = name if level == "###" else f"{owner}.{name.partition('.')[2]}"

@@ -19,7 +19,7 @@ def runs(folder: str | os.PathLike[str] = "runs") -> list[dict[str, Any]]:
     step, steps, best_step, skipped_steps: done, planned, best and skipped.
     val: the validation scores of the best step.
     group: a number shared by the runs that differ only in their seed.
-    over_seeds: `seeds`, `mean` and `deviation` of the group's finished runs, if two or more.
+    over_seeds: `seeds`, `mean` and `deviation` of the group's finished runs; None if under two.
     """
     return describe(_runs_in(folder))
 
