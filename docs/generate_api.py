@@ -8,7 +8,6 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
@@ -24,6 +23,7 @@ use.
 `*words` are settings written as on the command line, such as `"optimizer.lr=0.1"`. `**settings`
 are the same as keywords, with a dict for a group: `optimizer={"lr": 0.1}`."""
 
+SOURCE = Path(__file__).parents[1] / "src"
 WIDTH = 100
 # A line such as "words, settings: what they are", which describes arguments or keys.
 DEFINITION = re.compile(r"^([a-z_]+(?:, [a-z_]+)*): ", re.MULTILINE)
@@ -33,8 +33,9 @@ def page() -> str:
     parts, aliases = [INTRODUCTION], {}
     for package in ("samestep", "samestep.data"):
         parts += [f"## {package}"]
+        public = ast.literal_eval(definition(package, "__all__")[1].value)
         # Functions first, as they are what most readers look for.
-        for name in sorted(import_module(package).__all__, key=lambda n: (n[0].isupper(), n)):
+        for name in sorted(public, key=lambda name: (name[0].isupper(), name)):
             module, node = definition(package, name)
             if isinstance(node, ast.ClassDef):
                 # Without "class", Replay and replay would have the same anchor.
@@ -54,7 +55,9 @@ def page() -> str:
 
 @cache
 def source(module: str) -> ast.Module:
-    return ast.parse(Path(import_module(module).__file__).read_text("utf-8"))
+    path = SOURCE.joinpath(*module.split("."))
+    path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    return ast.parse(path.read_text("utf-8"))
 
 
 def definition(module: str, name: str) -> tuple[str, ast.stmt | None]:
