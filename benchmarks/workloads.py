@@ -36,8 +36,6 @@ class Workload:
     """One GPU's batch, and the steps that cover as many samples as the published run did."""
     original: Habits
     """Those of the authors' program."""
-    gigabytes: int
-    """A generous guess at the GPU memory that one job takes at the published size."""
     toy: dict[str, Any]
     """The least that runs, for the simulated GPU."""
     always: dict[str, Any] | None = None
@@ -98,7 +96,6 @@ WORKLOADS = {
         # 1,000 epochs, of 100,000 recordings by our choice.
         published={"preset": "original", "batch_size": 256, "steps": 390_000},
         original=_SCALED_FP16,
-        gigabytes=16,
         toy=_TOY | {"optimizer": {"name": "lars", "lr": 0.2}, "views": "masks"},
     ),
     "mri": Workload(
@@ -108,7 +105,6 @@ WORKLOADS = {
         # 101 epochs, of 10,000 scans by our choice.
         published={"preset": "minit", "batch_size": 24, "steps": 42_000},
         original=_FP16,
-        gigabytes=16,
         toy=_TOY | {"optimizer": {"sam_rho": 0.05}},
     ),
     "video": Workload(
@@ -118,7 +114,6 @@ WORKLOADS = {
         # Kinetics's frames are decoded at this size.
         published={"batch_size": 64, "steps": 750_000, "decode_size": (194, 146)},
         original=_FP32,
-        gigabytes=27,
         toy=_TOY,
     ),
     "hand": Workload(
@@ -127,7 +122,6 @@ WORKLOADS = {
         samples=320,
         published={"batch_size": 32, "steps": 409_600},
         original=_SCALED_FP16,
-        gigabytes=16,
         toy=_TOY,
         always={"pretrained": False},
     ),
@@ -137,7 +131,6 @@ WORKLOADS = {
         samples=1000,  # Four times what a process keeps in memory.
         published={"steps": 159_520},
         original=_FP32,
-        gigabytes=8,
         toy=_TOY,
     ),
 }

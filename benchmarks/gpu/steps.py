@@ -18,6 +18,8 @@ from benchmarks.workloads import PREPARING, WORKLOADS, Prepared, Workload, prepa
 log = logging.getLogger(__name__)
 
 _CORES_TO_COMPILE = 4
+_GIGABYTES = 18
+"""Of one job. The largest reserves 11 on the simulated GPU, which has no cuDNN workspaces."""
 
 
 def run(part: Part, recipe: str, compiled: bool) -> None:
@@ -34,7 +36,7 @@ def run(part: Part, recipe: str, compiled: bool) -> None:
         return
     ours = _our_job(prepared, compiled, warm_up=plan.sized(20, 2))
     if compiled:
-        jobs, at_once = _compiled_jobs(ours, prepared), plan.sized(_how_many_fit(workload), 2)
+        jobs, at_once = _compiled_jobs(ours, prepared), plan.sized(_how_many_fit(), 2)
     else:
         jobs, at_once = _uncompiled_jobs(ours, prepared, workload, plan.quick), 1
     if recipe == "video" and plan.data is None and jobs.pop(tables.FROM_FILES, None):
@@ -105,8 +107,8 @@ def _compiled_jobs(ours: Job, prepared: Prepared) -> dict[str, Job]:
     return jobs
 
 
-def _how_many_fit(workload: Workload) -> int:
+def _how_many_fit() -> int:
     """A job that waits for its turn keeps all its memory."""
     gigabytes = torch.cuda.get_device_properties(0).total_memory / 1e9
     by_cores = internals.usable_cores() // _CORES_TO_COMPILE
-    return max(1, min(int(gigabytes // workload.gigabytes), by_cores))
+    return max(1, min(int(gigabytes // _GIGABYTES), by_cores))
