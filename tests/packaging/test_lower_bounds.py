@@ -10,7 +10,8 @@ from packaging.requirements import Requirement
 # The newest release of each that fails.
 BROKEN = {
     "typer": "0.17.4",  # Beside click 8.5, a missing argument arrives as None.
-    "onnxscript": "0.5.7",  # It lacks `_framework_apis.torch_2_11`, which torch.onnx imports.
+    "onnxscript": "0.6.2",  # Its `mean` takes no dtype, so the hand recipe cannot be exported.
+    "av": "18.0.0",  # A damaged recording ends the process with a segmentation fault.
 }
 
 
