@@ -3,6 +3,8 @@
 `torch._foreach_*` is the exception: despite the underscore, PyTorch documents it.
 """
 
+# ruff: noqa: F401
+
 from typing import Any
 
 import torch
@@ -14,20 +16,6 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
-
-__all__ = [
-    "BatchNorm",
-    "Convolution",
-    "Dropout",
-    "TorchDispatchMode",
-    "flatten_tensors",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "tree_unflatten",
-    "unflatten_tensors",
-]
 
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
+from samestep.atomic import replacing
+
 VARIABLE = "SAMESTEP_EXIT_FILE"
 
 
@@ -22,10 +24,8 @@ def record(ending: RankExit) -> bool:
     """Returns False when some other launcher started this process."""
     if VARIABLE not in os.environ:
         return False
-    path = Path(os.environ[VARIABLE])
-    staged = path.with_suffix(".partial")
-    staged.write_text(json.dumps(ending))
-    staged.replace(path)
+    with replacing(os.environ[VARIABLE]) as staged:
+        staged.write_text(json.dumps(ending))
     return True
 
 

@@ -90,7 +90,7 @@ class Watchdog:
             if stuck := self._stuck():
                 names = ", ".join(f"{rank} on {self._heartbeats[rank].host}" for rank in stuck)
                 if not self._world.is_main:
-                    time.sleep(_GRACE_SECONDS)  # Let the main process say it, if it can.
+                    time.sleep(_GRACE_SECONDS)  # Let rank 0 say it, if it can.
                 abort(
                     f"Process {names} has not answered for {self._timeout:.0f} s, so the job ends. "
                     "The same command continues it. If a step can take that long, raise "

@@ -60,7 +60,9 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
 
 def _timed(step: Step, feed: Feed) -> float:
     number = step.state.step + 1
-    batch, started = feed.copy(number), time.perf_counter()
+    # A replay leaves its batch alone, and a copy would not be in pinned memory.
+    batch = feed.peek(number) if step.graph else feed.copy(number)
+    started = time.perf_counter()
     step.run(number, batch).loss.item()
     return time.perf_counter() - started
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import torch
 
 from samestep.cluster.world import World
+from samestep.engine.best import evaluate_best
 from samestep.engine.checkpointer import Checkpointer
-from samestep.engine.evaluation.best import evaluate_best
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.faults import count_bad_step, count_unreadable
 from samestep.engine.memory import within_memory

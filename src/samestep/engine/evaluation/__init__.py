@@ -1,1 +1,1 @@
-"""Validation, its scores and its predictions."""
+"""Validation: the pass over a dataset, and the files that are written from it."""
