@@ -1,4 +1,4 @@
-"""Reads the manual: README.md and every page in docs/."""
+"""Reads the manual: README.md, CONTRIBUTING.md and every page in docs/."""
 
 import textwrap
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 class Block(NamedTuple):

@@ -120,7 +120,7 @@ def parse(line):
 
 @each_page
 def test_every_make_target_exists(page):
-    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    targets = set(re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split())
     named = re.findall(r"`make ([\w-]+)", page.read_text("utf-8"))
     shell = [line for b in blocks(page) if b.language in ("bash", "sh") for line in lines(b)]
     named += [line.split()[1] for line in shell if line.startswith("make ")]

@@ -107,8 +107,10 @@ def install(wheel, repository, tmp_path_factory):
         else:
             extras = project["optional-dependencies"].get(extra, [])
             borrow([*project["dependencies"], *extras], new.packages)
-            # Nothing is fetched, and pip's settings may not suit what another tool has installed.
-            variables = {"PYTHONPATH": str(builder), "PIP_CONFIG_FILE": os.devnull}
+            # With no settings, pip has no source from which to replace a borrowed package. It
+            # would do that through the links, in the developer's own environment.
+            variables = {name: "" for name in os.environ if name.startswith("PIP_")}
+            variables |= {"PYTHONPATH": str(builder), "PIP_CONFIG_FILE": os.devnull}
             new.install("--no-index", "--no-build-isolation", wanted, **variables)
         made[source, extra, afresh] = new
         return new
