@@ -6,48 +6,21 @@ The names below and those of `samestep.data` are the public API. Every other mod
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# `as` tells type checkers and editors that a name is public. Ruff would give each its own line.
 if TYPE_CHECKING:
-    from samestep.api.checking import check
-    from samestep.api.exporting import export
-    from samestep.api.inference import evaluate, load, predict
-    from samestep.api.replaying import Replay, replay
-    from samestep.api.resolution import config
-    from samestep.api.results import report, runs
-    from samestep.api.submitting import submit
-    from samestep.api.training import Result, demo, sweep, train
-    from samestep.checks.finding import Finding
-    from samestep.errors import InputError, RunError, require
-    from samestep.randomness import Rng
-    from samestep.settings import Config, Free, Group
-    from samestep.task import InferenceNetwork, Task
-
-__all__ = [
-    "Config",
-    "Finding",
-    "Free",
-    "Group",
-    "InferenceNetwork",
-    "InputError",
-    "Replay",
-    "Result",
-    "Rng",
-    "RunError",
-    "Task",
-    "check",
-    "config",
-    "demo",
-    "evaluate",
-    "export",
-    "load",
-    "predict",
-    "replay",
-    "report",
-    "require",
-    "runs",
-    "submit",
-    "sweep",
-    "train",
-]
+    from samestep.api.checking import check as check  # noqa: I001
+    from samestep.api.exporting import export as export
+    from samestep.api.inference import evaluate as evaluate, load as load, predict as predict
+    from samestep.api.replaying import Replay as Replay, replay as replay
+    from samestep.api.resolution import config as config
+    from samestep.api.results import report as report, runs as runs
+    from samestep.api.submitting import submit as submit
+    from samestep.api.training import Result as Result, demo as demo, sweep as sweep, train as train
+    from samestep.checks.finding import Finding as Finding
+    from samestep.errors import InputError as InputError, RunError as RunError, require as require
+    from samestep.randomness import Rng as Rng
+    from samestep.settings import Config as Config, Free as Free, Group as Group
+    from samestep.task import InferenceNetwork as InferenceNetwork, Task as Task
 
 # Names load on first use, so that `samestep --help` does not wait for torch.
 _HOMES = {
@@ -67,6 +40,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> Any:
         if name == "data":
