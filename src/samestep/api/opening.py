@@ -3,7 +3,6 @@
 import logging
 import platform
 import shlex
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -20,13 +19,14 @@ from samestep.configuration import resuming
 from samestep.configuration.config_file import saved_config, to_yaml
 from samestep.configuration.layers import explained, with_absolute_paths
 from samestep.configuration.values import computed
+from samestep.data.messages import some
 from samestep.errors import InputError
 from samestep.loading.order import steps_per_epoch
 from samestep.optim.schedules import total_steps
 from samestep.randomness import Stream, derive, seed_host
 from samestep.reporting.terminal import FILE_ONLY
 from samestep.run import snapshot
-from samestep.run.files import write_text, writing
+from samestep.run.files import staging, write_text, writing
 from samestep.run.folder import Record, RunFolder, Summary
 from samestep.run.lock import Lock
 from samestep.settings import Config, flatten
@@ -113,7 +113,7 @@ def _create(request: Request) -> Config:
     config = resolved(request)
     requested = resuming.requested(request.config, config)
     folder.write_record(Record(task=target.reference, requested=requested))
-    if target.file is not None and not target.file.is_relative_to(folder.code):
+    if target.file is not None:
         snapshot.take(target.file, target.root, folder.code)
     folder.write_summary(Summary())
     folder.config.unlink(missing_ok=True)
@@ -126,16 +126,10 @@ def _write_demo_data(request: Request) -> None:
     if getattr(request.config, "data", None) != data or data.exists():
         return
     log.info("Generating the demo's data.")
-    staged = data.with_name(f".{DEMO_DATA}.partial")
-    with writing(data):
-        try:
-            shutil.rmtree(staged, ignore_errors=True)
-            staged.mkdir()
-            seed_host(derive(Stream.DEMO))
-            request.target.kind.write_demo_data(staged)
-            staged.rename(data)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+    with writing(data), staging(data.with_name(f".{DEMO_DATA}.partial")) as staged:
+        seed_host(derive(Stream.DEMO))
+        request.target.kind.write_demo_data(staged)
+        staged.rename(data)
 
 
 def resolved(request: Request) -> Config:
@@ -184,10 +178,9 @@ def describe_start(request: Request) -> None:
     if target.file.is_relative_to(code):
         log.info(f"Running the snapshot in {code}")
     elif changed := snapshot.changed(target.file, target.root, code):
-        more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
         log.warning(
-            f"The source has changed since the run began: {', '.join(changed[:8])}{more}. The new "
-            f"source is used; {code} has the old."
+            f"The source has changed since the run began: {some(changed, 8)}. The new source is "
+            f"used; {code} has the old."
         )
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from samestep.atomic import sync
 from samestep.errors import InputError
-from samestep.run.files import read_json, unused_name, writing
+from samestep.run.files import read_json, staging, unused_name, writing
 from samestep.run.folder import FORMAT, check_format
 from samestep.run.trees import put_together, take_apart
 
@@ -178,10 +178,8 @@ class Saver:
         keep: Callable[[list[int]], Iterable[int]],
     ) -> None:
         final = checkpoint_path(self._folder, progress["step"])
-        staged = final.with_name(f".partial-{final.name}")
         with writing(final):
-            try:
-                staged.mkdir()
+            with staging(final.with_name(f".partial-{final.name}")) as staged:
                 entries = {part: _write_part(staged, part, *value) for part, value in parts.items()}
                 manifest = {"format": FORMAT, "progress": progress, "parts": entries}
                 manifest["checksum"] = _seal(manifest)
@@ -191,8 +189,6 @@ class Saver:
                 self._before_publishing()
                 staged.rename(final)
                 sync(self._folder)
-            finally:
-                shutil.rmtree(staged, ignore_errors=True)
             steps = saved_steps(self._folder)
             for step in set(steps) - set(keep(steps)):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.

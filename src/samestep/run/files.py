@@ -1,6 +1,7 @@
 """Reads and writes a run's small files, with errors that name the path and the cause."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,17 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror or error}. Make room or fix the permissions, "
             "then give the same command again; what was saved before is intact."
         ) from error
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield `folder`, new and empty, to be filled and then renamed. Otherwise it is removed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

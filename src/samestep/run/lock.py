@@ -7,19 +7,17 @@ import json
 import logging
 import os
 import secrets
-import shutil
 import socket
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from samestep.atomic import remove_partial_files
 from samestep.errors import InputError, RunError
-from samestep.run.files import writing
+from samestep.run.files import staging, writing
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +34,12 @@ class Lock:
         self._released = threading.Event()
 
     def __enter__(self) -> "Lock":
-        staged = self._run / f".lock-{self._token.name}"
         owner = {"host": socket.gethostname(), "pid": os.getpid(), "born": _born(os.getpid())}
         with writing(self._run):
-            staged.mkdir(parents=True)
-            try:
+            self._run.mkdir(parents=True, exist_ok=True)
+            with staging(self._run / f".lock-{self._token.name}") as staged:
                 (staged / self._token.name).write_text(json.dumps(owner))
                 self._take(staged)
-            finally:
-                shutil.rmtree(staged, ignore_errors=True)
         remove_partial_files(self._run)
         threading.Thread(target=self._beat, name="lock heartbeat", daemon=True).start()
         return self
@@ -74,18 +69,14 @@ class Lock:
             # Only a dead owner's token is removed, so two takers cannot both get through.
             with suppress(FileNotFoundError):
                 for token in self._folder.iterdir():
-                    self._refuse_if_alive(token)
+                    if owner := _live_owner(token, watch=True):
+                        raise InputError(
+                            f"{self._run} is being written by {owner}. Wait for it or stop it, or "
+                            "name another folder with run=."
+                        )
                     token.unlink()
             with suppress(OSError):
                 self._folder.rmdir()
-
-    def _refuse_if_alive(self, token: Path) -> None:
-        owner = _owner(token)
-        if owner and (_runs_here(owner) if _is_local(owner) else _still_beats(token, owner)):
-            raise InputError(
-                f"{self._run} is being written by process {owner['pid']} on {owner['host']}. "
-                "Wait for it or stop it, or name another folder with run=."
-            )
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
@@ -96,18 +87,22 @@ class Lock:
 def is_held(run: Path) -> bool:
     """Whether a live process seems to be writing this run. Does not wait."""
     with suppress(OSError):
-        for token in (run / ".lock").iterdir():
-            if owner := _owner(token):
-                return _runs_here(owner) if _is_local(owner) else _age(token) < STALE_SECONDS
+        return any(_live_owner(token, watch=False) for token in (run / ".lock").iterdir())
     return False
 
 
-def _owner(token: Path) -> dict[str, Any] | None:
+def _live_owner(token: Path, watch: bool) -> str | None:
+    """The process that holds `token`, if alive. With `watch`, waits for another host's beat."""
     try:
         owner = json.loads(token.read_text())
-        return {"host": str(owner["host"]), "pid": int(owner["pid"]), "born": float(owner["born"])}
+        host, pid, born = str(owner["host"]), int(owner["pid"]), float(owner["born"])
     except (ValueError, KeyError, TypeError):
         return None  # Cut short by a power loss.
+    if host == socket.gethostname():
+        alive = _runs_here(pid, born)
+    else:
+        alive = _still_beats(token, host) if watch else _age(token) < STALE_SECONDS
+    return f"process {pid} on {host}" if alive else None
 
 
 def _born(pid: int) -> float:
@@ -115,14 +110,9 @@ def _born(pid: int) -> float:
     return psutil.Process(pid).create_time() - psutil.boot_time()
 
 
-def _is_local(owner: dict[str, Any]) -> bool:
-    return bool(owner["host"] == socket.gethostname())
-
-
-def _runs_here(owner: dict[str, Any]) -> bool:
+def _runs_here(pid: int, born: float) -> bool:
     try:
-        zombie = psutil.Process(owner["pid"]).status() == psutil.STATUS_ZOMBIE
-        return not zombie and abs(_born(owner["pid"]) - owner["born"]) < 2
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and abs(_born(pid) - born) < 2
     except psutil.NoSuchProcess:
         return False
 
@@ -131,10 +121,10 @@ def _age(token: Path) -> float:
     return time.time() - token.stat().st_mtime
 
 
-def _still_beats(token: Path, owner: dict[str, Any]) -> bool:
+def _still_beats(token: Path, host: str) -> bool:
     first, age = token.stat().st_mtime, max(0.0, _age(token))
     if age < STALE_SECONDS:
-        log.info(f"The run was last written from {owner['host']}; watching whether it still is.")
+        log.info(f"The run was last written from {host}; watching whether it still is.")
     deadline = time.monotonic() + STALE_SECONDS - age
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 5)

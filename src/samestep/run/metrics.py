@@ -2,14 +2,13 @@
 
 import json
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from samestep.run.files import writing
-
-_BLOCK_BYTES = 1 << 16
 
 
 class MetricsLog:
@@ -58,16 +57,12 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 def _end_of(file: BinaryIO, last: tuple[int, bool]) -> int:
     """Where the last record to keep ends. Reads backwards, so a long log costs no more."""
-    start = end = file.seek(0, os.SEEK_END)
-    tail = b""
-    while end:
-        while start and b"\n" not in tail[:-1]:
-            size = min(start, _BLOCK_BYTES)
-            start = file.seek(start - size)
-            tail = file.read(size) + tail
-        cut = tail.rfind(b"\n", 0, -1) + 1
-        record = _parse(tail[cut:])
-        if record and (record["step"], record["split"] != "train") <= last:
-            break
-        end, tail = start + cut, tail[:cut]
+    if end := file.seek(0, os.SEEK_END):  # An empty file cannot be mapped.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as lines:
+            while end:
+                start = lines.rfind(b"\n", 0, end - 1) + 1
+                record = _parse(lines[start:end])
+                if record and (record["step"], record["split"] != "train") <= last:
+                    break
+                end = start
     return end

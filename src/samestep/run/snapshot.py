@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from samestep.run.files import unused_name, writing
+from samestep.run.files import staging, unused_name, writing
 
 
 def source_files(entry: Path, root: Path) -> list[Path]:
@@ -48,11 +48,9 @@ def _imported_names(file: Path) -> Iterator[str]:
 
 def take(entry: Path, root: Path, code: Path) -> None:
     """Copy the source into `code`. An earlier, different copy is kept as `code.old`."""
-    if code.exists() and not changed(entry, root, code):
+    if entry.is_relative_to(code) or (code.exists() and not changed(entry, root, code)):
         return
-    staged = code.with_name(".code.partial")
-    with writing(code):
-        shutil.rmtree(staged, ignore_errors=True)
+    with writing(code), staging(code.with_name(".code.partial")) as staged:
         for file in source_files(entry, root):
             copy = staged / file.relative_to(root)
             copy.parent.mkdir(parents=True, exist_ok=True)

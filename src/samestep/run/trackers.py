@@ -6,17 +6,15 @@ metrics.jsonl is the record. A tracker that fails is dropped with a warning, and
 import logging
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from samestep.errors import missing_extra
 from samestep.run.files import write_text
 from samestep.run.folder import RunFolder
-
-if TYPE_CHECKING:
-    from samestep.settings import Config
+from samestep.settings import Config
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +22,24 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 30
 
 
+class _Tracker(NamedTuple):
+    """An open tracker. `write` takes a step and its metrics."""
+
+    write: Callable[[int, dict[str, float]], None]
+    close: Callable[[], None]
+
+
 class Trackers:
     """The trackers that `config.log` asks for, continuing after `step`."""
 
-    def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
-        kinds = {"tensorboard": _TensorBoard, "wandb": _Wandb}
+    def __init__(self, folder: RunFolder, config: Config, step: int) -> None:
+        kinds = {"tensorboard": _tensorboard, "wandb": _wandb}
         wanted = [name for name in kinds if getattr(config.log, name)]
         for name in wanted:
             # A library that is installed but fails to import is a failure like any other.
             if find_spec(name) is None:
                 raise missing_extra(name, name)
-        self._open: dict[str, Any] = {}
+        self._open: dict[str, _Tracker] = {}
         for name in wanted:
             with self._guarded(name):
                 self._open[name] = kinds[name](folder, config, step)
@@ -69,61 +74,47 @@ class Trackers:
                     tracker.close()
 
 
-class _TensorBoard:
-    """The tracker that writes TensorBoard's event files."""
+def _tensorboard(folder: RunFolder, config: Config, step: int) -> _Tracker:
+    from torch.utils.tensorboard import SummaryWriter
 
-    def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    # The purge hides what a killed start logged beyond its last checkpoint.
+    writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=step + 1, flush_secs=10)
 
-        # The purge hides what a killed start logged beyond its last checkpoint.
-        self._writer = SummaryWriter(
-            str(folder.path / "tensorboard"), purge_step=step + 1, flush_secs=10
-        )
-
-    def write(self, step: int, metrics: dict[str, float]) -> None:
+    def write(step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+            writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
-        self._writer.close()
+    return _Tracker(write, writer.close)
 
 
-class _Wandb:
-    """The tracker for Weights & Biases."""
+def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
+    import wandb
 
-    def __init__(self, folder: RunFolder, config: "Config", step: int) -> None:
-        import wandb
-
-        saved_id = folder.path / "wandb" / "id.txt"
-        if not saved_id.exists():
-            saved_id.parent.mkdir(exist_ok=True)
-            write_text(saved_id, secrets.token_hex(8))
-        named = config.log.wandb if isinstance(config.log.wandb, str) else None
-        self._run = wandb.init(
-            project=named or os.environ.get("WANDB_PROJECT") or "samestep",
-            name=folder.path.name,
-            id=saved_id.read_text().strip(),
-            resume="allow",
-            dir=folder.path,
-            config=config.model_dump(mode="json"),
-            allow_val_change=True,
-            # A run that the caller has open, in a notebook for example, is left alone.
-            reinit="create_new",
-            settings=wandb.Settings(
-                console="off",
-                quiet=True,
-                login_timeout=PATIENCE_SECONDS,
-                init_timeout=PATIENCE_SECONDS,
-                finish_timeout=PATIENCE_SECONDS,
-            ),
-        )
-        # W&B drops rows whose own step goes backwards, as ours does after a crash. So ours is an
-        # ordinary field, which the charts use as their axis.
-        self._run.define_metric("step")
-        self._run.define_metric("*", step_metric="step")
-
-    def write(self, step: int, metrics: dict[str, float]) -> None:
-        self._run.log({"step": step, **metrics})
-
-    def close(self) -> None:
-        self._run.finish()
+    saved_id = folder.path / "wandb" / "id.txt"
+    if not saved_id.exists():
+        saved_id.parent.mkdir(exist_ok=True)
+        write_text(saved_id, secrets.token_hex(8))
+    named = config.log.wandb if isinstance(config.log.wandb, str) else None
+    run = wandb.init(
+        project=named or os.environ.get("WANDB_PROJECT") or "samestep",
+        name=folder.path.name,
+        id=saved_id.read_text().strip(),
+        resume="allow",
+        dir=folder.path,
+        config=config.model_dump(mode="json"),
+        allow_val_change=True,
+        # A run that the caller has open, in a notebook for example, is left alone.
+        reinit="create_new",
+        settings=wandb.Settings(
+            console="off",
+            quiet=True,
+            login_timeout=PATIENCE_SECONDS,
+            init_timeout=PATIENCE_SECONDS,
+            finish_timeout=PATIENCE_SECONDS,
+        ),
+    )
+    # W&B drops rows whose own step goes backwards, as ours does after a crash. So ours is an
+    # ordinary field, which the charts use as their axis.
+    run.define_metric("step")
+    run.define_metric("*", step_metric="step")
+    return _Tracker(lambda step, metrics: run.log({"step": step, **metrics}), run.finish)
