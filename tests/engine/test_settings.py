@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from tasks import PLAIN, TYPED, Plain, Typed
 
 import samestep
-from samestep.api.resolution import layers_of, request
-from samestep.api.sweeps import expand
+from samestep.api.resolution import expand, layers_of, request
 from samestep.configuration.config_file import to_yaml
 from samestep.durations import to_seconds, to_steps
 

@@ -9,9 +9,10 @@ from typing import Any
 from samestep.api import targets
 from samestep.api.targets import Target
 from samestep.configuration.config_file import read_file
+from samestep.configuration.grid import Grid, points
 from samestep.configuration.layers import build
 from samestep.configuration.parsing import SettingsLayer, from_words
-from samestep.configuration.values import absolute, config_digest
+from samestep.configuration.values import absolute, config_digest, digest
 from samestep.errors import InputError
 from samestep.run.folder import RunFolder
 from samestep.settings import Config
@@ -109,6 +110,18 @@ def _request(
         kind.Config, layers, task=target.name, presets=kind.presets, saved=saved, complete=complete
     )
     return Request(target, settings, saved=saved is not None)
+
+
+def expand(target: TargetLike, grid: Grid, layers: Sequence[SettingsLayer]) -> list[Request]:
+    """One request for each point of a sweep. All are checked before the first one trains."""
+    requests = {name: request(target, [*layers, point]) for name, point in points(grid).items()}
+    first = next(iter(requests.values()))
+    if first.saved:
+        raise InputError("A sweep needs a task or a YAML file as its target, not a run folder.")
+    # Named by the first point and the keys, so that adding values at the end keeps the old runs.
+    default = Path("runs", f"{first.target.name}-sweep-{digest([first.digest, sorted(grid)])}")
+    parent = absolute(first.config.run or default)
+    return [each.changed(run=parent / name) for name, each in requests.items()]
 
 
 def config(target: TargetLike, /, *words: str, **settings: Any) -> Any:

@@ -4,8 +4,7 @@ import logging
 from typing import Any
 
 from samestep.api.opening import open_run, refuse_other_peoples_files
-from samestep.api.resolution import Request, TargetLike, layers_of, request
-from samestep.api.sweeps import expand
+from samestep.api.resolution import Request, TargetLike, expand, layers_of, request
 from samestep.cluster import sbatch
 from samestep.configuration.config_file import to_yaml
 from samestep.configuration.grid import Grid
@@ -67,5 +66,4 @@ def _prepare(asked: Request) -> None:
             open_run(asked)  # Refuses other settings now, not after hours in the queue.
         write_text(folder.path / sbatch.SETTINGS_FILE, to_yaml(asked.config, target.reference))
         assert target.file is not None
-        if not target.file.is_relative_to(folder.code):
-            snapshot.take(target.file, target.root, folder.code)
+        snapshot.take(target.file, target.root, folder.code)

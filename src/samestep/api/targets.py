@@ -89,8 +89,7 @@ def find(reference: str, snapshot: Path | None = None, base: Path = Path()) -> T
         kind = _recipe(reference)
         return Target(kind, reference, _file_of(kind))
     if place.endswith(".py"):
-        path = (base / Path(place).expanduser()).absolute()
-        path = Path(os.path.normpath(path))
+        path = Path(os.path.abspath(base / Path(place).expanduser()))
         reference, module = f"{path}:{qualname}", _import_file(_source_or_copy(path, snapshot))
     else:
         module = _import_module(place, snapshot)

@@ -12,8 +12,7 @@ from samestep.api.claiming import claim
 from samestep.api.inference import load
 from samestep.api.launching import launch_ranks
 from samestep.api.opening import DEMO_DATA, describe_start
-from samestep.api.resolution import Request, TargetLike, layers_of, request
-from samestep.api.sweeps import expand
+from samestep.api.resolution import Request, TargetLike, expand, layers_of, request
 from samestep.cluster import slurm
 from samestep.cluster.rendezvous import is_main_process, is_restart, join, lost_a_peer, placement
 from samestep.configuration.grid import Grid
