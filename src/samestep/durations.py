@@ -37,9 +37,9 @@ def to_seconds(time: str) -> float:
     return sum(float(amount) * _SECONDS[unit] for amount, unit in _TIME_PART.findall(time))
 
 
-def describe_seconds(seconds: float) -> str:
+def describe_seconds(seconds: float, decimals: int = 0) -> str:
     """A time for people to read, in the one unit that suits it."""
     for limit, unit in ((120, "s"), (2 * 3600, "min"), (2 * 86400, "h")):
         if seconds < limit:
-            return f"{seconds / _SECONDS[unit]:.0f} {unit}"
-    return f"{seconds / _SECONDS['d']:.0f} days"
+            return f"{seconds / _SECONDS[unit]:.{decimals}f} {unit}"
+    return f"{seconds / _SECONDS['d']:.{decimals}f} days"

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ import typer
 import samestep
 from samestep.errors import InputError
 from samestep.processes import STOPPED, listening
+from samestep.reporting.terminal import describe_scores, messages, shortened
 
 TargetArgument = Annotated[
     str,
@@ -69,7 +69,6 @@ def application(arguments: list[str]) -> typer.Typer:
     if name.startswith("-") or (":" not in name and name not in recipes):
         return app  # Which gives the help, or says that there is no such command.
     from samestep.api.targets import find
-    from samestep.reporting.terminal import messages
 
     if not (commands := find(name).kind.commands):
         raise InputError(f"{name} has no commands of its own. Try: samestep train {name}")
@@ -155,8 +154,6 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Score a run, and write its predictions."""
-    from samestep.reporting.terminal import describe_scores
-
     scores = samestep.evaluate(run, *settings or [], split=split, weights=weights)
     print(json.dumps(scores) if as_json else "\n".join(describe_scores(scores, details=True)))
 
@@ -271,8 +268,6 @@ def submit(
 
 def _show(results: list[Any]) -> None:
     """Print how the runs ended, and exit unless all are finished."""
-    from samestep.reporting.terminal import describe_scores
-
     for result in results:
         _say(f"{_quoted(result.run)}: {result.status} at step {result.step}")
         for line in describe_scores(result.metrics):
@@ -286,10 +281,8 @@ def _say(text: str) -> None:
     from samestep.cluster.rendezvous import is_main_process
 
     if is_main_process():
-        print(text, file=sys.stdout, flush=True)
+        print(text, flush=True)
 
 
 def _quoted(path: Path) -> str:
-    from samestep.reporting.terminal import shortened
-
     return shlex.quote(str(shortened(path)))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from samestep.data.messages import shorten, some
+from samestep.durations import describe_seconds
 from samestep.errors import InputError
 from samestep.reporting import overview, timing
 from samestep.reporting.charts import Curve, chart
@@ -121,7 +122,7 @@ def _status(run: _Run) -> Child:
     if row["best_step"] is not None:
         facts.append(f"best at step {row['best_step']:,}")
     if seconds := sum(run.summary.seconds.values()):
-        facts.append(timing.duration(seconds))
+        facts.append(describe_seconds(seconds, decimals=1))
     return (
         tag("p", _badge(row["status"]), " ", " · ".join(facts), class_="status"),
         tag("pre", row["error"], class_="error") if row["error"] else None,
@@ -231,7 +232,8 @@ def _time(run: _Run) -> Iterator[Markup]:
         share = seconds[phase] / total
         style = "bar slowest" if phase == slowest else "bar"
         bar = tag("div", class_=style, style=f"width: {share * 320:.0f}px")
-        return [timing.PHASES[phase], timing.duration(seconds[phase]), f"{share:.0%}", bar]
+        time = describe_seconds(seconds[phase], decimals=1)
+        return [timing.PHASES[phase], time, f"{share:.0%}", bar]
 
     yield tag("div", table(["phase", "time", "share", ""], map(line, seconds)), class_="wide")
 
@@ -241,13 +243,7 @@ def _starts(run: _Run) -> Iterator[Markup]:
         restarts = "once" if len(starts) == 2 else f"{len(starts) - 1} times"
         yield tag("p", f"Restarted {restarts}." if len(starts) > 1 else "One start, no restart.")
         lines = (
-            [
-                start.time,
-                f"{start.step:,}",
-                start.hardware,
-                str(start.processes),
-                str(start.workers),
-            ]
+            [start.time, f"{start.step:,}", start.hardware, start.processes, start.workers]
             for start in starts[-MAX_LISTED:]
         )
         header = ["time", "from step", "hardware", "processes", "workers"]
@@ -272,7 +268,7 @@ def _samples(heading: str, samples: list[BadSample]) -> Iterator[Markup]:
     if samples:
         rest = " summary.json lists them all." if len(samples) > MAX_LISTED else ""
         yield tag("p", f"{heading}: {len(samples):,}.{rest}")
-        lines = ([str(s.index), s.source, shorten(s.cause, 500)] for s in samples[:MAX_LISTED])
+        lines = ([s.index, s.source, shorten(s.cause, 500)] for s in samples[:MAX_LISTED])
         yield table(["index", "source", "cause"], lines)
 
 

@@ -8,7 +8,7 @@ class Markup(str):
     """Text that is HTML already."""
 
 
-Child = str | None | Iterable["Child"]
+Child = str | int | None | Iterable["Child"]
 
 _VOID = {"img", "meta"}
 
@@ -29,6 +29,6 @@ def table(header: Iterable[Child], rows: Iterable[Iterable[Child]]) -> Markup:
 
 
 def _join(child: Child) -> str:
-    if isinstance(child, str):
-        return child if isinstance(child, Markup) else escape(child)
+    if isinstance(child, str | int):
+        return child if isinstance(child, Markup) else escape(str(child))
     return "".join(map(_join, child or ()))

@@ -23,7 +23,7 @@ SEARCH_DEPTH = 4
 
 def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[RunFolder]:
     """The run at `folder`, or those below it, by name. A link counts only if it is to a run."""
-    if _is_run(folder):
+    if os.access(folder, os.X_OK) and RunFolder(folder).exists():
         yield RunFolder(folder)
     elif depth and os.access(folder, os.R_OK | os.X_OK):
         with os.scandir(folder) as entries:
@@ -31,10 +31,6 @@ def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[RunFolder]:
         for entry in sorted(inside, key=lambda entry: natural(entry.name)):
             if entry.is_symlink() or entry.is_dir():
                 yield from find_runs(Path(entry), 0 if entry.is_symlink() else depth - 1)
-
-
-def _is_run(folder: Path) -> bool:
-    return os.access(folder, os.X_OK) and RunFolder(folder).exists()
 
 
 def describe(folders: Sequence[RunFolder]) -> list[Row]:

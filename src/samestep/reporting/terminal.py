@@ -5,12 +5,9 @@ import math
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
 from samestep.durations import describe_seconds
 
@@ -19,40 +16,39 @@ log = logging.getLogger("samestep")
 FILE_ONLY = {"file_only": True}  # As `extra`, keeps a message off the terminal.
 
 _LINE_SECONDS = 10.0
+_TIMED = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
-class _OnceEach(logging.Handler):
+class _Handler(logging.Handler):
     """A handler that drops repeated messages about the data, which a start lists several times."""
 
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[logging.LogRecord], None]) -> None:
         super().__init__()
+        self.write = write
         self._said: set[str] = set()
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not record.name.startswith(("samestep.data", "samestep.recipes")):
-            return True
-        is_new = record.getMessage() not in self._said
-        self._said.add(record.getMessage())
-        return is_new
-
-
-class _Terminal(_OnceEach):
-    """The handler that prints on standard error."""
-
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "file_only", False):
-            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            # Looked up each time, because a live progress bar puts itself in its place.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        if record.name.startswith(("samestep.data", "samestep.recipes")):
+            if record.getMessage() in self._said:
+                return
+            self._said.add(record.getMessage())
+        self.write(record)
+
+
+def _print(record: logging.LogRecord) -> None:
+    if not getattr(record, "file_only", False):
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, because a live progress bar puts itself in its place.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def messages(shown: bool = True) -> Iterator[None]:
     """Show samestep's messages inside this block. Only the main process of a job does."""
-    if any(isinstance(handler, _Terminal) for handler in log.handlers):
+    if any(isinstance(handler, _Handler) and handler.write is _print for handler in log.handlers):
         yield
         return
-    handler, level, propagate = _Terminal(), log.level, log.propagate
+    handler, level, propagate = _Handler(_print), log.level, log.propagate
     handler.setLevel(logging.INFO if shown else logging.ERROR)
     log.addHandler(handler)
     log.setLevel(level or logging.INFO)
@@ -66,25 +62,16 @@ def messages(shown: bool = True) -> Iterator[None]:
         log.propagate = propagate
 
 
-class _File(_OnceEach):
-    """The handler that appends to a run's log.txt."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path = path
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                print(self.format(record), file=file)
-        except OSError:
-            pass  # A full disk is reported by the next write that matters.
-
-
 @contextmanager
 def copied_to(path: Path) -> Iterator[None]:
-    log.addHandler(handler := _File(path))
+    """Append the messages to a run's log.txt inside this block."""
+
+    def append(record: logging.LogRecord) -> None:
+        # A full disk is reported by the next write that matters.
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            print(_TIMED.format(record), file=file)
+
+    log.addHandler(handler := _Handler(append))
     try:
         yield
     finally:
@@ -130,6 +117,10 @@ class ProgressDisplay:
         self._started = self._shown = (time.monotonic(), first)
         self._bar = None
         if sys.stderr.isatty():
+            # Imported here, because every command imports this module and few draw a bar.
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
             columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
             # Drawn only between steps, and with the cursor left on, for the sake of breakpoint().
             self._bar = Progress(

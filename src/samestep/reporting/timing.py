@@ -62,9 +62,3 @@ def _advice(phase: str, summary: Summary, settings: Mapping[str, Any]) -> str:
     if settings.get("precision") not in ("bf16", "fp16"):
         ways.insert(0, "a GPU (`device=cuda`) with `precision=bf16`")
     return f"That is where the time should go. For shorter steps, try {', or '.join(ways)}."
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
