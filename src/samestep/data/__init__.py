@@ -12,10 +12,9 @@ from samestep.atomic import replacing
 from samestep.data.cache import Prepared, prepare
 from samestep.data.cells import is_missing
 from samestep.data.collection import Collection
-from samestep.data.files import Files, find_files
+from samestep.data.files import Files, cache_folder, find_files
 from samestep.data.layouts import read_collection
 from samestep.data.messages import progress
-from samestep.data.storage import cache_folder
 from samestep.data.strings import Strings, fingerprint
 from samestep.data.tables import Table, read_table, write_csv
 from samestep.data.text import read_json, read_jsonl, read_lines, read_text

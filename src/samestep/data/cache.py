@@ -20,7 +20,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from samestep.data.files import cache_folder
 from samestep.data.messages import progress, some
-from samestep.data.storage import StrPath, cache_folder
-from samestep.data.strings import Indices, Strings, encode, fingerprint, positions
+from samestep.data.strings import Indices, Strings, StrPath, encode, fingerprint, positions
 from samestep.errors import InputError, RunError
+from samestep.processes import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -128,10 +129,9 @@ def prepare(
     missing = {key: index for index, key in enumerate(keys) if key not in places}
     causes: dict[bytes, str] = {}
     if missing:
-        shard = _Shard(folder / uuid.uuid4().hex)
         results = _in_threads(function, (Path(files[i]) for i in missing.values()), workers)
         try:
-            with shard:
+            with closing(_Shard(folder / uuid.uuid4().hex)) as shard:
                 for result, key in zip(
                     progress(results, f"Preparing {name}", len(missing)), missing, strict=True
                 ):
@@ -190,19 +190,16 @@ def _read_indexes(folder: Path, wanted: set[bytes]) -> tuple[list[Path], dict[by
 
 
 class _Shard:
-    """One builder's files, which are created at the first result."""
+    """One builder's files. They are kept only if they hold a result."""
 
     def __init__(self, stem: Path) -> None:
         self.data_path, self._index_path = stem.with_suffix(".data"), stem.with_suffix(".index")
         self._pending: list[tuple[Any, ...]] = []
         self._committed = time.monotonic()
-
-    def __enter__(self) -> "_Shard":
         self.data_path.parent.mkdir(parents=True, exist_ok=True)
-        self._data = open(self.data_path, "xb")
-        return self
+        self._data = open(self.data_path, "xb")  # noqa: SIM115
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         with self._data:
             self._commit()
         if not self._index_path.exists():
@@ -247,8 +244,7 @@ def _in_threads(
     Decoders release the interpreter's lock, and threads cannot outlive a killed process.
     """
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        workers = min(cores or 1, MAX_DEFAULT_WORKERS)
+        workers = min(usable_cores(), MAX_DEFAULT_WORKERS)
     if workers <= 1:
         yield from (_attempt(function, path) for path in paths)
         return

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import overload
 
 import numpy as np
+import platformdirs
 
 from samestep.atomic import replacing
 from samestep.data.kinds import KindFilter
 from samestep.data.messages import some
-from samestep.data.storage import StrPath, cache_folder
-from samestep.data.strings import Indices, Strings, composed, fingerprint, positions
+from samestep.data.strings import Indices, Strings, StrPath, composed, fingerprint, positions
 from samestep.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -113,6 +113,13 @@ def find_files(where: StrPath | Iterable[StrPath], kind: Kind = None) -> Files:
     return Files("", sizes, list(sizes.values()))
 
 
+def cache_folder() -> Path:
+    """`$SAMESTEP_CACHE`, or `samestep` in the user's cache folder. It may not exist yet."""
+    if chosen := os.environ.get("SAMESTEP_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_cache_path("samestep", appauthor=False, opinion=False)
+
+
 def nothing_found(where: object, kind: Kind) -> InputError:
     return InputError(
         f"Found no {KindFilter(kind)} in {where} or its subfolders. "
@@ -173,7 +180,8 @@ def _walk(
             status = os.stat(path)
             # Some network and cloud file systems give every folder the inode 0.
             identity = (status.st_dev, status.st_ino or os.path.realpath(path))
-            if identity in seen or (links and _leads_up(path, root)):
+            leads_up = links and root.resolve().is_relative_to(os.path.realpath(path))
+            if identity in seen or leads_up:
                 repeated.append(prefix)
                 continue
             seen.add(identity)
@@ -191,10 +199,6 @@ def _walk(
             heapq.heappush(waiting, (links + 1, f"{prefix}{name}/"))
     if repeated:
         log.warning("Skipped links in %s that loop or repeat a folder: %s.", root, some(repeated))
-
-
-def _leads_up(link: str, root: Path) -> bool:
-    return root.resolve().is_relative_to(os.path.realpath(link))
 
 
 def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:

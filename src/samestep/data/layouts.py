@@ -11,8 +11,7 @@ from samestep.data.files import Files, Kind, is_clutter, list_folder, nothing_fo
 from samestep.data.kinds import KindFilter
 from samestep.data.locating import locate
 from samestep.data.messages import some
-from samestep.data.storage import StrPath
-from samestep.data.strings import folded
+from samestep.data.strings import StrPath, folded
 from samestep.data.tables import Table, read_table
 from samestep.errors import InputError
 

@@ -46,10 +46,7 @@ def _bar(iterable: Iterable[T], description: str, total: int | None) -> Iterator
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(description, total=total)
-        for item in iterable:
-            yield item
-            bar.advance(task)
+        yield from bar.track(iterable, total, description=description)
 
 
 def _lines(iterable: Iterable[T], description: str, total: int | None) -> Iterator[T]:

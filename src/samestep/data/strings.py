@@ -1,6 +1,7 @@
 """Many strings in one buffer, the forms in which names are compared, and fingerprints."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+StrPath = str | os.PathLike[str]
 Indices = Sequence[int] | NDArray[np.integer]
 
 

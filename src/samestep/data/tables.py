@@ -18,8 +18,7 @@ from samestep.data.cells import to_numbers
 from samestep.data.files import Files, Kind
 from samestep.data.locating import locate
 from samestep.data.messages import shorten, some
-from samestep.data.storage import StrPath
-from samestep.data.strings import folded, tidy
+from samestep.data.strings import StrPath, folded, tidy
 from samestep.data.text import MAX_BYTES, decode, numbered_lines, read_bytes
 from samestep.data.workbooks import MAX_COLUMNS, NumberedRows, read_sheets
 from samestep.errors import InputError
@@ -161,10 +160,6 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(i for i, cell in enumerate(cells) if cell.strip()) + 1]
 
 
-def _filled(rows: NumberedRows) -> NumberedRows:
-    return (row for row in rows if "".join(row[1]).strip())
-
-
 class _Header(NamedTuple):
     """A header's place in a sample of rows, and the evidence for it, strongest first."""
 
@@ -246,8 +241,7 @@ def _split(text: str, separator: str, path: Path, strict: bool) -> NumberedRows:
 def _workbook_rows(data: bytes, path: Path, expected: set[str]) -> NumberedRows:
     """The rows of the first sheet among those whose header has the most expected names."""
     sheets, matches = {}, {}
-    for name, all_rows in read_sheets(data, path).items():
-        rows = _filled(all_rows)
+    for name, rows in read_sheets(data, path).items():
         if sample := list(islice(rows, _SAMPLE_ROWS)):
             sheets[name] = chain(sample, rows)
             header = _find_header(sample, expected)

@@ -12,8 +12,7 @@ import chardet
 import numpy as np
 
 from samestep.data.messages import shorten
-from samestep.data.storage import StrPath
-from samestep.data.strings import encode
+from samestep.data.strings import StrPath, encode
 from samestep.errors import InputError
 
 MAX_BYTES = 256 * 2**20

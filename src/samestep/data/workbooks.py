@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from samestep.data.storage import StrPath
+from samestep.data.strings import StrPath
 from samestep.errors import InputError, require
 
 MAX_UNPACKED_BYTES = 512 * 2**20
@@ -21,7 +21,7 @@ NumberedRows = Iterator[tuple[int, list[str]]]
 
 
 def read_sheets(data: bytes, path: StrPath) -> dict[str, NumberedRows]:
-    """The numbered rows of each visible sheet. A formula gives the value last computed."""
+    """The filled rows of each visible sheet. A formula gives the value last computed."""
     openpyxl = require("openpyxl", "all")
     with _reading(path):
         unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
@@ -57,7 +57,9 @@ def _rows(sheet: Any, path: StrPath) -> NumberedRows:
         for number, row in enumerate(sheet.iter_rows(), 1):
             if number > MAX_ROWS or len(row) > MAX_COLUMNS:
                 raise ValueError("it has more rows or columns than Excel allows")
-            yield number, [_text(cell) for cell in row]
+            cells = [_text(cell) for cell in row]
+            if "".join(cells).strip():
+                yield number, cells
 
 
 def _text(cell: Any) -> str:
