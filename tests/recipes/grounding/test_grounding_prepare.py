@@ -19,7 +19,7 @@ from samestep.recipes.grounding.corpus import DataFolder
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.outputs import COLOURS
 from samestep.recipes.grounding.preparation import prepare_videos, read_plans
-from samestep.recipes.grounding.sentences import parse_sentence
+from samestep.recipes.grounding.queries import parse_sentence
 from samestep.recipes.grounding.settings import Extraction
 
 SENTENCE = "[ARG0: A square] [V: slides] past [ARG1: a bar]."

@@ -14,20 +14,15 @@ from samestep.recipes.common.video import probe
 from samestep.recipes.grounding.clips import Clip, clip_names, clip_path, read_clip
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.queries import (
-    MAX_DISTRACTORS,
     QUERIES,
     DatasetInfo,
     Query,
-    as_json,
     as_query,
-    from_json,
+    parse_sentence,
     read_info,
     read_queries,
 )
-from samestep.recipes.grounding.sentences import parse_sentence
 from samestep.recipes.grounding.settings import Extraction
-
-NO_QUERY, UNSET = -1, -2
 
 
 class Corpus:
@@ -38,21 +33,17 @@ class Corpus:
 
     def __init__(self, queries: Sequence[Query], info: DatasetInfo) -> None:
         self.info = info
-        self.packed = Strings(as_json(query) for query in queries)
+        self.packed = Strings(query.to_json() for query in queries)
         self.clip_names = Strings(query.clip for query in queries)
         self.splits = np.array([query.split for query in queries])
-        positions = {query.id: i for i, query in enumerate(queries)}
-        self.distractors = np.full((len(queries), MAX_DISTRACTORS), UNSET)
-        for row, query in zip(self.distractors, queries, strict=True):
-            if query.distractors is not None:
-                row[:] = NO_QUERY
-                row[: len(query.distractors)] = [positions[name] for name in query.distractors]
+        named = {name for query in queries for name in query.distractors or ()}
+        self.distractor_indices = {q.id: i for i, q in enumerate(queries) if q.id in named}
 
     def __len__(self) -> int:
         return len(self.packed)
 
     def query(self, index: int) -> Query:
-        return from_json(self.packed[index])
+        return Query.from_json(self.packed[index])
 
     def clip(self, index: int) -> Clip:
         """The clip of query `index`."""
@@ -73,10 +64,7 @@ class DataFolder(Corpus):
                 "grounding prepare`, or from ActivityNet-SRL with `samestep grounding import`."
             )
         queries, lines = read_queries(self.path)
-        info = read_info(self.path.parent)
-        if info.features_root is not None:
-            info = replace(info, features_root=self.path.parent / info.features_root)
-        super().__init__(queries, info)
+        super().__init__(queries, read_info(self.path.parent))
         self.lines = np.array(lines)
         self.clip_bytes = np.array([self._bytes_of_clip(i) for i in range(len(queries))])
         self.shape = self._first_shape()
@@ -162,16 +150,10 @@ class RawVideos(Corpus):
 
     def clip(self, index: int) -> Clip:
         vectors = np.array(self.prepared[index])
-        rest = {key: np.array(value) for key, value in self.prepared.meta(index).items()}
-        return Clip(
-            boxes=rest["boxes"],
-            features=vectors[:, :-1],
-            scene=vectors[:, -1],
-            valid=np.ones(rest["boxes"].shape[:2], bool),
-            size=rest["size"],
-            times=rest["times"],
-            video=self.source(index),
-        )
+        rest: Any = {key: np.array(value) for key, value in self.prepared.meta(index).items()}
+        valid = np.ones(rest["boxes"].shape[:2], bool)
+        features, scene = vectors[:, :-1], vectors[:, -1]
+        return Clip(features=features, scene=scene, valid=valid, video=self.source(index), **rest)
 
     def source(self, index: int) -> str:
         return str(self.files[index])

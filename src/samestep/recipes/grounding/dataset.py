@@ -10,12 +10,13 @@ import numpy as np
 import samestep
 from samestep.recipes.grounding.boxes import MATCH, canvas_scale, fits, iou
 from samestep.recipes.grounding.clips import Clip
-from samestep.recipes.grounding.corpus import NO_QUERY, UNSET, Corpus
+from samestep.recipes.grounding.corpus import Corpus
 from samestep.recipes.grounding.loss import positives
 from samestep.recipes.grounding.queries import MAX_DISTRACTORS, VERB, Query
 from samestep.recipes.grounding.sampling import DistractorSampler
 from samestep.recipes.grounding.settings import Config
 
+NO_QUERY = -1
 CACHE_BYTES = 128 * 2**20
 """Each process keeps the clips that it reads first, up to this size: all of a small set."""
 
@@ -23,26 +24,21 @@ CACHE_BYTES = 128 * 2**20
 class QueryDataset:
     """A dataset with one sample for each of `members`, which are indices into the corpus.
 
-    With `distracting`, a sample has four clip slots: its real clips in random order, then masked
-    copies of the first. Distractors come from its own split unless the query names them.
+    In a `split`, unless the setting is svsq, a sample has four clip slots: its real clips in random
+    order, then masked copies of the first. Distractors come from the split unless it names them.
     """
 
     fingerprint: str | None = None
 
     def __init__(
-        self,
-        corpus: Corpus,
-        members: np.ndarray,
-        config: Config,
-        *,
-        distracting: bool = False,
-        training: bool = False,
+        self, corpus: Corpus, members: np.ndarray, config: Config, split: str | None = None
     ) -> None:
-        self.corpus, self.members, self.config, self.training = corpus, members, config, training
+        self.corpus, self.members, self.config = corpus, members, config
+        self.training = split == "train"
         self.rows = {word: row for row, word in enumerate(config.vocabulary or (), 1)}
         self.sampler = None
-        if distracting:
-            self.peers = np.flatnonzero(corpus.splits == corpus.splits[members[0]])
+        if split and config.setting != "svsq":
+            self.peers = np.flatnonzero(corpus.splits == split)
             self.sampler = DistractorSampler([corpus.query(i) for i in self.peers.tolist()])
         self._cache: dict[str, Clip] = {}
 
@@ -68,7 +64,7 @@ class QueryDataset:
         labels = self._labels(*shown[0])
         if self.sampler is not None:
             rng = random.Random(random.getrandbits(64) if self.training else query.id)
-            shown += self._distractors(own, self.sampler, rng)
+            shown += self._distractors(own, query, self.sampler, rng)
             rng.shuffle(shown)
         real = np.arange(1 if self.sampler is None else 1 + MAX_DISTRACTORS) < len(shown)
         indices, queries, clips = zip(*shown, *[shown[0]] * (~real).sum(), strict=True)
@@ -138,14 +134,15 @@ class QueryDataset:
         }
 
     def _distractors(
-        self, own: int, sampler: DistractorSampler, rng: random.Random
+        self, own: int, query: Query, sampler: DistractorSampler, rng: random.Random
     ) -> list[tuple[int, Query, Clip]]:
-        others = self.corpus.distractors[own]
-        if others[0] == UNSET:
+        if query.distractors is None:
             draw = sampler.for_training if self.training else sampler.for_evaluation
-            others = self.peers[draw(int(self.peers.searchsorted(own)), rng)]
+            others = self.peers[draw(int(self.peers.searchsorted(own)), rng)].tolist()
+        else:
+            others = [self.corpus.distractor_indices[name] for name in query.distractors]
         found = []
-        for index in others[others != NO_QUERY].tolist():
+        for index in others:
             try:
                 found.append((index, self.corpus.query(index), self._clip(index)))
             except samestep.InputError:

@@ -6,8 +6,7 @@ import numpy as np
 
 from samestep.recipes.grounding.boxes import CANVAS
 from samestep.recipes.grounding.clips import Clip, clip_path, write_clip
-from samestep.recipes.grounding.queries import Query, as_query, write_queries
-from samestep.recipes.grounding.sentences import parse_sentence
+from samestep.recipes.grounding.queries import Query, as_query, parse_sentence, write_queries
 
 THINGS = ("ball", "cup", "dog", "kite")
 CLIPS = {"train": 1500, "val": 300, "test": 300}

@@ -17,7 +17,7 @@ from samestep.recipes.grounding.settings import Extraction
 
 STRIDE = 32
 MAX_ASPECT = 2.5
-DETR_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+DETR_MEAN, DETR_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def choose_frames(first: int, stop: int, count: int, annotated: Sequence[int] = ()) -> list[int]:
@@ -38,7 +38,8 @@ class Extractor:
 
     def __init__(self, settings: Extraction, device: torch.device) -> None:
         self.settings, self.device = settings, device
-        self.roi_align = samestep.require("torchvision.ops", "grounding").roi_align
+        self.ops = samestep.require("torchvision.ops", "grounding")
+        self.normalize = samestep.require("torchvision.transforms", "grounding").Normalize
         self.backbone: Any = _load_backbone(settings.backbone).to(device)
         self.detector = _load_detector(settings).to(device)
 
@@ -71,22 +72,17 @@ class Extractor:
     def _describe(self, picture: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The best boxes (P, 4) as shares of the frame, their features (P, D), and the scene's."""
         image = picture.to(self.device).permute(2, 0, 1)[None] / 255
-        found = self.detector(pixel_values=_normalise(image, DETR_COLOURS))
+        found = self.detector(pixel_values=self.normalize(DETR_MEAN, DETR_STD)(image))
         # The last class is "no object".
         best = found.logits[0].softmax(-1)[:, :-1].amax(-1).topk(self.settings.proposals).indices
-        centre, sides = found.pred_boxes[0, best].chunk(2, -1)
-        boxes = torch.cat([centre - sides / 2, centre + sides / 2], -1).clamp(0, 1)
+        boxes = self.ops.box_convert(found.pred_boxes[0, best], "cxcywh", "xyxy").clamp(0, 1)
 
-        cells = self.backbone.forward_features(_normalise(image, self.backbone.pretrained_cfg))
+        colours = self.backbone.pretrained_cfg["mean"], self.backbone.pretrained_cfg["std"]
+        cells = self.backbone.forward_features(self.normalize(*colours)(image))
         height, width = cells.shape[2:]
         regions = boxes * boxes.new_tensor([width, height, width, height])
-        features = self.roi_align(cells, [regions], output_size=7, aligned=True).mean((2, 3))
+        features = self.ops.roi_align(cells, [regions], output_size=7, aligned=True).mean((2, 3))
         return boxes, features, cells[0].mean((1, 2))
-
-
-def _normalise(image: Tensor, colours: Any) -> Tensor:
-    mean, std = (image.new_tensor(colours[key])[:, None, None] for key in ("mean", "std"))
-    return (image - mean) / std
 
 
 def _load_backbone(name: str) -> nn.Module:

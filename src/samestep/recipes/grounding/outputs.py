@@ -1,6 +1,5 @@
 """Predicted boxes as JSONL in source pixels, and drawn on the frames."""
 
-import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -12,8 +11,9 @@ import numpy as np
 import samestep
 from samestep.recipes.common.video import probe
 from samestep.recipes.grounding.clips import Clip
-from samestep.recipes.grounding.corpus import NO_QUERY, Corpus
-from samestep.recipes.grounding.queries import VERB, Query
+from samestep.recipes.grounding.corpus import Corpus
+from samestep.recipes.grounding.dataset import NO_QUERY
+from samestep.recipes.grounding.queries import VERB
 
 COLOURS = ("#ffd60a", "#00e5ff", "#ff5ce1", "#69ff47", "#ff8a3d")
 TILE, COLUMNS, LINE = 400, 4, 20
@@ -50,13 +50,9 @@ def records(rows: Mapping[str, Any], corpus: Corpus, threshold: float) -> Iterat
         yield record | {"roles": roles}
 
 
-def write_jsonl(found: list[dict[str, Any]], out: Path) -> None:
-    with out.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in found)
-
-
-def draw(record: Mapping[str, Any], query: Query, clip: Clip, out: Path) -> None:
-    """The query's own clip as a sheet of frames: predictions thick, any annotations thin."""
+def draw(record: Mapping[str, Any], corpus: Corpus, index: int, out: Path) -> None:
+    """Query `index`'s own clip as a sheet of frames: predictions thick, any annotations thin."""
+    query, clip = corpus.query(index), corpus.clip(index)
     images, drawing, fonts = (
         samestep.require(f"PIL.{name}", "grounding") for name in ("Image", "ImageDraw", "ImageFont")
     )

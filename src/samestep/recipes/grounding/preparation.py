@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -31,9 +32,9 @@ from samestep.recipes.grounding.queries import (
     Query,
     as_query,
     make_folder,
+    parse_sentence,
     write_queries,
 )
-from samestep.recipes.grounding.sentences import parse_sentence
 from samestep.recipes.grounding.settings import Extraction
 
 CORNERS = ("x1", "y1", "x2", "y2")
@@ -52,11 +53,6 @@ class ClipPlan:
     """Its frames in the video."""
     sentences: dict[str, dict[str, Any]] = field(default_factory=dict)
     """As `parse_sentence` gives them, with boxes whose frames count through the whole video."""
-
-    @property
-    def annotations(self) -> list[dict[str, Any]]:
-        roles = [role for sentence in self.sentences.values() for role in sentence["roles"]]
-        return [annotation for role in roles for annotation in role["boxes"]]
 
 
 def prepare_videos(
@@ -90,7 +86,11 @@ def prepare_videos(
     queries: list[Query] = []
     found: dict[str, list[bool]] = defaultdict(list)
     for plan, shown in progress(zip(plans, chosen, strict=True), "Preparing clips", len(plans)):
-        clip = _ensure_clip(clip_path(out, plan.name), plan.video, shown, settings, extractor)
+        path, status = clip_path(out, plan.name), plan.video.path.stat()
+        stamp = fingerprint(settings.model_dump(), shown, status.st_size, status.st_mtime_ns)
+        if (clip := _earlier_clip(path, stamp)) is None:
+            clip = extractor()(plan.video, shown)
+            write_clip(path, vars(clip) | {"made_from": stamp})
         for query in _queries_of(plan, shown):
             queries.append(query)
             for role in query.roles:
@@ -217,7 +217,8 @@ def _settings(**options: Any) -> Extraction:
 
 
 def _frames_of(plan: ClipPlan, count: int) -> list[int]:
-    annotated = {annotation["frame"] for annotation in plan.annotations}
+    roles = [role for sentence in plan.sentences.values() for role in sentence["roles"]]
+    annotated = {annotation["frame"] for role in roles for annotation in role["boxes"]}
     if len(annotated) > count:
         raise samestep.InputError(
             f"{plan.name} has boxes on {len(annotated)} frames, but {count} are taken from a clip. "
@@ -226,27 +227,15 @@ def _frames_of(plan: ClipPlan, count: int) -> list[int]:
     return choose_frames(plan.span.start, plan.span.stop, count, sorted(annotated))
 
 
-def _ensure_clip(
-    path: Path,
-    video: Video,
-    frames: list[int],
-    settings: Extraction,
-    extractor: Callable[[], Extractor],
-) -> Clip:
-    """The clip at `path`, extracted again unless it was made from the same inputs."""
-    status = video.path.stat()
-    stamp = fingerprint(settings.model_dump(), frames, status.st_size, status.st_mtime_ns)
-    try:
+def _earlier_clip(path: Path, stamp: str) -> Clip | None:
+    """The clip at `path`, unless it is missing, damaged or made from other inputs."""
+    with suppress(samestep.InputError):
         if str(read_arrays(path).get("made_from")) == stamp:
             return read_clip(path)
-    except samestep.InputError:
-        pass  # not there yet, or damaged
-    clip = extractor()(video, frames)
-    write_clip(path, vars(clip) | {"made_from": stamp})
-    return clip
+    return None
 
 
-def _queries_of(plan: ClipPlan, frames: list[int]) -> list[Query]:
+def _queries_of(plan: ClipPlan, frames: list[int]) -> Iterator[Query]:
     def sampled(role: dict[str, Any]) -> list[dict[str, Any]]:
         # A clip of few frames shows some of them twice.
         return [
@@ -256,14 +245,7 @@ def _queries_of(plan: ClipPlan, frames: list[int]) -> list[Query]:
             if annotation["frame"] == frame
         ]
 
-    records = [
-        {
-            "id": f"{plan.name}#{number}",
-            "clip": plan.name,
-            "split": plan.split,
-            "tokens": sentence["tokens"],
-            "roles": [role | {"boxes": sampled(role)} for role in sentence["roles"]],
-        }
-        for number, sentence in enumerate(plan.sentences.values(), 1)
-    ]
-    return [as_query(record, plan.name) for record in records]
+    for number, sentence in enumerate(plan.sentences.values(), 1):
+        roles = [role | {"boxes": sampled(role)} for role in sentence["roles"]]
+        record = {"id": f"{plan.name}#{number}", "clip": plan.name, "split": plan.split}
+        yield as_query(record | sentence | {"roles": roles}, plan.name)

@@ -1,7 +1,9 @@
-"""A data folder's queries.jsonl, and its optional dataset.json."""
+"""Queries, from marked sentences and in queries.jsonl, and the optional dataset.json beside it."""
 
 import json
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,11 +26,14 @@ QUERIES, INFO = "queries.jsonl", "dataset.json"
 VERB = "V"
 MAX_DISTRACTORS = 3
 SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+EXAMPLE = "[ARG0: a man] [V: rides] [ARG1: a bike]"
 
+_MARKED = re.compile(r"\[([^\[\]:=]+)(?:=([^\[\]:]+))?:([^\[\]]*)\]")
+_WORD = re.compile(r"[^\s.,;:!?\"“”()]+")
 _CHECKED = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-def split_name(text: Any) -> Any:
+def _split_name(text: Any) -> Any:
     name = text.strip().lower() if isinstance(text, str) else None
     return text if name is None else SPLIT_NAMES.get(name, name)
 
@@ -76,7 +81,7 @@ class Query:
 
     id: Name
     clip: Annotated[Name, AfterValidator(_inside_clips)]
-    split: Annotated[Literal["train", "val", "test"], BeforeValidator(split_name)]
+    split: Annotated[Literal["train", "val", "test"], BeforeValidator(_split_name)]
     tokens: tuple[str, ...]
     roles: Annotated[tuple[Role, ...], Field(min_length=1)]
     distractors: Annotated[tuple[Name, ...], Field(max_length=MAX_DISTRACTORS)] | None = None
@@ -87,6 +92,13 @@ class Query:
     @property
     def verb(self) -> str | None:
         return next((role.lemma for role in self.roles if role.role == VERB), None)
+
+    def to_json(self) -> str:
+        return _QUERY.dump_json(self, exclude_none=True).decode()
+
+    @staticmethod
+    def from_json(text: str) -> "Query":
+        return _QUERY.validate_json(text)
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -106,29 +118,54 @@ _QUERY, _INFO = TypeAdapter(Query), TypeAdapter(DatasetInfo)
 
 def read_queries(path: Path) -> tuple[list[Query], list[int]]:
     """The checked queries, and the line of each."""
-    queries: list[Query] = []
-    lines: list[int] = []
-    by_id: dict[str, int] = {}
+    queries: dict[str, Query] = {}
+    lines: dict[str, int] = {}
     for line, record in read_jsonl(path):
         query = as_query(record, f"{path}, line {line}")
-        if query.id in by_id:
+        if query.id in queries:
             raise samestep.InputError(
                 f"{path}, line {line}, field id: {query.id!r} is also the id on line "
-                f"{lines[by_id[query.id]]}. Give each query its own."
+                f"{lines[query.id]}. Give each query its own."
             )
-        by_id[query.id] = len(queries)
-        queries.append(query)
-        lines.append(line)
+        queries[query.id], lines[query.id] = query, line
     if not queries:
         raise samestep.InputError(f"{path} holds no queries. Write one JSON object a line.")
-    for query, line in zip(queries, lines, strict=True):
+    for query in queries.values():
         for other in query.distractors or ():
-            if other not in by_id or queries[by_id[other]].clip == query.clip:
+            if other not in queries or queries[other].clip == query.clip:
                 raise samestep.InputError(
-                    f"{path}, line {line}, field distractors: {other!r} is not the id of a query "
-                    "on another clip. Name one that is, or leave the field out."
+                    f"{path}, line {lines[query.id]}, field distractors: {other!r} is not the id "
+                    "of a query on another clip. Name one that is, or leave the field out."
                 )
-    return queries, lines
+    return list(queries.values()), list(lines.values())
+
+
+def parse_sentence(sentence: str, where: str) -> dict[str, Any]:
+    """A query's "tokens", in lower case, and its "roles", without boxes, from a marked sentence.
+
+    `[V=ride: rides]` gives a lemma. Else it is a verb's first word, or another role's last.
+    """
+    tokens: list[str] = []
+    roles: list[dict[str, Any]] = []
+    *pieces, rest = _MARKED.split(sentence)
+    if not pieces or any(bracket in text for text in [*pieces[::4], rest] for bracket in "[]"):
+        raise samestep.InputError(
+            f"{where}: {sentence[:200]!r} is not a sentence with marked roles. Write {EXAMPLE!r}."
+        )
+    for i in range(0, len(pieces), 4):
+        before, label, lemma, text = pieces[i : i + 4]
+        tokens += _WORD.findall(before.lower())
+        label, words = label.strip().upper(), _WORD.findall(text.lower())
+        if not label or not words:
+            raise samestep.InputError(
+                f"{where}: a role in {sentence[:200]!r} lacks its label or its words. "
+                f"Write {EXAMPLE!r}."
+            )
+        places = list(range(len(tokens), len(tokens) + len(words)))
+        lemma = (lemma or "").strip().lower() or words[0 if label == VERB else -1]
+        roles.append({"role": label, "tokens": places, "lemma": lemma, "boxes": []})
+        tokens += words
+    return {"tokens": tokens + _WORD.findall(rest.lower()), "roles": roles}
 
 
 def as_query(record: Any, where: str) -> Query:
@@ -145,7 +182,8 @@ def as_query(record: Any, where: str) -> Query:
 
 def read_info(folder: Path) -> DatasetInfo:
     path = folder / INFO
-    return _checked(_INFO, read_json(path), str(path)) if path.exists() else DatasetInfo()
+    info = _checked(_INFO, read_json(path) if path.exists() else {}, str(path))
+    return replace(info, features_root=info.features_root and folder / info.features_root)
 
 
 def _checked(adapter: TypeAdapter, value: Any, where: str) -> Any:
@@ -168,18 +206,10 @@ def _checked(adapter: TypeAdapter, value: Any, where: str) -> Any:
         raise samestep.InputError(f"{where}, field {field.lstrip('.')}: {cause}.") from None
 
 
-def as_json(query: Query) -> str:
-    return _QUERY.dump_json(query, exclude_none=True).decode()
-
-
-def from_json(text: str) -> Query:
-    return _QUERY.validate_json(text)
-
-
 def write_queries(folder: Path, queries: Iterable[Query], info: DatasetInfo | None = None) -> None:
     """queries.jsonl appears last and whole, so a folder that has it is complete."""
     with replacing(folder / QUERIES) as partial, partial.open("wb") as file:
-        file.writelines(f"{as_json(query)}\n".encode() for query in queries)
+        file.writelines(f"{query.to_json()}\n".encode() for query in queries)
         if info is not None:
             given = {k: v for k, v in _INFO.dump_python(info, mode="json").items() if v}
             with replacing(folder / INFO) as second:

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,8 +24,7 @@ from samestep.recipes.grounding.loss import grounding_loss
 from samestep.recipes.grounding.metrics import choose_clip, grounding_scores
 from samestep.recipes.grounding.model import ClipScorer, Grounder
 from samestep.recipes.grounding.preparation import prepare_videos
-from samestep.recipes.grounding.queries import QUERIES, Query
-from samestep.recipes.grounding.sentences import EXAMPLE
+from samestep.recipes.grounding.queries import EXAMPLE, QUERIES, Query
 
 PICTURES = 4
 EMBEDDING = "net.language.embedding.weight"
@@ -122,10 +120,7 @@ class Grounding(samestep.Task):
         members = _members(self.folder, split, self.config)
         if not len(members):
             return None
-        distracting, training = self.config.setting != "svsq", split == "train"
-        samples = QueryDataset(
-            self.folder, members, self.config, distracting=distracting, training=training
-        )
+        samples = QueryDataset(self.folder, members, self.config, split)
         samples.fingerprint = self.folder.fingerprint(np.flatnonzero(self.folder.splits == split))
         return samples
 
@@ -238,18 +233,19 @@ class Grounding(samestep.Task):
     def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
         dataset: Any = samples.dataset
         found = list(outputs.records(rows, dataset.corpus, self.threshold))
-        outputs.write_jsonl(found, out)
+        with out.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in found)
         if isinstance(dataset.corpus, RawVideos):
             folder = out.with_name(f"{out.stem}-frames")
-            for record, index in zip(found, samples.indices, strict=True):
-                _draw(record, dataset, index, folder / f"{record['clip']}.png")
+            for record, index in zip(found, dataset.members[samples.indices], strict=True):
+                outputs.draw(record, dataset.corpus, index, folder / f"{record['clip']}.png")
             log.info("Drew the boxes in %s", folder)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         dataset: Any = samples.dataset
-        found = islice(outputs.records(rows, dataset.corpus, self.threshold), PICTURES)
-        for number, (record, index) in enumerate(zip(found, samples.indices, strict=False), 1):
-            _draw(record, dataset, index, folder / f"boxes-{number}.png")
+        found = outputs.records(rows, dataset.corpus, self.threshold)
+        for number, index in enumerate(dataset.members[samples.indices[:PICTURES]], 1):
+            outputs.draw(next(found), dataset.corpus, index, folder / f"boxes-{number}.png")
 
     def inference_network(self) -> samestep.InferenceNetwork:
         frames, proposals, features, scene = self.clip_shape
@@ -286,8 +282,3 @@ def _members(folder: DataFolder, split: str, config: settings.Config) -> np.ndar
 
 def _words_of(queries: list[Query]) -> set[str]:
     return {word for query in queries for role in query.roles for word in query.words(role)}
-
-
-def _draw(record: Mapping[str, Any], dataset: QueryDataset, index: int, out: Path) -> None:
-    member = dataset.members[index]
-    outputs.draw(record, dataset.corpus.query(member), dataset.corpus.clip(member), out)
