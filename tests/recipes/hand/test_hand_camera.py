@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samestep
-from samestep.recipes.hand import samples
-from samestep.recipes.hand.camera import Crop, inside, pinhole, project, warp_pixels
+from samestep.recipes.hand import data
+from samestep.recipes.hand.geometry import Crop, inside, pinhole, project, warp_pixels
 
 CAMERA = pinhole(500, 500, 112, 112)
 SIZE = np.array([224.0, 224.0])
 
 
 def test_the_crop_gives_the_known_answer():
-    crop = Crop.facing(CAMERA, (140, 100), (100, 80), 224, math.pi / 6)
+    crop = Crop.facing(CAMERA, ((140, 100), (100, 80)), 224, math.pi / 6)
     point = np.array([[0.05, -0.02, 0.6]])
     turned = point @ crop.rotation.T
     assert crop.intrinsics[0, 0] == pytest.approx(1121.653, rel=1e-6)
@@ -28,7 +28,7 @@ def test_the_crop_gives_the_known_answer():
 
 def test_the_whole_of_a_centred_photo_is_cropped_unchanged():
     photo = np.random.default_rng(0).integers(0, 256, (224, 224, 3), dtype=np.uint8)
-    crop = samples.plain_crop(CAMERA, None, SIZE, 224)
+    crop = data.plain_crop(CAMERA, None, SIZE, 224)
     np.testing.assert_allclose(crop.rotation, np.eye(3), atol=1e-12)
     np.testing.assert_allclose(crop.picture(photo), photo.astype(int), atol=1)
 
@@ -48,9 +48,9 @@ def test_augmented_joints_project_onto_their_2d_labels_and_onto_the_picture(seed
     spot = 255 * np.exp(-((x - rays[5, 0]) ** 2 + (y - rays[5, 1]) ** 2) / (5 * scale) ** 2)
     photo = np.repeat(spot.astype(np.uint8)[..., None], 3, axis=2)
 
-    box = samples.box_around(rays[:, :2], size)
-    crop = samples.random_crop(camera, box, size, 96, samples.Augment())
-    labels = samples.targets(crop, inside(rays[:, :2], size), joints, joints[::-1])
+    box = data.box_around(rays[:, :2], size)
+    crop = data.random_crop(camera, box, size, 96, data.Augment())
+    labels = data.targets(crop, inside(rays[:, :2], size), joints, joints[::-1])
 
     seen = labels["uv_mask"] > 0
     lifted = labels["joints"] + crop.rotation @ joints[9]
@@ -70,7 +70,7 @@ def test_augmented_joints_project_onto_their_2d_labels_and_onto_the_picture(seed
 def test_training_crops_cover_the_circle_and_both_hands():
     np.random.seed(0)
     box = (SIZE / 2, SIZE / 2)
-    crops = [samples.random_crop(CAMERA, box, SIZE, 224, samples.Augment()) for _ in range(400)]
+    crops = [data.random_crop(CAMERA, box, SIZE, 224, data.Augment()) for _ in range(400)]
     rotations = np.stack([crop.rotation for crop in crops])
     angles = np.arctan2(rotations[:, 1, 0], rotations[:, 1, 1])
     assert np.histogram(angles, 4, (-np.pi, np.pi))[0].min() > 75
@@ -82,16 +82,16 @@ def test_training_crops_cover_the_circle_and_both_hands():
 def test_a_large_photo_is_not_aliased():
     stripes = np.zeros((1024, 1024, 3), dtype=np.uint8)
     stripes[:, ::2] = 254
-    crop = Crop.facing(pinhole(900, 900, 512, 512), (512, 512), (800, 800), 96)
+    crop = Crop.facing(pinhole(900, 900, 512, 512), ((512, 512), (800, 800)), 96)
     assert np.abs(crop.picture(stripes).astype(int) - 127).max() < 10
 
 
 def test_joints_out_of_view_are_masked():
     joints = np.random.default_rng(0).uniform(-0.03, 0.03, (21, 3)) + np.array([0, 0, 0.5])
-    crop = samples.plain_crop(CAMERA, None, SIZE, 224)
+    crop = data.plain_crop(CAMERA, None, SIZE, 224)
 
     def labels():
-        return samples.targets(crop, inside(project(joints, CAMERA), SIZE), joints, None)
+        return data.targets(crop, inside(project(joints, CAMERA), SIZE), joints, None)
 
     joints[0, 0], joints[4, 2] = 1, -0.5
     assert np.flatnonzero(labels()["uv_mask"] == 0).tolist() == [0, 4]
@@ -99,18 +99,18 @@ def test_joints_out_of_view_are_masked():
     joints[9, 1] = 1
     assert labels()["xyz_mask"] == 0
     joints[:, 0] = 1
-    assert samples.box_around(project(joints, CAMERA), SIZE) is None
+    assert data.box_around(project(joints, CAMERA), SIZE) is None
     assert all(np.isfinite(value).all() for value in labels().values())
 
 
 def test_intrinsics_that_are_not_in_pixels_are_refused():
     with pytest.raises(samestep.InputError, match="in pixels"):
-        Crop.facing(pinhole(1.2, 1.2, 0.5, 0.5), (10, 10), (200, 200), 224)
+        Crop.facing(pinhole(1.2, 1.2, 0.5, 0.5), ((10, 10), (200, 200)), 224)
 
 
 def test_colour_changes_span_the_published_range():
     grey = torch.full((4000, 1, 1, 3), 200, dtype=torch.uint8)
-    changed = samples.change_colours(grey, samestep.Rng(torch.arange(4000)), 1.0)
+    changed = data.change_colours(grey, samestep.Rng(torch.arange(4000)), 1.0)
     assert changed.min() < 10 and changed.max() == 255
     assert changed.std(dim=3).mean() > 20
-    assert torch.equal(samples.change_colours(grey, samestep.Rng(torch.arange(4000)), 0.0), grey)
+    assert torch.equal(data.change_colours(grey, samestep.Rng(torch.arange(4000)), 0.0), grey)

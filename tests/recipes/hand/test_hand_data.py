@@ -164,7 +164,7 @@ def test_a_damaged_sidecar_is_named_and_skipped_but_mixed_labels_are_refused(sid
         read(sidecars)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_list_read_in_pieces_equals_the_whole(hands, tmp_path, monkeypatch, encoding, indent):
     expected = stored(hands, "training_xyz")
@@ -173,6 +173,23 @@ def test_a_list_read_in_pieces_equals_the_whole(hands, tmp_path, monkeypatch, en
     for characters in range(1500, 1540):
         monkeypatch.setattr(labels, "MAX_ENTRY_CHARACTERS", characters)
         np.testing.assert_array_equal(labels.read_list(path, "xyz"), expected.astype(np.float32))
+
+
+def test_numbers_in_quotes_are_read(hands, tmp_path, monkeypatch):
+    expected = stored(hands, "training_xyz")
+    (path := tmp_path / "xyz.json").write_text(json.dumps(expected.astype(str).tolist()))
+    monkeypatch.setattr(labels, "MAX_ENTRY_CHARACTERS", 1501)
+    np.testing.assert_array_equal(labels.read_list(path, "xyz"), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "entry", ["[" * 200, '["]",' * 200, '{"a":' * 200, "[" + "1," * 2000 + "1]"]
+)
+def test_an_entry_is_refused_before_it_can_exhaust_memory(tmp_path, monkeypatch, entry):
+    monkeypatch.setattr(labels, "MAX_ENTRY_CHARACTERS", 1000)
+    (path := tmp_path / "xyz.json").write_text(f"[{entry}]")
+    with pytest.raises(samestep.InputError, match="nested too deeply|limit is 1,000 characters"):
+        labels.read_list(path, "xyz")
 
 
 def test_a_damaged_list_is_refused_unless_it_is_still_valid_json(hands, tmp_path):

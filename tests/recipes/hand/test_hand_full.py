@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import samestep
-from samestep.recipes.hand.camera import project
+from samestep.recipes.hand.geometry import project
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 

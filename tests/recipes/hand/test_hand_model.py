@@ -34,7 +34,7 @@ def test_the_default_model_has_the_published_parameters():
 
 @torch.no_grad()
 def test_the_decoder_gives_the_known_answer():
-    decoder = MeshDecoder(8, (7, 7)).eval()
+    decoder = MeshDecoder(8, (7, 7), 778, 0.1).eval()
     assert count(decoder) == 1_540_917
     for name, parameter in decoder.named_parameters():
         if parameter.ndim > 1:

@@ -1,25 +1,46 @@
-"""The datasets: photos with labels, and photos that a user wants predictions for."""
+"""The datasets: from a photo and its labels, if any, to what the network sees and should answer."""
 
+import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
 
 import samestep
 from samestep.data import Files, read_json
 from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.images import read_image
-from samestep.recipes.hand import samples
-from samestep.recipes.hand.camera import assumed_intrinsics, inside, project
+from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
 from samestep.recipes.hand.labels import as_label
 from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
+
+MARGIN = 1.25
+"""Outside training, a crop is this much larger than the box around the joints."""
+
+
+class Augment(samestep.Group):
+    """The settings of the random crops and colour changes."""
+
+    shift: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The crop's centre moves along each axis by up to this share of the hand's width."""
+    margin: Annotated[float, Field(ge=1, le=4)] = 1.5
+    """The crop is between 1 and this many times the size of the hand."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 180.0
+    """The crop turns by up to this many degrees, either way."""
+    mirror: bool = True
+    """Mirror half of the crops, so that the model learns left and right hands."""
+    colour: Annotated[float, Field(ge=0, le=2)] = 1.0
+    """The strength of the changes in channel gain, contrast and brightness. 0 is none."""
 
 
 class Crops(FileDataset):
     """A dataset of crops with their photos' labels, if any: random with `augment`, else upright."""
 
     def __init__(
-        self, photos: Photos, side: int, mesh: bool, augment: samples.Augment | None = None
+        self, photos: Photos, side: int, mesh: bool, augment: Augment | None = None
     ) -> None:
         super().__init__(photos.files)
         self.photos, self.side, self.mesh, self.augment = photos, side, mesh, augment
@@ -30,20 +51,18 @@ class Crops(FileDataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         photo = read_image(self.files[index])
-        size = samples.size_of(photo)
+        size = size_of(photo)
         camera, joints, vertices = self.photos.labels(index)
         if joints is None:
-            return samples.inputs(photo, samples.plain_crop(camera, None, size, self.side))
+            return inputs(photo, plain_crop(camera, None, size, self.side))
         pixels = project(joints, camera)
-        box = samples.box_around(pixels, size)
+        box = box_around(pixels, size)
         if self.augment is None:
-            crop = samples.plain_crop(camera, box, size, self.side)
+            crop = plain_crop(camera, box, size, self.side)
         else:
-            crop = samples.random_crop(camera, box, size, self.side, self.augment)
-        labels = samples.targets(
-            crop, inside(pixels, size), joints, vertices if self.mesh else None
-        )
-        return samples.inputs(photo, crop) | labels
+            crop = random_crop(camera, box, size, self.side, self.augment)
+        labels = targets(crop, inside(pixels, size), joints, vertices if self.mesh else None)
+        return inputs(photo, crop) | labels
 
 
 def hold_out(photos: Photos, share: float) -> tuple[Photos, Photos]:
@@ -68,7 +87,7 @@ def check_joints_are_in_view(photos: Photos) -> None:
         camera, joints, _ = photos.labels(index)
         assert joints is not None
         try:
-            size = samples.size_of(read_image(photos.files[index]))
+            size = size_of(read_image(photos.files[index]))
         except samestep.InputError:
             continue  # training names it
         shares.append(inside(project(joints, camera), size).mean())
@@ -89,12 +108,13 @@ class NewPhotos(FileDataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         path = self.files[index]
         photo = read_image(path)
-        size = samples.size_of(photo)
+        size = size_of(photo)
         corners, camera = self._framing(path)
         box = None if corners is None else _as_box(corners, size, path)
         known = {"has_box": box is not None, "has_intrinsics": camera is not None}
-        camera = assumed_intrinsics(size) if camera is None else camera.astype(float)
-        return samples.inputs(photo, samples.plain_crop(camera, box, size, self.side)) | known
+        if camera is None:  # centred, with a normal lens: 53° across the longer side
+            camera = pinhole(max(size), max(size), *size / 2)
+        return inputs(photo, plain_crop(camera, box, size, self.side)) | known
 
     def _framing(self, path: Path) -> tuple[Any, np.ndarray | None]:
         sidecar = path.with_suffix(".json")
@@ -102,11 +122,11 @@ class NewPhotos(FileDataset):
         beside = content if isinstance(content, dict) else {}
         camera = self.camera
         if camera is None and beside.get("K") is not None:
-            camera = as_label(beside["K"], "K", sidecar)
+            camera = as_label(beside["K"], "K", sidecar).astype(float)
         return self.box or beside.get("box"), camera
 
 
-def _as_box(corners: Any, size: np.ndarray, path: Path) -> samples.Box:
+def _as_box(corners: Any, size: np.ndarray, path: Path) -> Box:
     try:
         low, high = np.array(corners, dtype=float).reshape(2, 2)
     except (TypeError, ValueError, OverflowError):
@@ -119,3 +139,71 @@ def _as_box(corners: Any, size: np.ndarray, path: Path) -> samples.Box:
             f"{size[1]:.0f} when upright. Give [left, top, right, bottom] in pixels."
         )
     return centre, extent
+
+
+def size_of(photo: np.ndarray) -> np.ndarray:
+    return np.array(photo.shape[1::-1], dtype=float)
+
+
+def box_around(pixels: np.ndarray, size: np.ndarray) -> Box | None:
+    """The tight box of the pixels inside a photo, or None if they span next to nothing."""
+    pixels = pixels[inside(pixels, size)]
+    if len(pixels) == 0 or np.ptp(pixels, axis=0).max() < 2:
+        return None
+    return (pixels.min(axis=0) + pixels.max(axis=0)) / 2, np.ptp(pixels, axis=0)
+
+
+def plain_crop(camera: np.ndarray, box: Box | None, size: np.ndarray, side: int) -> Crop:
+    """The upright crop of a hand's box or, without one, of the whole photo."""
+    return Crop.facing(camera, (box[0], box[1] * MARGIN) if box else (size / 2, size), side)
+
+
+def random_crop(
+    camera: np.ndarray, box: Box | None, size: np.ndarray, side: int, augment: Augment
+) -> Crop:
+    """A training crop, drawn from NumPy's global generator."""
+    centre, extent = box or (size / 2, size)
+    centre = (centre + np.random.uniform(-1, 1, 2) * augment.shift * extent[0]).clip(0, size)
+    extent = extent * np.random.uniform(1, augment.margin)
+    angle = math.radians(np.random.uniform(-1, 1) * augment.rotation)
+    mirror = augment.mirror and np.random.random() < 0.5
+    return Crop.facing(camera, (centre, extent), side, angle, mirror)
+
+
+def inputs(photo: np.ndarray, crop: Crop) -> dict[str, Any]:
+    """The uint8 "image" (side, side, 3), and the matrices that lead back to the photo."""
+    return {
+        "image": crop.picture(photo),
+        "rotation": crop.rotation.astype(np.float32),
+        "homography": crop.homography.astype(np.float32),
+    }
+
+
+def targets(
+    crop: Crop, seen: np.ndarray, joints: np.ndarray, vertices: np.ndarray | None
+) -> dict[str, Any]:
+    """The labels in the crop, as `SimpleHand` gives them, with their masks.
+
+    `seen` says which joints are inside the photo. "uv_mask" (21,) is 1 for those that are inside
+    the crop too, and "xyz_mask" is 1 unless that leaves out both the wrist and the root.
+    """
+    turned = joints @ crop.rotation.T
+    pixels = project(turned, crop.intrinsics)
+    seen = seen & inside(pixels, (crop.side, crop.side))
+    labels = {
+        "uv": np.where(seen[:, None], pixels / crop.side, 0),
+        "uv_mask": seen,
+        "xyz_mask": seen[WRIST] | seen[ROOT],
+        "joints": turned - turned[ROOT],
+    }
+    if vertices is not None:
+        labels["vertices"] = vertices @ crop.rotation.T - turned[ROOT]
+    return {name: np.asarray(value, dtype=np.float32) for name, value in labels.items()}
+
+
+def change_colours(images: Tensor, rng: samestep.Rng, strength: float) -> Tensor:
+    """Random channel gains, contrast and brightness for (batch, side, side, 3) of 0 to 255."""
+    gain = 1 + strength * rng.uniform(-0.4, 0.4, (1, 1, 3))
+    contrast = 1 + strength * rng.uniform(-0.2, 0.2, (1, 1, 1))
+    brightness = 255 * strength * rng.uniform(-0.4, 0.1, (1, 1, 1))
+    return torch.addcmul(brightness, (images * gain).clamp_(max=255), contrast).clamp_(0, 255)

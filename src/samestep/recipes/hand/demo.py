@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import samestep
-from samestep.recipes.hand.camera import pinhole
 from samestep.recipes.hand.drawing import SKIN, paint_mesh
+from samestep.recipes.hand.geometry import ROOT, pinhole
 from samestep.recipes.hand.meshes import FACES_FILE, write_obj
-from samestep.recipes.hand.skeleton import ROOT
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import samestep
-from samestep.recipes.hand.camera import pinhole, project
-from samestep.recipes.hand.skeleton import FINGERS
+from samestep.recipes.hand.geometry import FINGERS, pinhole, project
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,27 +1,26 @@
 """Reading and checking the numbers in label files."""
 
-import io
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import Any
 
+import chardet
 import numpy as np
 
 import samestep
-from samestep.recipes.hand.skeleton import JOINTS, ROOT, WRIST
+from samestep.recipes.hand.geometry import JOINTS, ROOT, WRIST
 
 MAX_VERTICES = 10_000
 MAX_ENTRY_CHARACTERS = 2**22
 MAX_LIST_BYTES = 16 * 2**30
+MAX_NESTING = 100
 
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{"\\'))
 _FORMS = {
     "K": "a 3 × 3 camera matrix, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]], in pixels",
     "xyz": f"{JOINTS} × 3 numbers",
     "vertices": f"n × 3 numbers, with n from {JOINTS} to {MAX_VERTICES:,}",
 }
-_OPENING, _SEPARATOR = re.compile(r"\s*\[\s*"), re.compile(r"\s*([,\]])\s*")
 
 
 def as_label(value: Any, kind: str, where: object) -> np.ndarray:
@@ -49,43 +48,52 @@ def _is_camera(matrix: np.ndarray) -> bool:
 
 
 def read_list(path: Path, kind: str) -> np.ndarray:
-    """A JSON list of labels of one kind, as one array."""
+    """A JSON list of labels of one kind, as one array.
+
+    It is streamed: all of FreiHAND's 76 million coordinates as Python lists take gigabytes.
+    """
+    ijson = samestep.require("ijson", "hand")
     rows: list[np.ndarray] = []
     try:
-        for entry in _entries(path):
+        for entry in ijson.items(ijson.from_iter(_pieces(path, rows)), "item", use_float=True):
             rows.append(as_label(entry, kind, f"{path}, entry {len(rows)}"))
             if rows[-1].shape != rows[0].shape:
                 raise samestep.InputError(
                     f"{path}, entry {len(rows) - 1}: this mesh has {len(rows[-1])} vertices and "
                     f"the first has {len(rows[0])}. All must have the same."
                 )
+        if not rows:
+            raise ValueError("there is none")
     except samestep.InputError:
         raise
-    except (ValueError, RecursionError, OSError) as error:
-        cause = getattr(error, "msg", None) or getattr(error, "strerror", None) or error
+    except (ijson.JSONError, ValueError, OSError) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         raise samestep.InputError(
             f"{path}, entry {len(rows)}: {cause}. The file must be a JSON list with one entry for "
-            f"each sample, each {_FORMS[kind]}. If it was cut short, copy it again."
+            f"each sample, each {_FORMS[kind]}. If it was cut short, copy it again. If it has "
+            "values that are not finite, such as NaN, replace them."
         ) from error
     return np.stack(rows)
 
 
-def _entries(path: Path) -> Iterator[Any]:
-    """One at a time: all of FreiHAND's 76 million coordinates as Python lists take gigabytes."""
+def _pieces(path: Path, rows: Sized) -> Iterator[bytes]:
+    """The file as UTF-8, within limits that ijson lacks. Each full piece must add to `rows`."""
     if path.stat().st_size > MAX_LIST_BYTES:
         raise ValueError(f"the limit is {MAX_LIST_BYTES >> 30} GB")
-    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file:
-        text, decoder = file.read(MAX_ENTRY_CHARACTERS), json.JSONDecoder()
-        mark = _OPENING.match(text)
-        while mark and mark[0].strip() != "]":
-            at = mark.end()
-            if len(text) - at < MAX_ENTRY_CHARACTERS and (more := file.read(MAX_ENTRY_CHARACTERS)):
-                text, at = (text[at:] + more).lstrip(), 0
-            entry, at = decoder.raw_decode(text, at)
-            yield entry
-            mark = _SEPARATOR.match(text, at)
-        if not mark or (text[mark.end() :] + file.read(MAX_ENTRY_CHARACTERS)).strip():
-            raise ValueError("the list does not begin or end as it should")
+    with path.open("rb") as raw:
+        encoding = chardet.detect(raw.read(4096))["encoding"]
+    with path.open(encoding=encoding) as file:
+        unclosed = b""
+        while piece := file.read(MAX_ENTRY_CHARACTERS).encode():
+            before = len(rows)
+            unclosed += piece.translate(None, _NOT_MARKS)
+            for pair in (b'""', *[b"[]"] * 5):
+                unclosed = unclosed.replace(pair, b"")
+            if len(unclosed) > MAX_NESTING:
+                raise ValueError("this or a later one holds objects, or is nested too deeply")
+            yield piece
+            if len(rows) == before and len(piece) >= MAX_ENTRY_CHARACTERS:
+                raise ValueError(f"the limit is {MAX_ENTRY_CHARACTERS:,} characters")
 
 
 def unit_of(joints: np.ndarray, where: object) -> tuple[str, float]:

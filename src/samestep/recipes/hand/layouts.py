@@ -89,7 +89,7 @@ def find_splits(data: Path) -> dict[str, Callable[[], Photos]]:
         return {"train": partial(_read_listed, data)}
     found = {split: _find_split(data, names) for split, names in _NAMES.items()}
     splits = {split: reader for split, reader in found.items() if reader}
-    return splits or {"train": partial(_read_folder, data)}
+    return splits or {"train": partial(_read_sidecars, data)}
 
 
 def _find_split(data: Path, names: tuple[str, ...]) -> Callable[[], Photos] | None:
@@ -108,7 +108,7 @@ def _find_split(data: Path, names: tuple[str, ...]) -> Callable[[], Photos] | No
         if f"{name}.json" in entries:
             return partial(_read_listed, entries[f"{name}.json"])
         if name in entries and entries[name].is_dir():
-            return partial(_read_folder, entries[name])
+            return partial(_read_sidecars, entries[name])
     return None
 
 
@@ -156,10 +156,6 @@ def _prepare_list(path: Path, kind: str, count: int | None = None) -> Prepared:
     return prepared
 
 
-def _read_folder(folder: Path) -> Photos:
-    return _read_sidecars(find_files(folder, "image"), folder)
-
-
 def _read_listed(listing: Path) -> Photos:
     """The photos that a JSON list names, also when it was written before they were moved."""
     names = read_json(listing) if listing.suffix.lower() == ".json" else None
@@ -171,7 +167,7 @@ def _read_listed(listing: Path) -> Photos:
         moved = [root.joinpath(*parts[dropped:]) for parts in paths]
         if any(map(os.path.exists, moved)):
             names = [(p.relative_to(root) if p.is_relative_to(root) else p) for p in moved]
-            return _read_sidecars(Files(root, [name.as_posix() for name in names]), listing)
+            return _read_sidecars(listing, Files(root, [name.as_posix() for name in names]))
     raise samestep.InputError(
         f"None of the photos in {listing} exists, such as {names[0]}. "
         "Give paths that are absolute, or relative to the list's folder."
@@ -185,7 +181,8 @@ def _is_path(name: Any) -> bool:
     )
 
 
-def _read_sidecars(files: Files, where: Path) -> Photos:
+def _read_sidecars(where: Path, listed: Files | None = None) -> Photos:
+    files = listed or find_files(where, "image")
     sidecars = [file.with_suffix(".json") for file in files]
     if not any(map(os.path.exists, sidecars)):
         raise samestep.InputError(f"Found no labels for the photos of {where}. {_LAYOUTS}")

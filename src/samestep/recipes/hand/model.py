@@ -4,6 +4,7 @@ Zhou et al., "A Simple Baseline for Efficient Hand Mesh Reconstruction", CVPR 20
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.pretrained import create_backbone, load_pretrained
-from samestep.recipes.hand.skeleton import JOINTS
+from samestep.recipes.hand.geometry import JOINTS
 
 MANO_VERTICES = 778
 WIDTH = 256
@@ -68,13 +69,7 @@ class MeshDecoder(nn.Module):
 
     code: Tensor
 
-    def __init__(
-        self,
-        channels: int,
-        grid: tuple[int, int],
-        points: int = MANO_VERTICES,
-        dropout: float = 0.1,
-    ) -> None:
+    def __init__(self, channels: int, grid: Sequence[int], points: int, dropout: float) -> None:
         super().__init__()
         self.upsample = nn.Sequential(
             nn.ConvTranspose2d(channels, WIDTH, UPSAMPLING, stride=UPSAMPLING, bias=False),
@@ -168,8 +163,7 @@ class SimpleHand(nn.Module):
         self.vertices, self.head_gain = vertices, head_gain
         self.backbone = backbone
         self.head = nn.Linear(backbone.channels, 2 * JOINTS)
-        rows, columns = backbone.grid
-        self.decoder = MeshDecoder(backbone.channels, (rows, columns), vertices or JOINTS, dropout)
+        self.decoder = MeshDecoder(backbone.channels, backbone.grid, vertices or JOINTS, dropout)
         if vertices:
             self.register_buffer("regressor", torch.full((JOINTS, vertices), 1 / vertices))
 

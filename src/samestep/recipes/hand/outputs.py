@@ -15,9 +15,9 @@ import samestep
 from samestep.data import read_json, replacing
 from samestep.recipes.common.images import read_image
 from samestep.recipes.common.outputs import output_names
-from samestep.recipes.hand.camera import warp_pixels
 from samestep.recipes.hand.data import evenly_spaced
 from samestep.recipes.hand.drawing import draw_skeleton, mesh_picture
+from samestep.recipes.hand.geometry import warp_pixels
 from samestep.recipes.hand.meshes import write_obj
 
 log = logging.getLogger(__name__)

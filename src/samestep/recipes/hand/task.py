@@ -17,14 +17,13 @@ from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.hand import data, demo, outputs
-from samestep.recipes.hand.camera import pinhole
+from samestep.recipes.hand.data import MARGIN, Augment, change_colours
+from samestep.recipes.hand.geometry import ROOT, pinhole
 from samestep.recipes.hand.layouts import Photos, find_splits
 from samestep.recipes.hand.meshes import FACES_FILE, read_faces
 from samestep.recipes.hand.metrics import score_points
 from samestep.recipes.hand.model import MANO_VERTICES, SimpleHand, TimmBackbone
 from samestep.recipes.hand.regressor import fit_regressor
-from samestep.recipes.hand.samples import MARGIN, Augment, change_colours
-from samestep.recipes.hand.skeleton import ROOT
 
 log = logging.getLogger(__name__)
 
@@ -330,7 +329,5 @@ def _faces(config: Any) -> np.ndarray | None:
     """Read whenever they are needed, so that no checkpoint holds a licensed model's faces."""
     if not config.vertices:
         return None
-    if config.faces is not None:
-        return read_faces(config.faces, config.vertices)
-    path = config.data / FACES_FILE
-    return read_faces(path, config.vertices) if path.is_file() else None
+    path = config.faces or config.data / FACES_FILE
+    return read_faces(path, config.vertices) if config.faces or path.is_file() else None

@@ -1,4 +1,4 @@
-"""The crop: a virtual camera turned towards the hand.
+"""The joints of a hand, and the crop: a virtual camera turned towards it.
 
 Points are in metres, with x right, y down and z forward. Pixels are (x, y), and the centre of the
 top left pixel is (0, 0). One orthogonal matrix moves the points and the picture alike, so the 2D
@@ -12,7 +12,18 @@ import numpy as np
 
 import samestep
 
+JOINTS = 21
+"""FreiHAND's order: the wrist, then four for each finger from base to tip, thumb first."""
+WRIST = 0
+ROOT = 9
+"""The base of the middle finger. Predictions are relative to it."""
+
+FINGERS = tuple((WRIST, *range(base, base + 4)) for base in range(1, JOINTS, 4))
+"""Each finger's chain of joints, from the wrist."""
+
 Pair = tuple[float, float] | np.ndarray
+Box = tuple[np.ndarray, np.ndarray]
+"""A centre and a size, each (x, y) in pixels."""
 
 
 def project(points: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
@@ -28,11 +39,6 @@ def inside(pixels: np.ndarray, size: Pair) -> np.ndarray:
 
 def pinhole(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
     return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]], dtype=np.float64)
-
-
-def assumed_intrinsics(size: Pair) -> np.ndarray:
-    """A centred camera with a normal lens: 53° across the longer side."""
-    return pinhole(max(size), max(size), size[0] / 2, size[1] / 2)
 
 
 def warp_pixels(pixels: np.ndarray, homography: np.ndarray) -> np.ndarray:
@@ -61,18 +67,13 @@ class Crop:
 
     @classmethod
     def facing(
-        cls,
-        camera: np.ndarray,
-        centre: Pair,
-        size: Pair,
-        side: int,
-        angle: float = 0.0,
-        mirror: bool = False,
+        cls, camera: np.ndarray, box: Box, side: int, angle: float = 0.0, mirror: bool = False
     ) -> "Crop":
-        """The crop of `side` pixels that a box fills, then rolled by `angle` radians.
+        """The crop of `side` pixels that `box` fills, then rolled by `angle` radians.
 
-        `camera` is the photo's intrinsics. The box's `centre` and `size` are in its pixels.
+        `camera` is the photo's intrinsics, and the box is in its pixels.
         """
+        centre, size = box
         to_rays = np.linalg.inv(camera)
         turn = _rotation_onto_z(to_rays @ (*centre, 1))
         corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2 * size + centre
