@@ -129,12 +129,11 @@ def prepare(
     missing = {key: index for index, key in enumerate(keys) if key not in places}
     causes: dict[bytes, str] = {}
     if missing:
-        results = _in_threads(function, (Path(files[i]) for i in missing.values()), workers)
+        paths = (Path(files[i]) for i in missing.values())
+        results = progress(_in_threads(function, paths, workers), f"Preparing {name}", len(missing))
         try:
             with closing(_Shard(folder / uuid.uuid4().hex)) as shard:
-                for result, key in zip(
-                    progress(results, f"Preparing {name}", len(missing)), missing, strict=True
-                ):
+                for result, key in zip(results, missing, strict=True):
                     if isinstance(result, str):
                         causes[key] = result
                     else:

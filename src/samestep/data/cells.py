@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,12 +27,11 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in _MISSING
 
 
-def to_numbers(cells: Sequence[str], source: Callable[[int], str]) -> NDArray[np.float64]:
+def to_numbers(cells: list[str], source: Callable[[int], str]) -> NDArray[np.float64]:
     """A column's numbers, with NaN where one is missing. `source` says where a cell stands.
 
     The column as a whole decides between decimal points and decimal commas.
     """
-    cells = list(cells)
     texts = {cell: _SPACING.sub("", cell).replace("−", "-") for cell in dict.fromkeys(cells)}
     texts = {cell: text for cell, text in texts.items() if not is_missing(cell)}
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
+from xxhash import xxh3_64_digest
 
 from samestep.data.cells import to_numbers
 from samestep.data.files import Files
@@ -131,11 +131,9 @@ class Collection:
         strata = self._shuffled_groups(seed, stratify)
         if all(len(groups) == 1 for groups in strata):
             strata = self._shuffled_groups(seed, stratify=False)
-        held = [
-            group
-            for groups in strata
-            for group in groups[: min(max(1, round(fraction * len(groups))), len(groups) - 1)]
-        ]
+        held = []
+        for groups in strata:
+            held += groups[: min(max(1, round(fraction * len(groups))), len(groups) - 1)]
         if not held:
             log.warning("Nothing is held out for validation: the data is one file or one group.")
         return self._with_val(index for group in held for index in group)
@@ -193,9 +191,7 @@ class Collection:
         for i in self._pool():
             members[f"group {groups[i]}" if groups[i] else f"file {composed(names[i])}"].append(i)
         strata = defaultdict(list)
-        for name in sorted(
-            members, key=lambda name: xxhash.xxh3_64_digest(encode(f"{seed} {name}"))
-        ):
+        for name in sorted(members, key=lambda name: xxh3_64_digest(encode(f"{seed} {name}"))):
             found = {labels[i].casefold() for i in members[name]}
             strata[found.pop() if len(found) == 1 else ""].append(members[name])
         return [strata[label] for label in sorted(strata)]

@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
 
@@ -51,8 +51,7 @@ class Files(Sequence[Path]):
         self.names = names if isinstance(names, Strings) else Strings(names)
         """The paths relative to `root`, with `/` between their parts."""
         if sizes is None:
-            prefix = os.fspath(root)
-            sizes = [size_of(os.path.join(prefix, name)) for name in self.names]
+            sizes = [size_of(os.path.join(root, name)) for name in self.names]
         self.sizes = np.asarray(sizes, dtype=np.int64)
         """In bytes: 0 for a folder, and -1 for a path that does not exist."""
         if len(self.sizes) != len(self.names):
@@ -144,16 +143,15 @@ class _Listing:
     """One folder's entries. `stamp` changes whenever an entry is added, removed or renamed."""
 
     stamp: list[int]
-    files: dict[str, int] = field(default_factory=dict)
-    folders: list[str] = field(default_factory=list)
-    linked_folders: list[str] = field(default_factory=list)
-    broken_links: list[str] = field(default_factory=list)
+    files: dict[str, int]
+    folders: dict[str, bool]  # Whether each is a link.
+    broken_links: list[str]
 
 
 def list_folder(root: Path, kind: Kind) -> Files:
     """The files below `root`, perhaps none. Only folders that changed are read again."""
     kinds = KindFilter(kind)
-    key = fingerprint(1, os.path.realpath(root), kinds.names)
+    key = fingerprint(2, os.path.realpath(root), kinds.names)
     saved_at = cache_folder() / "listings" / f"{key}.json"
     saved = _load(saved_at)
     listings = dict(_walk(root, kinds, saved))
@@ -193,16 +191,14 @@ def _walk(
         except OSError as error:
             raise InputError(f"The folder {path} cannot be read: {error.strerror}.") from error
         yield prefix, listing
-        for name in listing.folders:
-            heapq.heappush(waiting, (links, f"{prefix}{name}/"))
-        for name in listing.linked_folders:
-            heapq.heappush(waiting, (links + 1, f"{prefix}{name}/"))
+        for name, is_link in listing.folders.items():
+            heapq.heappush(waiting, (links + is_link, f"{prefix}{name}/"))
     if repeated:
         log.warning("Skipped links in %s that loop or repeat a folder: %s.", root, some(repeated))
 
 
 def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:
-    listing = _Listing(stamp)
+    listing = _Listing(stamp, files={}, folders={}, broken_links=[])
     with os.scandir(path) as entries:
         for entry in entries:
             if is_clutter(entry.name):
@@ -210,8 +206,7 @@ def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:
             if entry.is_symlink() and not os.path.exists(entry.path):
                 listing.broken_links.append(entry.name)
             elif entry.is_dir():
-                into = listing.linked_folders if entry.is_symlink() else listing.folders
-                into.append(entry.name)
+                listing.folders[entry.name] = entry.is_symlink()
             elif entry.is_file() and kinds.admit(entry.path):
                 listing.files[entry.name] = entry.stat().st_size
     return listing

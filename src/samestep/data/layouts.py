@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from samestep.data.cells import is_missing
 from samestep.data.collection import SPLIT_NAMES, Collection, split_names
@@ -34,7 +36,6 @@ VOLUME_COLUMNS = USUAL_COLUMNS | {
     "label": USUAL_COLUMNS["label"] + " diagnosis dx group",
     "group": USUAL_COLUMNS["group"].removesuffix(" group") + " ptid subj",
 }
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 
 Select = Callable[[Files], Files]
 Columns = dict[str, list[str]]
@@ -72,25 +73,21 @@ def read_collection(
             files, columns = _from_tables(dict(tables), kind, named)
         else:
             files, columns = _from_folders(root, folders, kind, select)
-            _mention_tables(root, labelled="label" in columns)
+            if "label" not in columns and (beside := _tables_in(root)):
+                hint = f"If {beside[0].name} holds the labels, use data={beside[0]}."
+                log.warning("%s has no class folders. %s", root, hint)
             if unused := [repr(name) for name in named.values() if name]:
                 log.warning("%s is a folder, so it has no column %s.", data, " or ".join(unused))
 
-    collection = Collection(
-        files, *(columns.get(role) for role in ("label", "group", "split", "fold"))
-    )
+    collection = Collection(files, *map(columns.get, ("label", "group", "split", "fold")))
     labels = columns.get("label", [])
     if keep_unlabelled or all(labels):
         return collection
     unlabelled = [name for name, label in zip(files.names, labels, strict=True) if not label]
     if len(unlabelled) == len(files):
         raise InputError(f"Every label in {data} is missing. Fill them in, or name another column.")
-    log.warning(
-        "Skipped %d of %d files for want of a label: %s.",
-        len(unlabelled),
-        len(files),
-        some(unlabelled),
-    )
+    share = f"{len(unlabelled)} of {len(files)}"
+    log.warning("Skipped %s files for want of a label: %s.", share, some(unlabelled))
     return collection.take([i for i, label in enumerate(labels) if label])
 
 
@@ -103,9 +100,12 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _subfolders(folder: Path) -> list[str]:
-    return [
-        e.name for e in _entries(folder) if (os.path.isdir(e) if e.is_symlink() else e.is_dir())
-    ]
+    entries = _entries(folder)
+    return [e.name for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return [Path(e) for e in _entries(folder) if e.name.lower().endswith((".csv", ".tsv", ".xlsx"))]
 
 
 def _split_of(name: str) -> str | None:
@@ -130,11 +130,7 @@ def _split_entries(root: Path) -> tuple[dict[str, str], dict[Path, str]]:
     if len(folders) == 1 < len(inside) and not _subfolders(root / next(iter(folders))):
         # Among `bus` and `car`, a `train` that holds files is a class.
         folders = {}
-    tables = {
-        Path(entry): split
-        for entry in _entries(root)
-        if entry.name.lower().endswith(_TABLE_SUFFIXES) and (split := _split_of(Path(entry).stem))
-    }
+    tables = {table: split for table in _tables_in(root) if (split := _split_of(table.stem))}
     used = folders or {table.name: split for table, split in tables.items()}
     if len(set(used.values())) < len(used):
         raise InputError(
@@ -149,11 +145,8 @@ def _from_folders(
 ) -> tuple[Files, Columns]:
     if folders:
         parts = {name: list_folder(root / name, kind) for name in folders}
-        files = Files(
-            root,
-            (f"{folder}/{name}" for folder, part in parts.items() for name in part.names),
-            [size for part in parts.values() for size in part.sizes.tolist()],
-        )
+        names = (f"{folder}/{name}" for folder, part in parts.items() for name in part.names)
+        files = Files(root, names, np.concatenate([part.sizes for part in parts.values()]))
         if ignored := [name for name in _subfolders(root) if name not in folders]:
             log.info("Reading %s in %s, and not %s.", some(folders), root, some(ignored))
     else:
@@ -177,17 +170,6 @@ def _class_folders(places: list[list[str]]) -> list[str] | None:
         if len(set(labels) - {""}) > 1:
             return labels
     return None
-
-
-def _mention_tables(root: Path, labelled: bool) -> None:
-    tables = [e.path for e in _entries(root) if e.name.lower().endswith(_TABLE_SUFFIXES)]
-    if tables and not labelled:
-        log.warning(
-            "%s has no class folders. If %s holds the labels, use data=%s.",
-            root,
-            os.path.basename(tables[0]),
-            tables[0],
-        )
 
 
 def _from_tables(
@@ -234,11 +216,8 @@ def _read_columns(table: Table, named: dict[str, str | None], usual: dict[str, s
     if "path" not in chosen:
         chosen["path"] = _column_of_files(table)
     if "label" not in chosen and len(table.columns) > len(chosen):
-        log.warning(
-            "%s has no column 'label', so its files have no labels. Its columns are: %s.",
-            table.path,
-            some(table.columns, 30),
-        )
+        others = f"Its columns are: {some(table.columns, 30)}."
+        log.warning("%s has no column 'label', so its files have no labels. %s", table.path, others)
     columns = {role: table[name] for role, name in chosen.items()}
     log.info("%s: %s.", table.path, ", ".join(f"{role} from {n!r}" for role, n in chosen.items()))
     return {
@@ -250,10 +229,10 @@ def _read_columns(table: Table, named: dict[str, str | None], usual: dict[str, s
 def _column_of_files(table: Table) -> str:
     """The one column, whatever its name, whose first cells name files that exist."""
 
-    def names_files(cells: Sequence[str]) -> bool:
+    def names_files(cells: list[str]) -> bool:
         return any(os.path.isfile(table.path.parent / cell.replace("\\", "/")) for cell in cells)
 
-    if any(names_files([name]) for name in table.columns):
+    if names_files(table.columns):
         raise InputError(f"{table.path} has no header. Add a first line such as: path,label")
     found = [name for name in table.columns[:100] if name and names_files(table[name][:20])]
     if len(found) != 1:
@@ -299,7 +278,6 @@ def _usable_rows(files: Files, columns: Columns, source: Callable[[int], str]) -
         (repeated, "the file is listed already"),
     ):
         if rows:
-            log.warning(
-                "Skipped %d of %d rows because %s: %s.", len(rows), len(files), why, listed(rows)
-            )
+            share = f"{len(rows)} of {len(files)}"
+            log.warning("Skipped %s rows because %s: %s.", share, why, listed(rows))
     return list(first.values())

@@ -51,7 +51,6 @@ def _bar(iterable: Iterable[T], description: str, total: int | None) -> Iterator
 
 def _lines(iterable: Iterable[T], description: str, total: int | None) -> Iterator[T]:
     start = shown = time.monotonic()
-    done = 0
     for done, item in enumerate(iterable, 1):
         yield item
         now = time.monotonic()

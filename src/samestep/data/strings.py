@@ -43,8 +43,7 @@ class Strings(Sequence[str]):
         return self._buffer[self._offsets[at] : self._offsets[at + 1]].decode(errors=_ERRORS)
 
     def __iter__(self) -> Iterator[str]:
-        for start, end in pairwise(map(int, self._offsets)):
-            yield self._buffer[start:end].decode(errors=_ERRORS)
+        return self._between(pairwise(map(int, self._offsets)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Strings | list | tuple) and list(self) == list(other)
@@ -56,11 +55,10 @@ class Strings(Sequence[str]):
         """The strings at `indices`, in that order."""
         chosen = positions(indices)
         starts, ends = self._offsets[:-1][chosen].tolist(), self._offsets[1:][chosen].tolist()
-        buffer = self._buffer
-        return Strings(
-            buffer[start:end].decode(errors=_ERRORS)
-            for start, end in zip(starts, ends, strict=True)
-        )
+        return Strings(self._between(zip(starts, ends, strict=True)))
+
+    def _between(self, spans: Iterable[tuple[int, int]]) -> Iterator[str]:
+        return (self._buffer[start:end].decode(errors=_ERRORS) for start, end in spans)
 
 
 # File names that are not valid UTF-8 reach Python as lone surrogates.
