@@ -188,7 +188,7 @@ def test_numbers_in_quotes_are_read(hands, tmp_path, monkeypatch):
 def test_an_entry_is_refused_before_it_can_exhaust_memory(tmp_path, monkeypatch, entry):
     monkeypatch.setattr(labels, "MAX_ENTRY_CHARACTERS", 1000)
     (path := tmp_path / "xyz.json").write_text(f"[{entry}]")
-    with pytest.raises(samestep.InputError, match="nested too deeply|limit is 1,000 characters"):
+    with pytest.raises(samestep.InputError, match=r"nested too deeply|limit is 1,000 characters"):
         labels.read_list(path, "xyz")
 
 

@@ -16,16 +16,8 @@ import samestep
 from samestep.data import progress, read_json
 from samestep.recipes.common.errors import as_input_error
 from samestep.recipes.grounding.boxes import canvas_scale, iou
-from samestep.recipes.grounding.clips import clip_path, map_array, write_clip
-from samestep.recipes.grounding.queries import (
-    MAX_DISTRACTORS,
-    VERB,
-    DatasetInfo,
-    Query,
-    as_query,
-    make_folder,
-    write_queries,
-)
+from samestep.recipes.grounding.clips import clip_path, make_folder, map_array, write_clip
+from samestep.recipes.grounding.queries import MAX_DISTRACTORS, VERB, Query, as_query, write_queries
 from samestep.recipes.grounding.sampling import UNGROUNDED
 
 FRAMES = 10
@@ -33,7 +25,6 @@ SHEETS = {"trn": "train", "val": "val"}
 """The prefixes of each pair of query and clip tables. The second pair holds val and test."""
 COLUMNS = ("vid_seg", "vt_split", "ann_ind", "words", "req_pat_ix", "req_cls_pats_mask")
 COLUMNS_OF_ANSWERS = ("gt_bboxes", "gt_frms", "lemma_verb", "DS4_Inds")
-JSON_BYTES = 2**28
 
 
 class Proposals(StrEnum):
@@ -62,17 +53,14 @@ def import_activitynet(
     source, out, proposals = Path(source), Path(out), Proposals(proposals)
     dictionary = source / "anet_cap_ent_files" / "dic_anet.json"
     with _reading(str(dictionary)):
-        words = read_json(dictionary, limit=JSON_BYTES)["ix_to_word"]
+        words = read_json(dictionary)["ix_to_word"]
         vocabulary = tuple(str(words[key]) for key in sorted(words, key=int))
-    info = DatasetInfo(
-        vocabulary=vocabulary,
-        features_root=(source / "anet").absolute(),
-        oracle=proposals == Proposals.gt5,
-    )
+    root, oracle = (source / "anet").absolute(), proposals == Proposals.gt5
     make_folder(out)
     importer = _Importer(source, out, proposals)
     with importer.detections:
-        write_queries(out, (query for sheet in SHEETS for query in importer.queries(sheet)), info)
+        queries = (query for sheet in SHEETS for query in importer.queries(sheet))
+        write_queries(out, queries, vocabulary=vocabulary, features_root=root, oracle=oracle)
     print(f"Imported {importer.count:,} queries on {len(importer.sizes):,} clips into {out}.")
 
 
@@ -98,12 +86,10 @@ class _Importer:
     def __init__(self, source: Path, out: Path, proposals: Proposals) -> None:
         self.source, self.out = source, out
         # Without the release's own GT5 files, five of the hundred are chosen here.
-        self.chooses = (
-            proposals == Proposals.gt5 and not (source / "anet" / _FILES[proposals][0]).exists()
-        )
+        is_released = (source / "anet" / _FILES[proposals][0]).exists()
+        self.chooses = proposals == Proposals.gt5 and not is_released
         detections, self.features = _FILES[Proposals.p100 if self.chooses else proposals]
-        captions = source / "anet_cap_ent_files" / "anet_captions_all_splits.json"
-        self.captions = read_json(captions, limit=JSON_BYTES)
+        self.captions = read_json(source / "anet_cap_ent_files" / "anet_captions_all_splits.json")
         h5py = samestep.require("h5py", "grounding")
         with _reading(str(source / "anet" / detections)):
             self.detections = h5py.File(source / "anet" / detections, "r")
@@ -151,18 +137,15 @@ class _Importer:
         features_file = f"{self.features}/{name}.npy"
         stored_frames, stored_proposals, _ = map_array(root / features_file, 3).shape
         found = self.detections["dets_labels"][index].reshape(FRAMES, stored_proposals, 7)
-        order = np.arange(found.size // 7).reshape(FRAMES, -1)
-        valid = order < min(
-            self.detections["dets_num"][index].item(), stored_frames * len(order[0])
-        )
+        count = min(self.detections["dets_num"][index].item(), stored_frames * stored_proposals)
+        valid = np.arange(FRAMES * stored_proposals).reshape(FRAMES, -1) < count
         if (found[..., 4] != np.arange(FRAMES)[:, None])[valid].any():
             raise ValueError(f"row {index} of {self.detections.filename} is not in frame order")
         kept = None
         if self.chooses:
             scores = np.where(valid, found[..., 6], -np.inf)
-            kept = np.array(
-                [oracle_five(found[f, :, :4], scores[f], boxes[frames == f]) for f in range(FRAMES)]
-            )
+            answers = [boxes[frames == frame] for frame in range(FRAMES)]
+            kept = np.array(list(map(oracle_five, found[..., :4], scores, answers)))
             found = np.take_along_axis(found, kept[..., None], 1)
             valid = np.take_along_axis(valid, kept, 1)
 
@@ -216,11 +199,9 @@ def _roles(row: _Row, boxes: np.ndarray, frames: np.ndarray) -> list[dict[str, A
         for (label, tokens), (_, grounded, indices) in pairs:
             column = f"lemma_{label.replace('-', '_')}"
             lemmas = row.literal(column) if row.get(column) else []
-            annotations = [
-                {"frame": int(frames[i]), "box": boxes[i].tolist()} for i in indices if grounded
-            ]
+            own = [{"frame": int(frames[i]), "box": boxes[i].tolist()} for i in indices if grounded]
             lemma = row["lemma_verb"] if label == VERB else next(iter(lemmas), UNGROUNDED)
-            roles.append({"role": label, "tokens": tokens, "lemma": lemma, "boxes": annotations})
+            roles.append({"role": label, "tokens": tokens, "lemma": lemma, "boxes": own})
     return roles
 
 

@@ -62,6 +62,15 @@ def clip_names(files: Iterable[str]) -> list[str]:
     return [names[file] for file in files]
 
 
+def make_folder(out: Path) -> None:
+    try:
+        (out / "clips").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise samestep.InputError(
+            f"The folder {out} cannot be written: {error.strerror}. Choose another --out."
+        ) from error
+
+
 def write_clip(path: Path, arrays: Mapping[str, Any]) -> None:
     with replacing(path) as partial:
         np.savez(partial, **{name: array for name, array in arrays.items() if array is not None})

@@ -127,11 +127,8 @@ class QueryDataset:
             matches = iou(proposals[frames], boxes[:, None]) > MATCH
             np.logical_or.at(overlaps[slot], frames, matches)
             annotated[slot, frames] = True
-        return {
-            "positive": positive & clip.valid,
-            "overlaps": overlaps & clip.valid,
-            "annotated": annotated,
-        }
+        positive, overlaps = positive & clip.valid, overlaps & clip.valid
+        return {"positive": positive, "overlaps": overlaps, "annotated": annotated}
 
     def _distractors(
         self, own: int, query: Query, sampler: DistractorSampler, rng: random.Random

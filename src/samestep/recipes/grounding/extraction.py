@@ -1,7 +1,7 @@
 """From a raw video to a clip: DETR proposes boxes, and a timm backbone describes them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -107,14 +107,17 @@ def _load_detector(settings: Extraction) -> nn.Module:
         "Check its name and start once where huggingface.co can be reached, or give --detector "
         "its folder."
     )
-    with as_input_error(f"The DETR model {settings.detector} could not be loaded", fix):
+    problem = f"The DETR model {settings.detector} could not be loaded"
+    with as_input_error(problem, fix), ExitStack() as restore:
         config = transformers.AutoConfig.from_pretrained(settings.detector)
         if config.model_type != "detr":
             raise ValueError(f"it is a {config.model_type} model")
-        with _quiet(transformers.logging):
-            detector, report = transformers.DetrForObjectDetection.from_pretrained(
-                settings.detector, config=config, output_loading_info=True
-            )
+        # The published checkpoint has spare BatchNorm counters, over which transformers warns.
+        restore.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
+        detector, report = transformers.DetrForObjectDetection.from_pretrained(
+            settings.detector, config=config, output_loading_info=True
+        )
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
     if settings.proposals > config.num_queries:
@@ -122,14 +125,3 @@ def _load_detector(settings: Extraction) -> nn.Module:
             f"{settings.detector} proposes {config.num_queries} boxes. Lower --proposals to that."
         )
     return detector.eval()
-
-
-@contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """The published checkpoint has spare BatchNorm counters, over which transformers warns."""
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)

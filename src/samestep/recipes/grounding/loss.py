@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn import functional as F
 
 from samestep.recipes.grounding.boxes import MATCH, iou
 from samestep.recipes.grounding.settings import Config, Fault
@@ -40,13 +40,12 @@ def grounding_loss(
     weights = counts.flatten(1).sum(1)
     denominator = weights.sum().clamp_min(1)
     shown = frames * proposals * (clips if config.joins_clips else 1)
-    each = binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
+    each = F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
     terms = {"loss": (each * counts).sum() / denominator * shown, "weight": weights.sum()}
 
     if config.setting == "sep" and "no_verb_loss" not in config.keep_faults:
-        each = binary_cross_entropy_with_logits(
-            output["verb_logits"].float(), batch["same_verb"].float(), reduction="none"
-        )
+        logits, labels = output["verb_logits"].float(), batch["same_verb"].float()
+        each = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         per_query = (each * batch["real"]).sum(1) / batch["real"].sum(1)
         # Under the same denominator, so that the sum is the same however the batch is split.
         terms["verb_loss"] = (per_query * weights).sum() / denominator

@@ -32,14 +32,13 @@ def grounding_scores(
 
     The last three scores belong to a query, so a query weighs as much as it has such roles.
     """
-    correct, named = _judge(rows, setting, threshold, frame_as_clip)
-    correct_in, named_in = correct.numpy(), named.numpy()
+    correct, named = (x.numpy() for x in _judge(rows, setting, threshold, frame_as_clip))
     counted = rows["annotated"].any(-1).numpy()
     overall, by_label = [], defaultdict(list)
     for i, labels in enumerate(rows["grounded"]):
-        right = correct_in[i, counted[i]].tolist()
+        right = correct[i, counted[i]].tolist()
         right += [False] * (len(labels) - len(right))
-        clips = set(named_in[i, counted[i]].tolist())
+        clips = set(named[i, counted[i]].tolist())
         consistent = len(clips) == 1 and not (setting == "temp" and NO_CLIP in clips)
         of_query = all(right), consistent, clips == {int(rows["target"][i])}
         for label, is_right in zip(labels, right, strict=True):

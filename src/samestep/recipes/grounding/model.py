@@ -23,8 +23,8 @@ def linear_relu(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, outputs), nn.ReLU())
 
 
-def logit_head(inputs: int, hidden: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return linear_relu(inputs, hidden).append(nn.Linear(hidden, outputs))
 
 
 def pick(sequence: Tensor, positions: Tensor) -> Tensor:
@@ -61,9 +61,8 @@ class SentenceEncoder(nn.Module):
         super().__init__()
         self.padding = words + 1
         self.embedding = nn.Embedding(words + 2, sizes.embedding, padding_idx=self.padding)
-        self.layers = nn.ModuleList(
-            [BiLstm(sizes.embedding, sizes.lstm), BiLstm(2 * sizes.lstm, sizes.lstm)]
-        )
+        inputs = sizes.embedding, 2 * sizes.lstm
+        self.layers = nn.ModuleList(BiLstm(width, sizes.lstm) for width in inputs)
         self.dropout = nn.Dropout(sizes.language_dropout)
         self.word = linear_relu(2 * sizes.lstm, sizes.encoder)
         self.role = linear_relu(2 * sizes.encoder, sizes.encoder)
@@ -90,9 +89,7 @@ class PostNormLayer(nn.Module):
         self.query, self.key, self.value, self.out = (
             nn.Linear(width, width, bias=False) for _ in range(4)
         )
-        self.feed_forward = nn.Sequential(
-            nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, width)
-        )
+        self.feed_forward = mlp(width, width // 2, width)
         self.attention_norm, self.feed_forward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
         self.position = nn.Linear(5, HEADS) if relative else None
@@ -151,9 +148,9 @@ class Grounder(nn.Module):
             self.objects = PostNormLayer(2 * width, sizes.dropout, relative, masked)
         if config.model == "vognet":
             self.multimodal = PostNormLayer(3 * width, sizes.dropout, relative, masked)
-        self.head = logit_head(3 * width, sizes.head)
+        self.head = mlp(3 * width, sizes.head, 1)
         if config.setting == "sep":
-            self.verb = logit_head(2 * width, sizes.head)
+            self.verb = mlp(2 * width, sizes.head, 1)
             self.verb.requires_grad_("no_verb_loss" not in config.keep_faults)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -194,9 +191,8 @@ class Grounder(nn.Module):
     ) -> Tensor:
         """One token for each proposal and role: (N, frames, proposals, R, 3 × encoder)."""
         grid = (*vision.shape[:3], roles.shape[1], -1)
-        pairs = torch.cat(
-            [vision[:, :, :, None].expand(grid), roles[:, None, None].expand(grid)], -1
-        )
+        seen, said = vision[:, :, :, None].expand(grid), roles[:, None, None].expand(grid)
+        pairs = torch.cat([seen, said], -1)
         if self.multimodal is None:
             return pairs
         positions = positions[:, :, :, None].expand(grid)

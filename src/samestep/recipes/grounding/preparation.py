@@ -17,24 +17,10 @@ import typer
 import samestep
 from samestep.data import Collection, Table, fingerprint, progress, read_table
 from samestep.recipes.common.video import Video, probe
+from samestep.recipes.grounding import clips
 from samestep.recipes.grounding.boxes import MATCH, fits, iou
-from samestep.recipes.grounding.clips import (
-    Clip,
-    clip_names,
-    clip_path,
-    read_arrays,
-    read_clip,
-    write_clip,
-)
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
-from samestep.recipes.grounding.queries import (
-    DatasetInfo,
-    Query,
-    as_query,
-    make_folder,
-    parse_sentence,
-    write_queries,
-)
+from samestep.recipes.grounding.queries import Query, as_query, parse_sentence, write_queries
 from samestep.recipes.grounding.settings import Extraction
 
 CORNERS = ("x1", "y1", "x2", "y2")
@@ -70,33 +56,33 @@ def prepare_videos(
 ) -> None:
     """Turn annotated videos into training data. Uses a GPU if there is one."""
     table, out = Path(table), Path(out)
-    settings = _settings(
-        detector=detector,
-        backbone=backbone,
-        frames=frames,
-        proposals=proposals,
-        image_size=image_size,
-    )
+    sizes = {"frames": frames, "proposals": proposals, "image_size": image_size}
+    try:
+        settings = Extraction(detector=detector, backbone=backbone, **sizes)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        option = str(first["loc"][0]).replace("_", "-")
+        raise samestep.InputError(f"--{option} {first['input']}: {first['msg']}.") from None
     plans = read_plans(table)
     chosen = [_frames_of(plan, settings.frames) for plan in plans]
-    make_folder(out)
+    clips.make_folder(out)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     extractor = cache(lambda: Extractor(settings, device))
 
     queries: list[Query] = []
     found: dict[str, list[bool]] = defaultdict(list)
     for plan, shown in progress(zip(plans, chosen, strict=True), "Preparing clips", len(plans)):
-        path, status = clip_path(out, plan.name), plan.video.path.stat()
+        path, status = clips.clip_path(out, plan.name), plan.video.path.stat()
         stamp = fingerprint(settings.model_dump(), shown, status.st_size, status.st_mtime_ns)
         if (clip := _earlier_clip(path, stamp)) is None:
             clip = extractor()(plan.video, shown)
-            write_clip(path, vars(clip) | {"made_from": stamp})
+            clips.write_clip(path, vars(clip) | {"made_from": stamp})
         for query in _queries_of(plan, shown):
             queries.append(query)
             for role in query.roles:
                 overlaps = [iou(clip.boxes[a.frame], np.array(a.box)).max() for a in role.boxes]
                 found[role.role] += [overlap > MATCH for overlap in overlaps]
-    write_queries(out, queries, DatasetInfo(extraction=settings))
+    write_queries(out, queries, extraction=settings)
 
     splits = [query.split for query in queries]
     counts = ", ".join(f"{splits.count(s):,} {s}" for s in ("train", "val", "test") if s in splits)
@@ -120,7 +106,7 @@ def read_plans(path: Path) -> list[ClipPlan]:
     numbers = {name: table.numbers(name) if table.find(name) else blank for name in NUMBERS}
     rows = _videos_with_splits(table)
     assert rows.splits is not None
-    names = clip_names(rows.files.names)
+    names = clips.clip_names(rows.files.names)
 
     probe_once = cache(probe)
     plans: dict[tuple[str, range], ClipPlan] = {}
@@ -207,15 +193,6 @@ def _role(sentence: dict[str, Any], label: str, where: str) -> dict[str, Any]:
     return sentence["roles"][labels.index(label.upper())]
 
 
-def _settings(**options: Any) -> Extraction:
-    try:
-        return Extraction(**options)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        option = str(first["loc"][0]).replace("_", "-")
-        raise samestep.InputError(f"--{option} {first['input']}: {first['msg']}.") from None
-
-
 def _frames_of(plan: ClipPlan, count: int) -> list[int]:
     roles = [role for sentence in plan.sentences.values() for role in sentence["roles"]]
     annotated = {annotation["frame"] for role in roles for annotation in role["boxes"]}
@@ -227,11 +204,11 @@ def _frames_of(plan: ClipPlan, count: int) -> list[int]:
     return choose_frames(plan.span.start, plan.span.stop, count, sorted(annotated))
 
 
-def _earlier_clip(path: Path, stamp: str) -> Clip | None:
+def _earlier_clip(path: Path, stamp: str) -> clips.Clip | None:
     """The clip at `path`, unless it is missing, damaged or made from other inputs."""
     with suppress(samestep.InputError):
-        if str(read_arrays(path).get("made_from")) == stamp:
-            return read_clip(path)
+        if str(clips.read_arrays(path).get("made_from")) == stamp:
+            return clips.read_clip(path)
     return None
 
 

@@ -7,15 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    TypeAdapter,
-    ValidationError,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 import samestep
@@ -30,7 +23,7 @@ EXAMPLE = "[ARG0: a man] [V: rides] [ARG1: a bike]"
 
 _MARKED = re.compile(r"\[([^\[\]:=]+)(?:=([^\[\]:]+))?:([^\[\]]*)\]")
 _WORD = re.compile(r"[^\s.,;:!?\"“”()]+")
-_CHECKED = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+_CHECKED = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 def _split_name(text: Any) -> Any:
@@ -191,7 +184,7 @@ def _checked(adapter: TypeAdapter, value: Any, where: str) -> Any:
         raise samestep.InputError(f'{where} is not a JSON object. Write {{"name": value, …}}.')
     try:
         return adapter.validate_python(value)
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         first = error.errors()[0]
         field = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])
         cause = {
@@ -206,20 +199,11 @@ def _checked(adapter: TypeAdapter, value: Any, where: str) -> Any:
         raise samestep.InputError(f"{where}, field {field.lstrip('.')}: {cause}.") from None
 
 
-def write_queries(folder: Path, queries: Iterable[Query], info: DatasetInfo | None = None) -> None:
-    """queries.jsonl appears last and whole, so a folder that has it is complete."""
+def write_queries(folder: Path, queries: Iterable[Query], **info: Any) -> None:
+    """`info` goes into dataset.json. queries.jsonl appears last, so a folder with it is whole."""
     with replacing(folder / QUERIES) as partial, partial.open("wb") as file:
         file.writelines(f"{query.to_json()}\n".encode() for query in queries)
-        if info is not None:
-            given = {k: v for k, v in _INFO.dump_python(info, mode="json").items() if v}
+        fields = _INFO.dump_python(DatasetInfo(**info), mode="json")
+        if given := {name: value for name, value in fields.items() if value}:
             with replacing(folder / INFO) as second:
                 second.write_text(json.dumps(given, indent=1) + "\n")
-
-
-def make_folder(out: Path) -> None:
-    try:
-        (out / "clips").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise samestep.InputError(
-            f"The folder {out} cannot be written: {error.strerror}. Choose another --out."
-        ) from error

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ class DistractorSampler:
 
     def __init__(self, queries: Sequence[Query]) -> None:
         self.lemmas = np.full((len(queries), len(CONTRASTED)), ABSENT, np.int32)
-        self.roles: list[tuple[int, ...]] = []
+        self.roles: list[tuple[str, ...]] = []
         codes: dict[tuple[str, str], int] = {}
         holders = defaultdict(list)
         for i, query in enumerate(queries):
@@ -32,7 +33,7 @@ class DistractorSampler:
                 code = codes.setdefault((label, lemma), len(codes))
                 self.lemmas[i, CONTRASTED.index(label)] = code
                 holders[code].append(i)
-            self.roles.append(tuple(map(CONTRASTED.index, lemmas)))
+            self.roles.append(tuple(map(sys.intern, lemmas)))
         self.holders = [np.array(holders[code]) for code in range(len(codes))]
         names, self.clips = np.unique([query.clip for query in queries], return_inverse=True)
         self.clip_count = len(names)
@@ -40,7 +41,7 @@ class DistractorSampler:
     def pool(self, index: int, role: str) -> np.ndarray:
         """The queries on other clips that share all of this one's lemmas but that of `role`."""
         column, own = CONTRASTED.index(role), self.lemmas[index]
-        shared = [other for other in self.roles[index] if other != column]
+        shared = [CONTRASTED.index(other) for other in self.roles[index] if other != role]
         rarest = min((self.holders[own[other]] for other in shared), key=len, default=None)
         found = np.arange(len(self.lemmas)) if rarest is None else rarest
         lemmas = self.lemmas[found]
@@ -49,19 +50,16 @@ class DistractorSampler:
 
     def for_training(self, index: int, rng: random.Random) -> list[int]:
         """Three distractors: on the toss of a coin, all random or from up to three roles' pools."""
-        own = self._labels(index)
+        own = self.roles[index]
         roles = rng.sample(own, min(len(own), MAX_DISTRACTORS)) if rng.random() < 0.5 else []
         return self._draw(index, roles, MAX_DISTRACTORS, rng)
 
     def for_evaluation(self, index: int, rng: random.Random) -> list[int]:
         """One distractor for each of the first three roles."""
-        roles = self._labels(index)[:MAX_DISTRACTORS]
+        roles = self.roles[index][:MAX_DISTRACTORS]
         return self._draw(index, roles, len(roles) or MAX_DISTRACTORS, rng)
 
-    def _labels(self, index: int) -> list[str]:
-        return [CONTRASTED[column] for column in self.roles[index]]
-
-    def _draw(self, index: int, roles: list[str], count: int, rng: random.Random) -> list[int]:
+    def _draw(self, index: int, roles: Sequence[str], count: int, rng: random.Random) -> list[int]:
         pools = itertools.cycle([self.pool(index, role) for role in roles] or [np.empty(0, int)])
         drawn = [index]
         for pool in itertools.islice(pools, min(count, self.clip_count - 1)):

@@ -85,10 +85,7 @@ class Grounding(samestep.Task):
             raise samestep.InputError(
                 f'{folder.path} has no query with "split": "train" and a box. Add some.'
             )
-        changes: dict[str, Any] = {
-            "clip_shape": folder.shape,
-            "extraction": folder.info.extraction,
-        }
+        changes: dict[str, Any] = {"clip_shape": folder.shape, "extraction": folder.info.extraction}
         for name, found in changes.items():
             if getattr(config, name) not in (None, found):
                 raise samestep.InputError(f"{name} is {found} in {config.data}. Leave it unset.")
@@ -100,9 +97,8 @@ class Grounding(samestep.Task):
             log.warning("%d queries have boxes in roles past network.roles.", beyond)
         # The words of init_from keep their rows.
         changes["vocabulary"] = tuple(dict.fromkeys([*getattr(source, "vocabulary", ()), *words]))
-        validates = any(
-            r.boxes for i in _members(folder, "val", config) for r in folder.query(i).roles
-        )
+        val = map(folder.query, _members(folder, "val", config))
+        validates = any(role.boxes for query in val for role in query.roles)
         if not validates and config.evaluate.best == "max:accuracy":
             log.warning("No val query has a box, so the last weights will count as the best.")
             changes["evaluate"] = {"best": "last"}
@@ -162,8 +158,7 @@ class Grounding(samestep.Task):
 
     def _require_same_features(self, corpus: Corpus) -> None:
         ours, theirs = self.config.extraction, corpus.info.extraction
-        pairs: list[tuple[str, Any, Any]]
-        pairs = [("feature and scene widths", self.clip_shape[2:], corpus.shape[2:])]
+        pairs: list[Any] = [("feature and scene widths", self.clip_shape[2:], corpus.shape[2:])]
         if ours is not None and theirs is not None:
             pairs.append(("features of", ours.backbone, theirs.backbone))
         for what, trained, given in pairs:

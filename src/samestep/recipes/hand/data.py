@@ -109,21 +109,17 @@ class NewPhotos(FileDataset):
         path = self.files[index]
         photo = read_image(path)
         size = size_of(photo)
-        corners, camera = self._framing(path)
+        sidecar = path.with_suffix(".json")
+        content = read_json(sidecar, MAX_SIDECAR_BYTES) if sidecar.is_file() else None
+        beside = content if isinstance(content, dict) else {}
+        corners, camera = self.box or beside.get("box"), self.camera
+        if camera is None and beside.get("K") is not None:
+            camera = as_label(beside["K"], "K", sidecar).astype(float)
         box = None if corners is None else _as_box(corners, size, path)
         known = {"has_box": box is not None, "has_intrinsics": camera is not None}
         if camera is None:  # centred, with a normal lens: 53° across the longer side
             camera = pinhole(max(size), max(size), *size / 2)
         return inputs(photo, plain_crop(camera, box, size, self.side)) | known
-
-    def _framing(self, path: Path) -> tuple[Any, np.ndarray | None]:
-        sidecar = path.with_suffix(".json")
-        content = read_json(sidecar, MAX_SIDECAR_BYTES) if sidecar.is_file() else None
-        beside = content if isinstance(content, dict) else {}
-        camera = self.camera
-        if camera is None and beside.get("K") is not None:
-            camera = as_label(beside["K"], "K", sidecar).astype(float)
-        return self.box or beside.get("box"), camera
 
 
 def _as_box(corners: Any, size: np.ndarray, path: Path) -> Box:

@@ -6,7 +6,6 @@ so the joints are a fixed linear map of the mesh, as they are in FreiHAND.
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,6 @@ import samestep
 from samestep.recipes.hand.drawing import SKIN, paint_mesh
 from samestep.recipes.hand.geometry import ROOT, pinhole
 from samestep.recipes.hand.meshes import FACES_FILE, write_obj
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 SIDE = 128
 
@@ -36,17 +32,16 @@ _FINGER_SIDES, _PALM_SIDES = 8, 12
 
 def write_hands(folder: Path, training: int = 800, evaluation: int = 100) -> None:
     """Render this many hands for each split. The same counts always give the same files."""
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     faces = _faces()
     for split, count in (("training", training), ("evaluation", evaluation)):
         (folder / split / "rgb").mkdir(parents=True)
         labels: dict[str, list] = {"K": [], "xyz": [], "verts": []}
         for number in range(count):
-            joints, vertices = _place(*_pose(random), random)
-            focal = SIDE * random.uniform(1.8, 2.2)
+            joints, vertices = _place(*_pose(rng), rng)
+            focal = SIDE * rng.uniform(1.8, 2.2)
             camera = pinhole(focal, focal, SIDE / 2, SIDE / 2)
-            picture = _render(vertices, faces, camera, random)
-            picture.save(folder / split / "rgb" / f"{number:08d}.jpg", quality=92)
+            _render(vertices, faces, camera, rng, folder / split / "rgb" / f"{number:08d}.jpg")
             for name, values in zip(labels, (camera, joints, vertices), strict=True):
                 labels[name].append(values.round(6).tolist())
         for name, rows in labels.items():
@@ -67,17 +62,17 @@ def _ring(sides: int, width: float, depth: float) -> np.ndarray:
     return np.column_stack([width * np.cos(angles), np.zeros(sides), depth * np.sin(angles)])
 
 
-def _pose(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _pose(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The joints and vertices of a hand with each finger bent and spread at random."""
     joints = [np.zeros(3)]
     rings = [_ring(_PALM_SIDES, width, depth) + np.array([0, y, 0]) for y, width, depth in _PALM]
     vertices = [*rings, np.array([[0, 6, 0], [0, -92, 0]])]
-    grip = random.uniform(0, 40)
+    grip = rng.uniform(0, 40)
     for number, (base, angle, bones, radius) in enumerate(_FINGERS):
-        frame = _rotation("z", angle + random.uniform(-6, 6))
+        frame = _rotation("z", angle + rng.uniform(-6, 6))
         if number == 0:  # the thumb closes across the palm
             frame = frame @ _rotation("y", 50)
-        bend = max(0, grip + random.uniform(-20, 20))
+        bend = max(0, grip + rng.uniform(-20, 20))
         chain = [np.array(base, dtype=float)]
         for bone, taper in zip(bones, (1.1, 1.0, 0.9), strict=True):
             half = _rotation("x", bend / 2)
@@ -110,23 +105,23 @@ def _faces() -> np.ndarray:
 
 
 def _place(
-    joints: np.ndarray, vertices: np.ndarray, random: np.random.Generator
+    joints: np.ndarray, vertices: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Turn the hand and hold it before the camera, in metres."""
-    roll, pitch, yaw = random.uniform(-1, 1, 3) * (90, 30, 40)
+    roll, pitch, yaw = rng.uniform(-1, 1, 3) * (90, 30, 40)
     matrix = _rotation("z", roll) @ _rotation("x", pitch) @ _rotation("y", yaw) / 1000
-    place = random.uniform((-0.015, -0.015, 0.48), (0.015, 0.015, 0.6))
+    place = rng.uniform((-0.015, -0.015, 0.48), (0.015, 0.015, 0.6))
     return (joints - joints[ROOT]) @ matrix.T + place, (vertices - joints[ROOT]) @ matrix.T + place
 
 
 def _render(
-    vertices: np.ndarray, faces: np.ndarray, camera: np.ndarray, random: np.random.Generator
-) -> "Image":
+    vertices: np.ndarray, faces: np.ndarray, camera: np.ndarray, rng: np.random.Generator, out: Path
+) -> None:
     """The hand on blotches of colour, painted at twice the size to smooth its edges."""
     pillow = samestep.require("PIL.Image", "hand")
-    blotches = random.integers(30, 130, (4, 4, 3), dtype=np.uint8)
+    blotches = rng.integers(30, 130, (4, 4, 3), dtype=np.uint8)
     picture = pillow.fromarray(blotches).resize((2 * SIDE, 2 * SIDE), pillow.BICUBIC)
-    light = (*random.uniform(-0.4, 0.4, 2), -0.9)
+    light = (*rng.uniform(-0.4, 0.4, 2), -0.9)
     doubled = pinhole(2, 2, 1, 1) @ camera
-    paint_mesh(picture, vertices, faces, doubled, SKIN * random.uniform(0.7, 1), light)
-    return picture.reduce(2)
+    paint_mesh(picture, vertices, faces, doubled, SKIN * rng.uniform(0.7, 1), light)
+    picture.reduce(2).save(out, quality=92)

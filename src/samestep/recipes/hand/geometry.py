@@ -21,7 +21,6 @@ ROOT = 9
 FINGERS = tuple((WRIST, *range(base, base + 4)) for base in range(1, JOINTS, 4))
 """Each finger's chain of joints, from the wrist."""
 
-Pair = tuple[float, float] | np.ndarray
 Box = tuple[np.ndarray, np.ndarray]
 """A centre and a size, each (x, y) in pixels."""
 
@@ -32,7 +31,7 @@ def project(points: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     return rays[:, :2] / np.where(rays[:, 2:] > 0, rays[:, 2:], np.nan)
 
 
-def inside(pixels: np.ndarray, size: Pair) -> np.ndarray:
+def inside(pixels: np.ndarray, size: tuple[float, float] | np.ndarray) -> np.ndarray:
     """Which of (n, 2) pixels lie strictly inside a picture of (width, height)."""
     return np.logical_and.reduce((pixels > 0) & (pixels < size), axis=1)
 

@@ -44,7 +44,6 @@ class Photos:
     joints: np.ndarray | None
     meshes: Prepared | None
     """One array for each row, or a single array that stacks them all."""
-    stacked: bool
     mesh_digest: str
     metres: float = 1.0
     """The length of the labels' unit."""
@@ -58,7 +57,7 @@ class Photos:
         if self.joints is not None:
             joints = self.joints[row].astype(float) * self.metres
         if self.meshes is not None:
-            stored = self.meshes[0][row] if self.stacked else self.meshes[row]
+            stored = self.meshes[0][row] if self.meshes[0].ndim == 3 else self.meshes[row]
             vertices = stored.astype(float) * self.metres
         return self.cameras[row].astype(float), joints, vertices
 
@@ -138,8 +137,7 @@ def _read_freihand(images: Path, cameras: Path, joints: Path | None, meshes: Pat
     positions = _prepare_list(joints, "xyz", count)[0] if joints else None
     stack = _prepare_list(meshes, "vertices", count) if meshes and joints else None
     digest = stack.meta(0)["digest"] if stack else ""
-    photos = Photos(files, numbers % count, matrices, positions, stack, True, digest)
-    return _checked(photos, joints)
+    return _checked(Photos(files, numbers % count, matrices, positions, stack, digest), joints)
 
 
 def _prepare_list(path: Path, kind: str, count: int | None = None) -> Prepared:
@@ -176,9 +174,7 @@ def _read_listed(listing: Path) -> Photos:
 
 def _is_path(name: Any) -> bool:
     """JSON can hold characters that no file's name can, and a photo's path ends in its name."""
-    return (
-        isinstance(name, str) and bool(name) and not re.search(r"[\0\ud800-\udfff]|[./\\]$", name)
-    )
+    return isinstance(name, str) and not re.search(r"^\Z|[\0\ud800-\udfff]|[./\\]$", name)
 
 
 def _read_sidecars(where: Path, listed: Files | None = None) -> Photos:
@@ -203,7 +199,7 @@ def _read_sidecars(where: Path, listed: Files | None = None) -> Photos:
     positions = np.stack(joints) if joints[0].size else None
     meshes = prepared if prepared[0].size else None
     rows = np.arange(len(files))
-    photos = Photos(files, rows, np.stack(cameras), positions, meshes, False, fingerprint(digests))
+    photos = Photos(files, rows, np.stack(cameras), positions, meshes, fingerprint(digests))
     return _checked(photos, where)
 
 

@@ -84,8 +84,7 @@ def _read_mano(path: Path) -> tuple[int, np.ndarray]:
         raise ValueError("it is not a MANO model")
     _, shape, dtype, fortran, raw = model["f"].state
     raw = raw.arguments[0] if isinstance(raw, _Inert) else raw
-    numbers = np.frombuffer(
-        raw.encode("latin1") if isinstance(raw, str) else raw, dtype.arguments[0]
-    )
+    raw = raw.encode("latin1") if isinstance(raw, str) else raw
+    numbers = np.frombuffer(raw, dtype.arguments[0])
     faces = numbers.reshape((shape[0], 3), order="F" if fortran else "C").astype(np.int64)
     return int(faces.max()) + 1, faces

@@ -7,10 +7,6 @@ import samestep
 AUC_THRESHOLDS_MM = np.linspace(0, 50, 100)
 
 
-def errors_mm(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
-    return 1000 * np.linalg.norm(predicted - true, axis=-1)
-
-
 def align(predicted: np.ndarray, true: np.ndarray, *, reflection: bool) -> np.ndarray:
     """Fit each prediction to its truth by translation, scale and an orthogonal matrix."""
     centre = true.mean(axis=1, keepdims=True)
@@ -52,13 +48,14 @@ def score_points(predicted: np.ndarray, true: np.ndarray, *, mesh: bool) -> dict
         return {}
     error, points = ("mpvpe", "vertices") if mesh else ("mpjpe", "joints")
     aligned = align(predicted, true, reflection=True)
-    rotated = align(predicted, true, reflection=False)
+    fits = predicted, aligned, align(predicted, true, reflection=False)
+    plain_mm, aligned_mm, rotated_mm = (1000 * np.linalg.norm(fit - true, axis=-1) for fit in fits)
     scores = {
-        f"{error}_mm": float(errors_mm(predicted, true).mean()),
-        f"pa_{error}_mm": float(errors_mm(aligned, true).mean()),
-        f"pa_{error}_rotation_only_mm": float(errors_mm(rotated, true).mean()),
-        f"auc_{points}": auc(errors_mm(predicted, true)),
-        f"pa_auc_{points}": auc(errors_mm(aligned, true)),
+        f"{error}_mm": float(plain_mm.mean()),
+        f"pa_{error}_mm": float(aligned_mm.mean()),
+        f"pa_{error}_rotation_only_mm": float(rotated_mm.mean()),
+        f"auc_{points}": auc(plain_mm),
+        f"pa_auc_{points}": auc(aligned_mm),
     }
     if mesh:
         scores["f_at_5"], scores["f_at_15"] = f_scores(aligned, true, (5, 15))

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,10 @@ def write_pred_json(rows: Rows, samples: Any, out: Path) -> None:
 
     FreiHAND's scorer goes by position, so a photo that could not be read keeps its place, as null.
     """
-    columns: list[list[Any]] = []
+    columns = []
     for name in ("joints", "vertices"):
-        column: list[Any] = [None] * len(samples.dataset)
-        for row, index in enumerate(samples.indices):
-            column[index] = rows[name][row] if name in rows else []
-        columns.append(column)
+        found = dict(zip(samples.indices, rows.get(name, repeat([])), strict=False))
+        columns.append([found.get(index) for index in range(len(samples.dataset))])
     with replacing(out) as temporary, temporary.open("w") as file:
         json.dump(columns, file, default=_rounded, separators=(",", ":"))
 
@@ -51,9 +50,8 @@ def write_for_each_photo(rows: Rows, samples: Any, faces: np.ndarray | None, out
     for row, index in enumerate(samples.indices):
         record, mesh, overlay = (out / f"{names[index]}{ending}" for ending in _ENDINGS)
         record.parent.mkdir(parents=True, exist_ok=True)
-        pixels = warp_pixels(
-            rows["crop_pixels"][row].numpy(), np.linalg.inv(rows["homography"][row].numpy())
-        )
+        to_photo = np.linalg.inv(rows["homography"][row].numpy())
+        pixels = warp_pixels(rows["crop_pixels"][row].numpy(), to_photo)
         content = {
             "joints": _rounded(rows["joints"][row]),
             "pixels": [None if np.isnan(p).any() else p.tolist() for p in pixels.round(2)],

@@ -156,12 +156,9 @@ class Hand(samestep.Task):
             _, joints, vertices = map(np.stack, zip(*map(photos.labels, chosen), strict=True))
             weights, error_mm = fit_regressor(vertices, joints)
             self.net.regressor.copy_(torch.from_numpy(weights))
-            log.log(
-                logging.INFO if error_mm < 1 else logging.WARNING,
-                "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones.",
-                len(chosen),
-                error_mm,
-            )
+            report = "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones."
+            level = logging.INFO if error_mm < 1 else logging.WARNING
+            log.log(level, report, len(chosen), error_mm)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take a hand model's weights. If its mesh is another one, its decoder is not loaded."""
