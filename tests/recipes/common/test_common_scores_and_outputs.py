@@ -13,7 +13,7 @@ from torch import nn
 import samestep
 from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.errors import as_input_error
-from samestep.recipes.common.pretraining import RandomEncoder
+from samestep.recipes.common.pretraining import Pretraining, RandomEncoder
 from samestep.recipes.common.transfer import inherit, load_part, with_new_layers
 
 
@@ -44,7 +44,7 @@ def test_classification_scores_equal_scikit_learns():
         1,
     )
     matrix = sklearn.metrics.confusion_matrix(labels, predicted, labels=range(7))
-    assert metrics.confusion_matrix(predicted, labels, 7).tolist() == matrix.tolist()
+    assert metrics.confusion_matrix(logits.numpy(), labels.numpy()).tolist() == matrix.tolist()
 
 
 @pytest.mark.parametrize("size", [200, 7])
@@ -84,7 +84,8 @@ def test_the_probe_takes_one_class_a_class_for_each_sample_and_a_diverged_encode
 
 
 def test_embeddings_load_without_pickle_from_the_very_name_given():
-    outputs.write_embeddings(Path("out"), ["a.wav", "é.wav"], torch.eye(2).bfloat16())
+    rows = {"path": ["a.wav", "é.wav"], "embedding": torch.eye(2).bfloat16()}
+    Pretraining(samestep.Config()).write_predictions(rows, None, Path("out"))
     saved = np.load("out", allow_pickle=False)
     assert saved["paths"].tolist() == ["a.wav", "é.wav"]
     assert saved["embeddings"].dtype == np.float32 and (saved["embeddings"] == np.eye(2)).all()
@@ -92,7 +93,8 @@ def test_embeddings_load_without_pickle_from_the_very_name_given():
 
 def test_a_label_file_has_distinct_columns_and_no_formula():
     probabilities = torch.tensor([[0.1, 0.7, 0.2], [0.5, 0.25, 0.25]])
-    outputs.write_labels(Path("out.csv"), ["a,b.wav", "@c"], probabilities, ["label", "=1+1", "x"])
+    classes = ["label", "=1+1", "x"]
+    outputs.write_labels(Path("out.csv"), ["a,b.wav", "@c"], probabilities, classes, {})
     with open("out.csv", newline="") as file:
         assert list(csv.reader(file)) == [
             ["path", "label", "p_label", "'=1+1", "x"],
@@ -105,7 +107,7 @@ def test_a_label_file_has_distinct_columns_and_no_formula():
 def test_pictures_take_any_class_name_and_collapsed_embeddings(blobs):
     classes = ["$\\broken{$", "_private", "unused", "猫", "long " * 40]
     points, labels = blobs[0][:20], blobs[1][:20]
-    counts = metrics.confusion_matrix(labels.roll(1), labels, 5)
+    counts = metrics.confusion_matrix(np.eye(5)[labels.roll(1)], labels.numpy())
     pictures.draw_confusion_matrix(Path("confusion.png"), counts, classes)
     maps = {"Spread": points, "Collapsed": torch.zeros(20, 3)}
     pictures.draw_embedding_maps(Path("maps.png"), maps, labels.where(labels != 0, -1), classes)

@@ -96,7 +96,8 @@ def test_a_fifth_of_views_are_grey_and_half_are_mirrored():
 
     def view(flip):
         rng = samestep.Rng(torch.arange(1000))
-        x = augment.random_view(frames, torch.ones(1000), rng, 2, 1.0, flip, colour=True)
+        config = Pretrain.Config(data=".", image_size=2, min_area=1.0, mirror=flip)
+        x = augment.random_view(frames, torch.ones(1000), rng, config, colour=True)
         return (
             x[:, :, 0, 0] * torch.tensor(augment.STD)[:, None] + torch.tensor(augment.MEAN)[:, None]
         )

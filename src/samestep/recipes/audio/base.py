@@ -14,7 +14,6 @@ from samestep.data import Collection, find_files
 from samestep.recipes.audio import data, demo
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
-from samestep.recipes.common.datasets import collate
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne
 from samestep.recipes.common.splits import require_training
@@ -79,10 +78,6 @@ class AudioTask(EncoderTask):
     def open_files(self, files: Collection) -> data.Recordings:
         return data.Recordings(files, self.classes)
 
-    @staticmethod
-    def collate(samples: list[Any]) -> Any:
-        return collate(samples, ragged={"windows"})
-
     def initialize(self) -> None:
         self.features.fit(self.typical_windows())
 
@@ -101,9 +96,8 @@ class AudioTask(EncoderTask):
         else:
             log.warning("init_from has no spectrogram statistics; using those of this data.")
 
-    def embed(self, recordings: list[Tensor], encoder: nn.Module | None = None) -> Tensor:
-        """The mean embedding of each recording's windows. recordings: (windows, 15,200) each."""
-        encode = self.encoder if encoder is None else encoder
+    def embed(self, batch: Any, encoder: Any = None) -> Tensor:
+        encode, recordings = encoder or self.encoder, batch["windows"]
         windows = torch.cat(recordings).split(_WINDOWS_AT_ONCE)
         rows = torch.cat([encode(self.features.standardise(self.features(w))) for w in windows])
         return torch.stack([r.mean(0) for r in rows.float().split([len(r) for r in recordings])])

@@ -63,7 +63,7 @@ class Classify(Classifier, base.AudioTask):
         """A frozen encoder cannot adapt its scale to the head, so its values are standardised."""
         if self.config.frozen:
             self.encoder.eval()
-            self.head.fit(self.embed(list(self.typical_windows()[:, None])))
+            self.head.fit(self.embed({"windows": list(self.typical_windows()[:, None])}))
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         view = self.features(batch["waveform"])
@@ -73,6 +73,3 @@ class Classify(Classifier, base.AudioTask):
 
     def forward(self, batch: Any) -> Tensor:
         return self.head(self.encoder(batch["view"]))
-
-    def logits(self, batch: Any) -> Tensor:
-        return self.head(self.embed(batch["windows"]))

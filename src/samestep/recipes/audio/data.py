@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,9 +51,8 @@ class Recordings(LabelledFiles):
     """
 
     def __init__(self, collection: Collection, classes: Sequence[str] | None = None) -> None:
-        sounds = prepare(
-            collection.files, _decode, name="audio", settings={"version": 1, "rate": SAMPLE_RATE}
-        )
+        settings = {"version": 1, "rate": SAMPLE_RATE}
+        sounds = prepare(collection.files, read_audio, name="audio", settings=settings)
         super().__init__(collection.take(sounds.readable), classes)
         self.sounds = sounds.take(sounds.readable)
 
@@ -75,8 +73,5 @@ class NewRecordings(FileDataset):
     """The dataset of `predict`. Each file is read once, so none enters the cache."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"windows": covering_windows(_decode(self.files[index])), "path": self.source(index)}
-
-
-def _decode(path: Path) -> np.ndarray:
-    return read_audio(path, SAMPLE_RATE)
+        sound = read_audio(self.files[index])
+        return {"windows": covering_windows(sound), "path": self.source(index)}

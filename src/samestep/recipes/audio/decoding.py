@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import samestep
+from samestep.recipes.audio.features import SAMPLE_RATE
 
 LONGEST_HOURS = 4
 RATES_HZ = range(100, 2_000_001)
@@ -19,16 +20,14 @@ Blocks = Iterator[tuple[np.ndarray, int]]
 """Consecutive pieces of a recording: float32 (frames, channels), each with its sample rate."""
 
 
-def read_audio(path: Path, rate: int) -> np.ndarray:
+def read_audio(path: Path, rate: int = SAMPLE_RATE) -> np.ndarray:
     """A recording as mono int16 at `rate`. One that exceeds full scale is scaled down to fit."""
     causes = []
     for decode in _decoders(path):
         try:
-            pieces = list(_to_mono(decode(path), rate))
+            pieces = list(_to_mono(path, decode(path), rate))
         except _Undecodable as error:
             causes.append(str(error).rstrip("."))
-        except _Unusable as error:
-            raise samestep.InputError(f"{path} {error}") from None
         else:
             if any(len(piece) for piece in pieces):
                 return _to_int16(pieces)
@@ -41,10 +40,6 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 
 class _Undecodable(Exception):
     """The error when one library cannot decode a file, which the other still may."""
-
-
-class _Unusable(Exception):
-    """The error when a file decodes, but to samples that cannot be used."""
 
 
 def _decoders(path: Path) -> tuple:
@@ -95,23 +90,27 @@ def _to_floats(frame: Any) -> np.ndarray:
     return samples.astype(np.float32) / full_scale - (samples.dtype.kind == "u")
 
 
-def _to_mono(blocks: Blocks, rate: int) -> Iterator[np.ndarray]:
+def _to_mono(path: Path, blocks: Blocks, rate: int) -> Iterator[np.ndarray]:
     """Average the channels and resample, a block at a time. The source's rate may change."""
     soxr = samestep.require("soxr", "audio")
     seconds = 0.0
     for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
         if source_rate not in RATES_HZ:
-            raise _Unusable(
-                f"claims a sample rate of {source_rate:,} Hz, outside "
+            raise samestep.InputError(
+                f"{path} claims a sample rate of {source_rate:,} Hz, outside "
                 f"{RATES_HZ[0]} to {RATES_HZ[-1]:,} Hz. Its header is probably damaged."
             )
         resampler = soxr.ResampleStream(source_rate, rate, 1)
         for block, _ in run:
             seconds += len(block) / source_rate
             if seconds > LONGEST_HOURS * 3600:
-                raise _Unusable(f"is longer than {LONGEST_HOURS} hours. Cut it into parts.")
+                raise samestep.InputError(
+                    f"{path} is longer than {LONGEST_HOURS} hours. Cut it into parts."
+                )
             if not (np.abs(block) < 1e12).all():
-                raise _Unusable("holds samples that are NaN or infinite. Replace it or remove it.")
+                raise samestep.InputError(
+                    f"{path} holds samples that are NaN or infinite. Replace it or remove it."
+                )
             yield resampler.resample_chunk(block.mean(1))
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 

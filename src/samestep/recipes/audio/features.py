@@ -8,7 +8,6 @@ from torch import Tensor, nn
 SAMPLE_RATE = 16_000
 WINDOW_SAMPLES = 15_200
 BANDS = 64
-FRAMES = 96
 EPSILON = 2.0**-23
 
 _FFT_SAMPLES = 1024

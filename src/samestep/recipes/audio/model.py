@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import samestep
 from samestep.recipes.audio.features import BANDS
+from samestep.recipes.common.pretrained import create_backbone
 
 
 class Cnn(nn.Module):
@@ -89,14 +89,8 @@ class EfficientNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.net = samestep.require("timm", "audio").create_model(
-            "tf_efficientnet_b0",
-            in_chans=1,
-            num_classes=0,
-            global_pool="",
-            drop_path_rate=0.2,
-            bn_momentum=0.01,
-        )
+        options = {"in_chans": 1, "global_pool": "", "drop_path_rate": 0.2, "bn_momentum": 0.01}
+        self.net: Any = create_backbone("tf_efficientnet_b0", extra="audio", **options)
         self.width: int = self.net.num_features
 
     def forward(self, spectrograms: Tensor) -> Tensor:

@@ -2,12 +2,10 @@
 
 import functools
 import logging
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
-from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.audio import base, data, views
@@ -148,12 +146,11 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         return barlow_twins(output["first"], output["second"], self.config.off_diagonal_weight)
 
     def predict(self, batch: Any) -> dict[str, Any]:
-        windows = batch["windows"]
         rows = {key: batch[key] for key in ("path", "label", "role") if key in batch}
-        rows["embedding"] = self.embed(windows)
+        rows["embedding"] = self.embed(batch)
         if "role" in batch:
-            run = functools.partial(self.embed, windows)
-            rows["random_embedding"] = self._baseline.embed(batch["path"], run, windows[0].device)
+            run, device = functools.partial(self.embed, batch), batch["windows"][0].device
+            rows["random_embedding"] = self._baseline.embed(batch["path"], run, device)
         return rows
 
     def score(self, rows: pretraining.Rows) -> dict[str, float]:
@@ -168,10 +165,6 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
             for metric in (metrics.accuracy, metrics.macro_f1)
             for name, (predicted, labels) in answers.items()
         }
-
-    def write_pictures(self, rows: pretraining.Rows, samples: Subset, folder: Path) -> None:
-        if "random_embedding" in rows:
-            pretraining.draw_beside_random(rows, pretraining.has_role(rows, "query"), folder)
 
 
 def _group_size(config: Any) -> int:

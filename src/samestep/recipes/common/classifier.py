@@ -33,7 +33,7 @@ class Classifier(EncoderTask):
     """A linear `head` on an encoder, which is fine-tuned or frozen.
 
     A subclass names this class before its recipe's base, which builds the encoder. It gives `head`,
-    `forward` for a training batch and `logits` for an evaluation's.
+    and `forward` for a training batch.
     """
 
     keep_unlabelled = False
@@ -70,10 +70,6 @@ class Classifier(EncoderTask):
         config = config.replace(classes=files.classes, trained_on=files.fingerprint)
         return config, cls.divide(files, config)
 
-    def logits(self, batch: Any) -> Tensor:
-        """(samples, classes), each from a whole file."""
-        raise NotImplementedError
-
     def loss(self, output: Tensor, batch: Any) -> dict[str, Tensor]:
         return {
             "loss": F.cross_entropy(output, batch["target"]),
@@ -82,7 +78,8 @@ class Classifier(EncoderTask):
 
     def predict(self, batch: Any) -> dict[str, Any]:
         rows = {key: batch[key] for key in ("path", "label", "target") if key in batch}
-        return rows | {"logits": self.logits(batch).float()}
+        # The head is linear, so the logits of the mean embedding are the windows' mean logits.
+        return rows | {"logits": self.head(self.embed(batch)).float()}
 
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
         predicted, targets = rows["logits"].argmax(1), rows["target"]
@@ -101,9 +98,8 @@ class Classifier(EncoderTask):
         outputs.write_labels(out, rows["path"], probabilities, self.config.classes, truth)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        classes = self.config.classes
-        counts = metrics.confusion_matrix(rows["logits"].argmax(1), rows["target"], len(classes))
-        pictures.draw_confusion_matrix(folder / "confusion.png", counts, classes)
+        counts = metrics.confusion_matrix(rows["logits"].numpy(), rows["target"].numpy())
+        pictures.draw_confusion_matrix(folder / "confusion.png", counts, self.config.classes)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         names = json.dumps(self.config.classes, ensure_ascii=False)

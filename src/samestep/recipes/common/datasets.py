@@ -1,10 +1,9 @@
 """The base classes of datasets with one sample for each file."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
 
 from samestep.data import Collection, Files
 
@@ -54,9 +53,3 @@ class TrainingFiles(FileDataset):
 
     def for_evaluation(self) -> Any:
         return self._evaluation or self.whole
-
-
-def collate(samples: list[dict[str, Any]], ragged: Container[str]) -> dict[str, Any]:
-    """Stack each entry, except that those which may differ in length stay lists."""
-    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-    return {k: v if k in ragged else default_collate(v) for k, v in columns.items()}

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common.splits import take_split
+from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.common.transfer import load_part
 
 
@@ -41,6 +42,10 @@ class EncoderTask(samestep.Task):
         """The readable ones among `files`, as a dataset to evaluate on."""
         raise NotImplementedError
 
+    def embed(self, batch: Any, encoder: Any = None) -> Tensor:
+        """(files, width): the mean embedding of each file's windows, by `encoder` or the task's."""
+        raise NotImplementedError
+
     def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
         """The network to export: from the inputs through the encoder and `head`."""
         raise NotImplementedError
@@ -55,8 +60,18 @@ class EncoderTask(samestep.Task):
         return self._open("train")
 
     def _open(self, split: str) -> Any:
-        files = take_split(self.list_files(self.config), split, self.config, self.divide)
-        return self.open_files(files) if files else None
+        files = self.list_files(self.config)
+        # Other data without splits needs none held out, so it stays whole.
+        is_whole = files.splits is None and is_other_data(self.config, files.fingerprint)
+        chosen = files if is_whole else self.divide(files, self.config).split(split)
+        return self.open_files(chosen) if chosen else None
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        """Whole files, which have a "path", differ in their number of windows: those stay lists."""
+        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        ragged = ("windows", "frames") if "path" in columns else ()
+        return {k: v if k in ragged else default_collate(v) for k, v in columns.items()}
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         load_part(self.get_submodule(self.encoder_name), state, f"{self.encoder_name}.")

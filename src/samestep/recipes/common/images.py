@@ -11,10 +11,6 @@ import samestep
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
 MAX_PIXELS = 120_000_000
 
 # Pillow goes by content, and would hand a PostScript file with any name to Ghostscript.
@@ -28,12 +24,14 @@ def read_image(path: Path) -> np.ndarray:
     """
     pillow = samestep.require("PIL.Image", "hand")
     operations = samestep.require("PIL.ImageOps", "hand")
+    pillow.init()
+    formats = [name for name in _FORMATS if name in pillow.OPEN]
     too_large = f"it has more than {MAX_PIXELS // 10**6} megapixels. Save a smaller copy"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pillow.DecompressionBombWarning)
             warnings.filterwarnings("ignore", ".*could not be identified because")
-            with pillow.open(path, formats=_known_formats()) as image:
+            with pillow.open(path, formats=formats) as image:
                 if image.width * image.height <= MAX_PIXELS:
                     operations.exif_transpose(image, in_place=True)
                     return _as_rgb(image)
@@ -45,12 +43,6 @@ def read_image(path: Path) -> np.ndarray:
     except Exception as error:  # Pillow's decoders raise half a dozen types on damaged data
         reason = getattr(error, "strerror", None) or f"it is damaged ({error})"
     raise samestep.InputError(f"Cannot read the image {path}: {reason}.")
-
-
-def _known_formats() -> list[str]:
-    pillow = samestep.require("PIL.Image", "hand")
-    pillow.init()
-    return [name for name in _FORMATS if name in pillow.OPEN]
 
 
 def _as_rgb(image: "Image") -> np.ndarray:

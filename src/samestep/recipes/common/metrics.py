@@ -6,6 +6,7 @@ A metric over no samples is NaN, which the engine leaves out.
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -25,9 +26,11 @@ def top_k_accuracy(logits: Tensor, labels: Tensor, k: int) -> float:
     return (likeliest == labels[:, None]).any(1).double().mean().item()
 
 
-def confusion_matrix(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Counts, with a row for each true class and a column for each predicted one."""
-    return torch.bincount(labels * classes + predicted, minlength=classes**2).view(classes, classes)
+def confusion_matrix(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Counts, (true class, likeliest class). scores: (samples, classes)."""
+    classes = scores.shape[1]
+    cells = labels * classes + scores.argmax(1)
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def macro_f1(predicted: Tensor, labels: Tensor) -> float:

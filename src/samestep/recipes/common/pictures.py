@@ -32,24 +32,24 @@ def figure(out: Path, width: float, height: float) -> Iterator[Any]:
         canvas.savefig(out, dpi=110)
 
 
-def draw_confusion_matrix(out: Path, counts: Tensor, classes: Sequence[str]) -> None:
+def draw_confusion_matrix(out: Path, counts: np.ndarray, classes: Sequence[str]) -> None:
     """Shade each cell by its share of the true class. counts: (true, predicted)."""
-    shares = (counts / counts.sum(1, keepdim=True).clamp_min(1)).numpy()
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     side = min(10.0, 3.5 + 0.25 * len(classes))
     with figure(out, side, side) as canvas:
         axes = canvas.subplots()
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         axes.set(xlabel="Predicted", ylabel="True")
-        axes.set_title(f"{int(counts.trace())} of {int(counts.sum())} correct")
+        axes.set_title(f"{counts.trace()} of {counts.sum()} correct")
         if len(classes) <= _MAX_NAMES:
             names = [_shorten(name) for name in classes]
             slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
             axes.set_xticks(range(len(names)), names, **slant)
             axes.set_yticks(range(len(names)), names)
         if len(classes) <= _MAX_COUNTS:
-            for row, column in counts.nonzero().tolist():
+            for row, column in np.argwhere(counts):
                 colour = "white" if shares[row, column] > 0.5 else "black"
-                count = int(counts[row, column])
+                count = counts[row, column]
                 axes.text(column, row, count, ha="center", va="center", color=colour, size=9)
 
 
@@ -64,9 +64,8 @@ def draw_embedding_maps(
         return
     chosen = torch.linspace(0, len(labels) - 1, min(len(labels), _MAX_POINTS)).round().long()
     shown = labels[chosen].numpy()
-    palette = samestep.require("matplotlib", "all").colormaps[
-        "tab10" if len(classes) <= 10 else "tab20"
-    ]
+    palettes = samestep.require("matplotlib", "all").colormaps
+    palette = palettes["tab10" if len(classes) <= 10 else "tab20"]
     with figure(out, 4.2 * len(embeddings) + 1.4, 4.4) as canvas:
         panels = canvas.subplots(1, len(embeddings), squeeze=False)[0]
         for axes, (title, rows) in zip(panels, embeddings.items(), strict=True):

@@ -12,7 +12,6 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.metrics import number_labels
-from samestep.recipes.common.outputs import write_embeddings
 from samestep.recipes.common.pictures import draw_embedding_maps
 
 Rows = Mapping[str, Any]
@@ -21,10 +20,25 @@ Rows = Mapping[str, Any]
 class Pretraining(EncoderTask):
     """A task that learns its encoder without labels, and predicts each file's "embedding"."""
 
+    draw_unlabelled = True
+    """Whether the map of embeddings also shows the queries without a label."""
+
     def write_predictions(self, rows: Rows, samples: Subset, out: Path) -> None:
+        """Write the queries' "labels", "paths" and float32 "embeddings", to load without pickle."""
         kept = has_role(rows, "query").nonzero()[:, 0].tolist()
-        labels = {"labels": [rows["label"][i] for i in kept]} if "label" in rows else {}
-        write_embeddings(out, [rows["path"][i] for i in kept], rows["embedding"][kept], **labels)
+        texts = (key for key in ("label", "path") if key in rows)
+        arrays: Any = {f"{key}s": np.array([rows[key][i] for i in kept], str) for key in texts}
+        with out.open("wb") as file:  # given a name, NumPy would append ".npz" to it
+            np.savez(file, **arrays, embeddings=rows["embedding"][kept].float().numpy())
+
+    def write_pictures(self, rows: Rows, samples: Subset, folder: Path) -> None:
+        if "random_embedding" not in rows:
+            return
+        classes, labels = number_labels(rows["label"])
+        shown = has_role(rows, "query") & ((labels >= 0) | self.draw_unlabelled)
+        columns = {"Random encoder": "random_embedding", "Pre-trained": "embedding"}
+        maps = {title: rows[column][shown] for title, column in columns.items()}
+        draw_embedding_maps(folder / "embeddings.png", maps, labels[shown], classes)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         return self.network(nn.Identity(), "embedding")
@@ -105,11 +119,3 @@ def retrieval_inputs(rows: Rows) -> dict[str, tuple[Tensor, Tensor, Tensor, Tens
         prefix: (vectors[queries], labels[queries], vectors[gallery], labels[gallery])
         for prefix, vectors in embeddings.items()
     }
-
-
-def draw_beside_random(rows: Rows, shown: Tensor, folder: Path) -> None:
-    """Map the "random_embedding" and the "embedding" of some rows, coloured by "label"."""
-    classes, labels = number_labels(rows["label"])
-    maps = {"Random encoder": rows["random_embedding"], "Pre-trained": rows["embedding"]}
-    maps = {title: embeddings[shown] for title, embeddings in maps.items()}
-    draw_embedding_maps(folder / "embeddings.png", maps, labels[shown], classes)

@@ -161,8 +161,7 @@ def _probe(path: Path) -> Video:
     keyframes = [i for i, (_, key) in enumerate(entries) if key or i == 0]
     turn = _turn(first)
     width, height = max(1, round(first.width * pixel_aspect)), first.height
-    if width * height > MAX_PIXELS:
-        raise _too_large(path, width, height)
+    _check_size(path, width, height)
     if turn[0]:
         width, height = height, width
     return Video(path, len(entries), width, height, fps, stamps, keyframes, seconds_per_stamp, turn)
@@ -243,8 +242,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         decoder = stream.codec_context
         if decoder is None:
             raise _damaged(path, "PyAV has no decoder for its codec")
-        if decoder.width * decoder.height > MAX_PIXELS:
-            raise _too_large(path, decoder.width, decoder.height)
+        _check_size(path, decoder.width, decoder.height)
         # Videos are read side by side, by workers; threads inside each would only contend.
         decoder.thread_count = 1
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
@@ -275,7 +273,8 @@ def _damaged(path: Path, cause: str) -> Exception:
     )
 
 
-def _too_large(path: Path, width: int, height: int) -> Exception:
-    return samestep.InputError(
-        f"{path} is {width}×{height}, over the limit of {MAX_PIXELS:,} pixels. Scale it down."
-    )
+def _check_size(path: Path, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise samestep.InputError(
+            f"{path} is {width}×{height}, over the limit of {MAX_PIXELS:,} pixels. Scale it down."
+        )

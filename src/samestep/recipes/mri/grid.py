@@ -25,8 +25,6 @@ def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarr
         centre = source[:3] @ [*_foreground_centre(voxels), 1]
     affine = np.diag([step, step, step, 1.0])
     affine[:3, 3] = centre - step * (size - 1) / 2
-    if not voxels.any():
-        return np.zeros((size,) * 3, np.float32), affine
     return _standardise(_resample(voxels, source, affine, size)), affine
 
 
@@ -36,8 +34,7 @@ def to_scan(cells: np.ndarray, affine: np.ndarray, size: int, scan: Scan) -> np.
     ratio = len(cells) / size
     grid_to_cells = np.diag([ratio, ratio, ratio, 1.0])
     grid_to_cells[:3, 3] = (ratio - 1) / 2
-    source = np.eye(4) if scan.affine is None else scan.affine
-    matrix, shape = grid_to_cells @ np.linalg.inv(affine) @ source, scan.voxels.shape
+    matrix, shape = grid_to_cells @ np.linalg.inv(affine) @ scan.to_world, scan.voxels.shape
     values = ndimage.affine_transform(cells, matrix, output_shape=shape, order=1, mode="nearest")
     inside = ndimage.affine_transform(
         np.ones(cells.shape, np.uint8), matrix, output_shape=shape, order=0, mode="grid-constant"

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
-import torch
 
 import samestep
 from samestep.recipes.common.metrics import confusion_matrix
@@ -35,17 +34,11 @@ def by_subject(
     return (sums.T / counts).T, labels[kept], subjects[kept]
 
 
-def confusion(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """`confusion_matrix` of the likeliest classes."""
-    predicted = torch.tensor(probabilities.argmax(1))
-    return confusion_matrix(predicted, torch.tensor(labels), probabilities.shape[1]).numpy()
-
-
 def classification(
     probabilities: np.ndarray, labels: np.ndarray, positive: int
 ) -> dict[str, float]:
     """With more than two classes, each class is taken against the rest and `positive` is unused."""
-    counts = confusion(probabilities, labels)
+    counts = confusion_matrix(probabilities, labels)
     hits, true, predicted, total = counts.diagonal(), counts.sum(1), counts.sum(0), counts.sum()
     scored = [positive] if len(counts) == 2 else range(len(counts))
     recalls = [_wilson(*pair) for pair in zip(hits, true, strict=True)]

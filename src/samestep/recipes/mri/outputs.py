@@ -1,19 +1,23 @@
-"""Files made from `Mri.predict`'s rows: the CSV, the confusion matrix and pictures."""
+"""Files made from `Mri.predict`'s rows: the CSV, the confusion matrix, attention maps, pictures."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+import samestep
 from samestep.data import progress, write_csv
+from samestep.recipes.common.metrics import confusion_matrix
 from samestep.recipes.common.outputs import output_names, write_labels
 from samestep.recipes.common.pictures import draw_confusion_matrix, figure
-from samestep.recipes.mri import labels, maps, metrics
-from samestep.recipes.mri.scans import stem
+from samestep.recipes.mri import grid, labels, metrics
+from samestep.recipes.mri.data import Scans
+from samestep.recipes.mri.scans import Scan, read_scan, stem
 from samestep.recipes.mri.settings import Config
+
+_VIEWS = (("Sagittal", "P", "A"), ("Coronal", "L", "R"), ("Axial", "L", "R"))
 
 Rows = Mapping[str, Tensor]
 
@@ -37,7 +41,7 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
         return
     write_labels(out, paths, rows["answer"], config.classes, more)
     if scans.labels:
-        counts = metrics.confusion(*subject_rows(rows, config)[:2]).tolist()
+        counts = confusion_matrix(*subject_rows(rows, config)[:2]).tolist()
         write_csv(
             out.with_name(f"{out.stem}-confusion.csv"),
             ["true_label", *(f"predicted {name}" for name in config.classes)],
@@ -49,7 +53,7 @@ def draw_agreement(rows: Rows, folder: Path, config: Config) -> None:
     """The confusion matrix, or for a regression the predictions against the labels."""
     answers, truth, _ = subject_rows(rows, config)
     if not config.regression:
-        counts = torch.from_numpy(metrics.confusion(answers, truth))
+        counts = confusion_matrix(answers, truth)
         draw_confusion_matrix(folder / "confusion.png", counts, config.classes)
         return
     with figure(folder / "predicted-against-true.png", 4.2, 4.2) as canvas:
@@ -57,6 +61,35 @@ def draw_agreement(rows: Rows, folder: Path, config: Config) -> None:
         axes.axline((truth[0], truth[0]), slope=1, color="grey", linewidth=1)
         axes.scatter(truth, answers, s=16)
         axes.set(xlabel="True", ylabel="Predicted")
+
+
+def on_scan(dataset: Scans, index: int, patches: Tensor) -> tuple[Scan, np.ndarray]:
+    """A sample's source scan, and its attention at each voxel. The strongest patch is 1."""
+    scan = read_scan(dataset.scans.files[index])
+    affine, size = np.array(dataset.volumes.meta(index)["affine"]), len(dataset.volumes[index])
+    return scan, grid.to_scan((patches / patches.max()).numpy(), affine, size, scan)
+
+
+def draw_slices(out: Path, scan: Scan, attention: np.ndarray, title: str) -> None:
+    """Three slices through the strongest attention."""
+    orientations = samestep.require("nibabel.orientations", "mri")
+    to_ras = orientations.io_orientation(scan.to_world)
+    voxels = np.nan_to_num(scan.voxels, nan=0, posinf=0, neginf=0)
+    voxels, attention = (orientations.apply_orientation(v, to_ras) for v in (voxels, attention))
+    spacing = np.linalg.norm(scan.to_world[:3, :3], axis=0)[np.argsort(to_ras[:, 0])]
+    peak = np.unravel_index(attention.argmax(), attention.shape)
+    black, white = np.percentile(voxels, [0.5, 99.9])
+    with figure(out, 9, 3.6) as canvas:
+        canvas.suptitle(title)
+        for axis, axes in enumerate(canvas.subplots(1, 3)):
+            across, up = np.delete(spacing, axis)
+            layout: dict[str, Any] = {"origin": "lower", "aspect": up / across}
+            grey, heat = (v.take(peak[axis], axis).T for v in (voxels, attention))
+            axes.imshow(grey, cmap="gray", vmin=black, vmax=white, **layout)
+            opacity = 0.6 * heat.clip(0, 1)
+            axes.imshow(heat, cmap="autumn_r", vmin=0, vmax=1, alpha=opacity, **layout)
+            name, left, right = _VIEWS[axis]
+            axes.set(xticks=[], yticks=[], xlabel=f"{left}  ←  {name}  →  {right}")
 
 
 def title(name: str, answer: Tensor, config: Config) -> str:
@@ -67,10 +100,13 @@ def title(name: str, answer: Tensor, config: Config) -> str:
 
 def _write_maps(rows: Rows, samples: Any, names: list[str], out: Path, config: Config) -> list[str]:
     """Returns the NIfTI files, relative to the folder of `out`."""
+    nibabel = samestep.require("nibabel", "mri")
     folder = out.with_name(f"{out.stem}-attention")
     for row, name in enumerate(progress(names, "Writing attention maps")):
-        scan, heat = maps.on_scan(samples.dataset, samples.indices[row], rows["attention"][row])
+        scan, heat = on_scan(samples.dataset, samples.indices[row], rows["attention"][row])
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        maps.write_nifti(folder / f"{name}.nii.gz", scan, heat)
-        maps.draw(folder / f"{name}.png", scan, heat, title(name, rows["answer"][row], config))
+        image = nibabel.Nifti1Image(heat, scan.to_world)
+        image.header.set_xyzt_units(scan.unit)
+        image.to_filename(folder / f"{name}.nii.gz")
+        draw_slices(folder / f"{name}.png", scan, heat, title(name, rows["answer"][row], config))
     return [f"{folder.name}/{name}.nii.gz" for name in names]

@@ -33,6 +33,11 @@ class Scan:
     """Of those coordinates: a key of `MM_PER_UNIT`."""
 
     @property
+    def to_world(self) -> np.ndarray:
+        """`affine`, or the identity where there is none."""
+        return np.eye(4) if self.affine is None else self.affine
+
+    @property
     def extent_mm(self) -> float | None:
         """The length of the longest side."""
         if self.affine is None:

@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
-from samestep.recipes.mri import crossval, demo, labels, maps, metrics, outputs, settings, splits
+from samestep.recipes.mri import crossval, demo, labels, metrics, outputs, settings, splits
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.data import Scans, Study, new_scans
 from samestep.recipes.mri.mixing import mix
@@ -151,7 +151,9 @@ class Mri(samestep.Task):
         index = samples.indices[row]
         patches = self._attention(scans[index]["volume"][None])[0].cpu()
         title = outputs.title(Path(scans.source(index)).name, rows["answer"][row], config)
-        maps.draw(folder / "attention.png", *maps.on_scan(scans, index, patches), title)
+        outputs.draw_slices(
+            folder / "attention.png", *outputs.on_scan(scans, index, patches), title
+        )
 
     def inference_network(self) -> samestep.InferenceNetwork:
         config, side = self.config, self.config.grid_size

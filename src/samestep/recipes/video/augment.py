@@ -6,6 +6,7 @@ Windows arrive as uint8 (batch, frames, height, width, 3), scaled to one shape w
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,16 +25,11 @@ _GREY_SHARE = 0.2
 
 
 def random_view(
-    windows: Tensor,
-    aspect: Tensor,
-    rng: samestep.Rng,
-    size: int,
-    min_area: float,
-    mirror: bool,
-    colour: bool = False,
+    windows: Tensor, aspect: Tensor, rng: samestep.Rng, config: Any, colour: bool
 ) -> Tensor:
     """A training view: a random crop, perhaps mirrored, perhaps with colour changes."""
-    x = resize(windows, random_boxes(aspect, min_area, rng), size, rng.uniform() < 0.5 * mirror)
+    boxes = random_boxes(aspect, config.min_area, rng)
+    x = resize(windows, boxes, config.image_size, rng.uniform() < 0.5 * config.mirror)
     if colour:
         greyed = _each((rng.uniform() < _GREY_SHARE).float())
         grey = _grey(x).mul_(greyed)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common.datasets import collate
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import require_training
@@ -120,21 +119,14 @@ class VideoTask(EncoderTask):
         videos = super().open_split(split)
         return super().open_split("test") if videos is None and split == "val" else videos
 
-    @staticmethod
-    def collate(samples: list[Any]) -> Any:
-        # An evaluation's samples may differ in their number of clips.
-        return collate(samples, ragged={"frames"} if "path" in samples[0] else ())
-
     def parameter_groups(self) -> list[dict[str, Any]]:
         # As published, BatchNorm and biases decay too.
         return [{"name": "all", "params": [p for p in self.parameters() if p.requires_grad]}]
 
-    def embed(self, videos: list[Tensor], aspect: Tensor, backbone: Any = None) -> Tensor:
-        """(videos, channels): the mean features of each video's test clips."""
-        backbone = self.backbone if backbone is None else backbone
-        count = len(videos[0])
-        aspects = aspect[:, None].expand(-1, count).flatten()
-        clips = augment.central_view(torch.cat(videos), aspects, self.config.image_size)
+    def embed(self, batch: Any, encoder: Any = None) -> Tensor:
+        backbone, count = encoder or self.backbone, len(batch["frames"][0])
+        aspects = batch["aspect"][:, None].expand(-1, count).flatten()
+        clips = augment.central_view(torch.cat(batch["frames"]), aspects, self.config.image_size)
         return backbone.features(clips).float().unflatten(0, (-1, count)).mean(1)
 
     def predict_dataset(self, inputs: list[Path]) -> datasets.NewVideos:

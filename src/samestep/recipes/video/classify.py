@@ -66,18 +66,12 @@ class Classify(Classifier, base.VideoTask):
         return datasets.RandomWindows(videos, datasets.WindowSampler.plain(self.config, 1))
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
-        config, frames, aspect = self.config, batch["frames"][:, 0], batch["aspect"]
-        clips = augment.random_view(
-            frames, aspect, rng, config.image_size, config.min_area, config.mirror, config.colour
-        )
+        frames, aspect = batch["frames"][:, 0], batch["aspect"]
+        clips = augment.random_view(frames, aspect, rng, self.config, self.config.colour)
         return {"clips": clips, "target": batch["target"]}
 
     def forward(self, batch: Any) -> Tensor:
         return self.head(self.backbone.features(batch["clips"]))
-
-    def logits(self, batch: Any) -> Tensor:
-        # The head is linear, so the logits of the mean features are the clips' mean logits.
-        return self.head(self.embed(batch["frames"], batch["aspect"]))
 
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
         top5 = top_k_accuracy(rows["logits"], rows["target"], 5)

@@ -11,7 +11,7 @@ from samestep.data import Files
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles, TrainingFiles
 from samestep.recipes.common.pretraining import QueriesAndGallery
 from samestep.recipes.video import windows
-from samestep.recipes.video.frame_store import FrameReader, FrameStore, open_reader
+from samestep.recipes.video.frame_store import FrameReader, FrameStore, frame_reader, open_video
 
 MIN_TRIPLES = 1000
 
@@ -113,5 +113,5 @@ class NewVideos(FileDataset):
         self._sampler = WindowSampler.plain(config, config.clips)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        reader = open_reader(self.files[index], self._size, self._fps)
+        reader = frame_reader(open_video(self.files[index]), self._size, self._fps)
         return self._sampler.spread(reader) | {"path": self.source(index)}

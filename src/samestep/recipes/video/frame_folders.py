@@ -6,36 +6,43 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import samestep
 from samestep.data import Files
-from samestep.recipes.common.images import IMAGE_SUFFIXES, read_image
+from samestep.recipes.common.images import read_image
 
 log = logging.getLogger(__name__)
 
-_PICTURE_SUFFIXES = (*(s for s in IMAGE_SUFFIXES if s != ".gif"), ".heic", ".jp2")
+_PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".jp2"),
+    *(".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
 _NUMBERED = re.compile(r"([^.].*?)??(\d+)(\D*)")
 # Optical flow is often saved beside the frames, numbered like them.
 _FLOW = re.compile(r"flow|^[xyuv]_", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
 class FrameFolder:
     """A folder of frames, read like a `common.video.Video` that has no frame rate."""
 
-    path: Path
-    names: Sequence[str]
-    width: int
-    height: int
     fps = None
 
-    @property
-    def frames(self) -> int:
-        return len(self.names)
+    def __init__(self, path: Path) -> None:
+        self.path, self.names = path, frame_names(os.listdir(path))
+        if not self.names:
+            raise samestep.InputError(
+                f"{path} is a folder without numbered pictures, such as 001.jpg and 002.jpg. "
+                "Name a video file, or a folder of its frames."
+            )
+        self.frames = len(self.names)
+        self.height, self.width, _ = read_image(path / self.names[0]).shape
+
+    def pack(self) -> tuple[np.ndarray, dict[str, Any]]:
+        return np.zeros(1), {k: getattr(self, k) for k in ("frames", "width", "height", "fps")}
 
     def read(self, indices: Sequence[int] | np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """These frames as uint8 RGB, (len(indices), height, width, 3). size: (width, height)."""
@@ -47,17 +54,6 @@ class FrameFolder:
             return np.asarray(picture.resize(size, pillow.Resampling.BILINEAR))
 
         return np.stack([scaled(int(index)) for index in indices])
-
-
-def open_frame_folder(path: Path) -> FrameFolder:
-    names = frame_names(os.listdir(path))
-    if not names:
-        raise samestep.InputError(
-            f"{path} is a folder without numbered pictures, such as 001.jpg and 002.jpg. "
-            "Name a video file, or a folder of its frames."
-        )
-    height, width, _ = read_image(path / names[0]).shape
-    return FrameFolder(path, names, width, height)
 
 
 def frame_names(names: Iterable[str]) -> list[str]:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from samestep.data import Collection, Prepared, prepare
 from samestep.recipes.common.video import Video, probe
-from samestep.recipes.video.frame_folders import FrameFolder, open_frame_folder
+from samestep.recipes.video.frame_folders import FrameFolder
 from samestep.recipes.video.windows import at_rate
 
 MAX_CACHED_BYTES = 2**30
@@ -27,8 +27,13 @@ class FrameReader(NamedTuple):
     """From indices (n,) to uint8 (n, height, width, 3)."""
 
 
-def open_reader(path: Path, size: Size, fps: float | None) -> FrameReader:
-    return _reader(_open(path), size, fps)
+def open_video(path: Path) -> Video | FrameFolder:
+    return FrameFolder(path) if path.is_dir() else probe(path)
+
+
+def frame_reader(video: Video | FrameFolder, size: Size, fps: float | None) -> FrameReader:
+    shown = at_rate(video.frames, video.fps, fps)
+    return FrameReader(len(shown), video.width / video.height, lambda i: video.read(shown[i], size))
 
 
 class VideoCatalog:
@@ -38,7 +43,10 @@ class VideoCatalog:
     """
 
     def __init__(self, collection: Collection, fps: float | None) -> None:
-        found = prepare(collection.files, _examine, name="video-index", settings={"version": 1})
+        files, settings = collection.files, {"version": 1}
+        found = prepare(
+            files, lambda f: open_video(f).pack(), name="video-index", settings=settings
+        )
         self.collection, self._found = collection.take(found.readable), found.take(found.readable)
         self.fps = fps
         meta = map(self._found.meta, range(len(self._found)))
@@ -48,8 +56,8 @@ class VideoCatalog:
     def open(self, index: int, size: Size) -> FrameReader:
         path, meta = self.collection.files[index], self._found.meta(index)
         is_folder = meta["fps"] is None
-        video = _open(path) if is_folder else Video.unpack(path, self._found[index], meta)
-        return _reader(video, size, self.fps)
+        video = FrameFolder(path) if is_folder else Video.unpack(path, self._found[index], meta)
+        return frame_reader(video, size, self.fps)
 
     def decoding_size(self, crop: int) -> Size:
         """The median video's shape, scaled down until a small crop has about `crop`² pixels."""
@@ -81,21 +89,5 @@ class FrameStore:
         return FrameReader(len(frames), self._cache.meta(index)["aspect"], frames.__getitem__)
 
     def _decode(self, path: Path) -> tuple[np.ndarray, dict[str, float]]:
-        reader = open_reader(path, self._size, self._catalog.fps)
+        reader = frame_reader(open_video(path), self._size, self._catalog.fps)
         return reader.read(np.arange(reader.frames)), {"aspect": reader.aspect}
-
-
-def _open(path: Path) -> Video | FrameFolder:
-    return open_frame_folder(path) if path.is_dir() else probe(path)
-
-
-def _examine(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
-    video = _open(path)
-    if isinstance(video, Video):
-        return video.pack()
-    return np.zeros(1), {key: getattr(video, key) for key in ("frames", "width", "height", "fps")}
-
-
-def _reader(video: Video | FrameFolder, size: Size, fps: float | None) -> FrameReader:
-    shown = at_rate(video.frames, video.fps, fps)
-    return FrameReader(len(shown), video.width / video.height, lambda i: video.read(shown[i], size))

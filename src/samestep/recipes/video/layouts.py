@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import samestep
 from samestep.data import Collection, Files, find_files, read_lines, read_table
@@ -19,13 +19,8 @@ _UCF101_LIST = re.compile(r"(train|test)list0?(\d)\.txt", re.IGNORECASE)
 _HMDB51_LIST = re.compile(r"(.+)_test_split(\d)\.txt", re.IGNORECASE)
 _HMDB51_TAGS = {"0": None, "1": "train", "2": "test"}
 
-
-class _Entry(NamedTuple):
-    """A line of a benchmark's split list."""
-
-    folder: str
-    name: str
-    split: str | None
+_Entry = tuple[str, str, str | None]
+"""A line of a benchmark's split list: the folder, the file's name and the split."""
 
 
 def list_videos(config: Any, keep_unlabelled: bool) -> Collection:
@@ -101,7 +96,7 @@ def _ucf101_entries(path: Path, split: str) -> Iterator[_Entry]:
     """Lines are `Class/file.avi`, with a class number in the training lists."""
     for line in _lines(path):
         folder, _, name = re.sub(r"\s+\d+$", "", line).rpartition("/")
-        yield _Entry(folder.rpartition("/")[2], name, split.lower())
+        yield folder.rpartition("/")[2], name, split.lower()
 
 
 def _hmdb51_entries(path: Path, folder: str) -> Iterator[_Entry]:
@@ -113,7 +108,7 @@ def _hmdb51_entries(path: Path, folder: str) -> Iterator[_Entry]:
                 f"{path}: the line {line[:100]!r} does not end in 0 (unused), 1 (train) or "
                 "2 (test). Correct it, or download the lists again."
             )
-        yield _Entry(folder, name[0], _HMDB51_TAGS[tag])
+        yield folder, name[0], _HMDB51_TAGS[tag]
 
 
 def _listed(files: Files, entries: list[_Entry], lists: Path) -> Collection:

@@ -3,14 +3,12 @@
 import copy
 import functools
 import logging
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common import pretraining
@@ -73,6 +71,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         "demo": _SMALL | {"image_size": 32, "speed": 2, "steps": 500, "evaluate": {"every": "50%"}},
     }
     commands = {"search": retrieval.search}
+    draw_unlabelled = False  # the random encoder may not have embedded them
 
     clip_frames: Tensor
 
@@ -128,10 +127,9 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         self, pairs: Tensor, aspect: Tensor, fast: Tensor, rng: samestep.Rng
     ) -> dict[str, Tensor]:
         """The query from each pair's first window, and both keys from its second. fast: 0 or 1."""
-        config, rows = self.config, torch.arange(len(pairs), device=pairs.device)[:, None]
-        view = config.image_size, config.min_area, config.mirror
+        rows = torch.arange(len(pairs), device=pairs.device)[:, None]
         first, second = (
-            augment.random_view(w, aspect, rng, *view, colour=True) for w in pairs.unbind(1)
+            augment.random_view(w, aspect, rng, self.config, colour=True) for w in pairs.unbind(1)
         )
         own, other = self.clip_frames[fast], self.clip_frames[1 - fast]
         clips = {"query": (first, own), "same": (second, own), "other": (second, other)}
@@ -162,13 +160,14 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         """Every sample has every column, with zeros in those that its role does not use."""
         frames, aspect = batch["frames"], batch["aspect"]
         if "role" not in batch:
-            return {"path": batch["path"], "embedding": self.embed(frames, aspect)}
+            return {"path": batch["path"], "embedding": self.embed(batch)}
         rows = {key: batch[key] for key in ("path", "label", "role")}
         for name in ("embedding", "random_embedding"):
             rows[name] = torch.zeros(len(frames), self.backbone.channels)
         rows["speed_advantage"] = torch.zeros(len(frames))
         if at := [i for i, role in enumerate(batch["role"]) if role != "triple"]:
-            embed = functools.partial(self.embed, [frames[i] for i in at], aspect[at])
+            whole = {"frames": [frames[i] for i in at], "aspect": aspect[at]}
+            embed = functools.partial(self.embed, whole)
             rows["embedding"][at] = embed().cpu()
             if any(batch["label"]):
                 keys = [batch["path"][i] for i in at]
@@ -187,7 +186,3 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             for prefix, inputs in pretraining.retrieval_inputs(rows).items()
             for k, recall in retrieval.recalls(*inputs).items()
         }
-
-    def write_pictures(self, rows: pretraining.Rows, samples: Subset, folder: Path) -> None:
-        labelled = torch.tensor([bool(label) for label in rows["label"]])
-        pretraining.draw_beside_random(rows, pretraining.has_role(rows, "query") & labelled, folder)
