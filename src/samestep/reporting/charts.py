@@ -100,12 +100,8 @@ def _thin(curve: Curve) -> tuple[Floats, Floats, Floats, Floats]:
     starts = np.arange(0, count, math.ceil(count / MAX_POINTS))
     sizes = np.diff(starts, append=count)
     values = curve.values.clip(-1e300, 1e300)
-    return (
-        np.add.reduceat(curve.steps, starts) / sizes,
-        np.add.reduceat(values, starts) / sizes,
-        np.minimum.reduceat(values, starts),
-        np.maximum.reduceat(values, starts),
-    )
+    steps, means = (np.add.reduceat(column, starts) / sizes for column in (curve.steps, values))
+    return steps, means, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
 
 
 def _vertical(values: Floats, title: str) -> _Axis:

@@ -90,7 +90,7 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         tag("title", f"{title} · samestep"),
         tag("style", _style(len(runs))),
     )
-    body = tag("body", tag("h1", title), _one(runs[0]) if len(runs) == 1 else _several(runs))
+    body = tag("body", tag("h1", title), _content(runs), _settings(runs))
     page = f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
     write_text(out, page.encode(errors="replace").decode())
 
@@ -101,16 +101,14 @@ def _style(count: int) -> Markup:
     return Markup(f"{sheet}{dimmed} {{ opacity: 0.12; }}")
 
 
-def _one(run: _Run) -> Child:
-    return _status(run), _scores(run), _curves([run]), _story(run, "h2"), _settings([run])
-
-
-def _several(runs: list[_Run]) -> Child:
+def _content(runs: list[_Run]) -> Child:
+    if len(runs) == 1:
+        return _status(runs[0]), _scores(runs[0]), _curves(runs), _story(runs[0], "h2")
     details = [
         tag("details", tag("summary", run.name), _status(run), _scores(run), _story(run, "h3"))
         for run in runs
     ]
-    return _comparison(runs), _curves(runs), tag("h2", "Each run"), details, _settings(runs)
+    return _comparison(runs), _curves(runs), tag("h2", "Each run"), details
 
 
 def _status(run: _Run) -> Child:
@@ -166,9 +164,7 @@ def _key(run: _Run) -> Markup:
 
 
 def _curves(runs: list[_Run]) -> Iterator[Markup]:
-    found = list(
-        dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
-    )
+    found = dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
     train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
     scores = overview.without_bounds([k for run in runs for s, k in run.series if s == "val"])
     val = [key for split, key in found if split == "val" and key in scores]
@@ -242,7 +238,7 @@ def _starts(run: _Run) -> Iterator[Markup]:
     if starts := run.summary.starts:
         restarts = "once" if len(starts) == 2 else f"{len(starts) - 1} times"
         yield tag("p", f"Restarted {restarts}." if len(starts) > 1 else "One start, no restart.")
-        lines = (
+        lines: Iterator[list[Child]] = (
             [start.time, f"{start.step:,}", start.hardware, start.processes, start.workers]
             for start in starts[-MAX_LISTED:]
         )

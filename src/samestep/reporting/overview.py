@@ -132,12 +132,8 @@ def score_names(rows: Sequence[Row]) -> list[str]:
 
 def without_bounds(names: list[str]) -> list[str]:
     """`auc_low` and `auc_high` beside `auc` are its interval, not scores of their own."""
-    bounds = {
-        bound
-        for name in names
-        if (pair := {f"{name}_low", f"{name}_high"}) <= set(names)
-        for bound in pair
-    }
+    pairs = ({f"{name}_low", f"{name}_high"} for name in names)
+    bounds = {bound for pair in pairs if pair <= set(names) for bound in pair}
     return [name for name in names if name not in bounds]
 
 

@@ -22,10 +22,9 @@ def bottleneck(summary: Summary, settings: Mapping[str, Any]) -> tuple[str, str]
     In `settings`, each `auto` has been replaced by what it chose.
     """
     seconds = {phase: summary.seconds.get(phase, 0.0) for phase in PHASES}
-    phase = max((phase for phase in PHASES if phase != "step"), key=seconds.__getitem__)
     # Setting up does not grow with the run's length, so it counts only when it is the largest.
-    if phase == "setup" and seconds["setup"] < seconds["step"]:
-        phase = max(("data", "evaluate", "checkpoint"), key=seconds.__getitem__)
+    setup = ["setup"] if seconds["setup"] >= seconds["step"] else []
+    phase = max(["data", "evaluate", "checkpoint", *setup], key=seconds.__getitem__)
     if seconds[phase] < min(NOTABLE_SHARE * sum(seconds.values()), seconds["step"]):
         phase = "step"
     return phase, _advice(phase, summary, settings)
@@ -35,6 +34,7 @@ def _advice(phase: str, summary: Summary, settings: Mapping[str, Any]) -> str:
     def now(key: str) -> str:
         return f"`{key}` (now {settings[key]})" if settings.get(key) is not None else f"`{key}`"
 
+    is_compiled = settings.get("compile") is True
     if phase == "data":
         workers = summary.starts[-1].workers if summary.starts else 0
         return (
@@ -50,15 +50,9 @@ def _advice(phase: str, summary: Summary, settings: Mapping[str, Any]) -> str:
     if phase == "checkpoint":
         return f"Save less often with {now('checkpoint.every')}, or put `run` on a faster disk."
     if phase == "setup":
-        way = (
-            "`compile=false` starts sooner"
-            if settings.get("compile") is True
-            else "no setting is at fault"
-        )
+        way = "`compile=false` starts sooner" if is_compiled else "no setting is at fault"
         return f"It is paid once for each start, however many `steps` follow; {way}."
-    ways = ["more `processes`"]
-    if settings.get("compile") is not True:
-        ways.insert(0, "`compile=true`")
+    ways = ["more `processes`"] if is_compiled else ["`compile=true`", "more `processes`"]
     if settings.get("precision") not in ("bf16", "fp16"):
         ways.insert(0, "a GPU (`device=cuda`) with `precision=bf16`")
     return f"That is where the time should go. For shorter steps, try {', or '.join(ways)}."
