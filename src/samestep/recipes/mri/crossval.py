@@ -68,17 +68,13 @@ def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | 
 
 
 def _default_folder(config: samestep.Config) -> Path:
-    free = {
-        key for key, item in type(config).model_fields.items() if samestep.Free in item.metadata
-    }
+    free = {k for k, field in type(config).model_fields.items() if samestep.Free in field.metadata}
     return Path("runs", f"mri-folds-{fingerprint(config.model_dump_json(exclude=free))[:8]}")
 
 
 def _summary(folds: list[dict[str, float]]) -> list[list[Any]]:
     """A header, then a row for each score. Folds in which it is undefined do not enter its mean."""
-    rows: list[list[Any]] = [
-        ["score", *(f"fold {i}" for i in range(len(folds))), "mean", "deviation"]
-    ]
+    rows: list[Any] = [["score", *(f"fold {i}" for i in range(len(folds))), "mean", "deviation"]]
     for name in dict.fromkeys(name for fold in folds for name in fold):
         if not name.endswith(("_low", "_high")):
             values = [fold[name] for fold in folds if name in fold]

@@ -13,7 +13,7 @@ from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.mri import grid, labels, splits
 from samestep.recipes.mri.cohort import bids_scans, read_cohort, some_of
-from samestep.recipes.mri.scans import files_of, one_per_scan, read_scan
+from samestep.recipes.mri.scans import Scan, files_of, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,12 @@ class Scans(FileDataset):
         readable = self.volumes.readable
         chosen = readable[:: 1 + (len(readable) - 1) // _AVERAGED_SCANS]
         return torch.tensor(sum(self.volumes[i].astype(np.float32) for i in chosen) / len(chosen))
+
+    def attention_on(self, index: int, patches: torch.Tensor) -> tuple[Scan, np.ndarray]:
+        """A sample's source scan, and its attention at each voxel. The strongest patch is 1."""
+        scan = read_scan(self.files[index])
+        affine, size = np.array(self.volumes.meta(index)["affine"]), len(self.volumes[index])
+        return scan, grid.to_scan((patches / patches.max()).numpy(), affine, size, scan)
 
 
 class Study:

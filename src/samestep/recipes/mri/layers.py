@@ -15,8 +15,6 @@ _FEW_TOKENS = 128
 
 
 class Attention(nn.Module):
-    """Multi-head self-attention."""
-
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -25,10 +23,10 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width)
         self.dropout = nn.Dropout(dropout)
 
-    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor) -> list[Tensor]:
         """Queries, keys and values, each (cubes, heads, tokens, head width)."""
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        return [part.transpose(1, 2) for part in parts]
 
     def forward(self, x: Tensor, rewritten: bool = False) -> Tensor:
         query, key, value = self._project(x)
@@ -57,8 +55,6 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    """A transformer layer's feed-forward block."""
-
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()
         self.expand = nn.Linear(width, hidden)
@@ -81,7 +77,7 @@ class Mlp(nn.Module):
 
 
 class PreNormLayer(nn.Module):
-    """A pre-norm transformer layer. Cubes skip it where `kept`, (cubes, 1, 1), is zero."""
+    """Cubes skip the layer where `kept`, (cubes, 1, 1), is zero."""
 
     def __init__(self, width: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ The intervals for classes are score intervals. Unlike a bootstrap's, they keep a
 set is classified perfectly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -15,7 +15,7 @@ from samestep.recipes.common.metrics import confusion_matrix
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
 
-Estimate = tuple[float, float, float]
+Estimate = Sequence[float]
 """A score, then the ends of its interval. NaN where it is undefined."""
 
 _UNDEFINED: Estimate = (np.nan, np.nan, np.nan)
@@ -69,7 +69,7 @@ def regression(predicted: np.ndarray, labels: np.ndarray, subjects: np.ndarray) 
         "rmse": np.sqrt(squared / count),
         "r2": 1 - squared / np.where(variation > 1e-12 * second_moment, variation, np.nan),
     }
-    estimates = {}
+    estimates: dict[str, Estimate] = {}
     for name, values in draws.items():
         defined = values[1:][np.isfinite(values[1:])]
         low, high = np.percentile(defined, [2.5, 97.5]) if n > 1 and len(defined) else [np.nan] * 2
@@ -98,7 +98,7 @@ def _score_interval(value: float, variance: Callable[[float], float]) -> Estimat
             else:
                 outer = middle
         ends.append(inner)
-    return value, ends[0], ends[1]
+    return value, *ends
 
 
 def _wilson(hits: int, total: int) -> Estimate:
@@ -107,8 +107,7 @@ def _wilson(hits: int, total: int) -> Estimate:
 
 def _f1(hits: int, either: int) -> Estimate:
     """F1 is 2J / (1 + J), where J = TP / (TP + FP + FN) is a plain proportion."""
-    value, low, high = (2 * j / (1 + j) for j in _wilson(hits, either))
-    return value, low, high
+    return [2 * j / (1 + j) for j in _wilson(hits, either)]
 
 
 def _auc(scores: np.ndarray, is_positive: np.ndarray) -> Estimate:
@@ -126,8 +125,7 @@ def _auc(scores: np.ndarray, is_positive: np.ndarray) -> Estimate:
 
 def _mean(estimates: list[Estimate]) -> Estimate:
     """Averaging the ends errs on the wide side, however the parts are correlated."""
-    value, low, high = np.mean(estimates, axis=0)
-    return value, low, high
+    return np.mean(estimates, axis=0).tolist()
 
 
 def _independent_mean(estimates: list[Estimate]) -> Estimate:

@@ -12,9 +12,8 @@ from samestep.data import progress, write_csv
 from samestep.recipes.common.metrics import confusion_matrix
 from samestep.recipes.common.outputs import output_names, write_labels
 from samestep.recipes.common.pictures import draw_confusion_matrix, figure
-from samestep.recipes.mri import grid, labels, metrics
-from samestep.recipes.mri.data import Scans
-from samestep.recipes.mri.scans import Scan, read_scan, stem
+from samestep.recipes.mri import labels, metrics
+from samestep.recipes.mri.scans import Scan, stem
 from samestep.recipes.mri.settings import Config
 
 _VIEWS = (("Sagittal", "P", "A"), ("Coronal", "L", "R"), ("Axial", "L", "R"))
@@ -63,13 +62,6 @@ def draw_agreement(rows: Rows, folder: Path, config: Config) -> None:
         axes.set(xlabel="True", ylabel="Predicted")
 
 
-def on_scan(dataset: Scans, index: int, patches: Tensor) -> tuple[Scan, np.ndarray]:
-    """A sample's source scan, and its attention at each voxel. The strongest patch is 1."""
-    scan = read_scan(dataset.scans.files[index])
-    affine, size = np.array(dataset.volumes.meta(index)["affine"]), len(dataset.volumes[index])
-    return scan, grid.to_scan((patches / patches.max()).numpy(), affine, size, scan)
-
-
 def draw_slices(out: Path, scan: Scan, attention: np.ndarray, title: str) -> None:
     """Three slices through the strongest attention."""
     orientations = samestep.require("nibabel.orientations", "mri")
@@ -103,7 +95,7 @@ def _write_maps(rows: Rows, samples: Any, names: list[str], out: Path, config: C
     nibabel = samestep.require("nibabel", "mri")
     folder = out.with_name(f"{out.stem}-attention")
     for row, name in enumerate(progress(names, "Writing attention maps")):
-        scan, heat = on_scan(samples.dataset, samples.indices[row], rows["attention"][row])
+        scan, heat = samples.dataset.attention_on(samples.indices[row], rows["attention"][row])
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         image = nibabel.Nifti1Image(heat, scan.to_world)
         image.header.set_xyzt_units(scan.unit)

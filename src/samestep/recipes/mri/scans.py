@@ -23,8 +23,6 @@ _PARTNERS = {".hdr": ".img", ".par": ".rec", ".head": ".brik"}
 
 @dataclass(frozen=True)
 class Scan:
-    """A 3D volume as its file holds it."""
-
     voxels: np.ndarray
     """float32 in the file's own axis order, with the header's scaling applied."""
     affine: np.ndarray | None

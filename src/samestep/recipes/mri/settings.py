@@ -11,8 +11,6 @@ from samestep.recipes.common.settings import Fraction, FractionBelowOne
 
 
 class Model(samestep.Group):
-    """The network's architecture, sizes and dropout."""
-
     name: Literal["minit", "nit"] = "minit"
     """nit attends over the whole volume; minit over each block, then combines the blocks."""
     block: PositiveInt = 16
@@ -38,8 +36,6 @@ class Model(samestep.Group):
 
 
 class Mixing(samestep.Group):
-    """The settings of Mixup and CutMix."""
-
     mixup: Fraction = 0.149
     """The chance that a pair of training scans is blended."""
     cutmix: Fraction = 0.36
@@ -53,8 +49,6 @@ class Mixing(samestep.Group):
 
 
 class Config(samestep.Config):
-    """The settings of `mri`."""
-
     data: Path
     """Class folders, a label table or a BIDS tree."""
     label: str | None = None

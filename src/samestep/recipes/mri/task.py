@@ -143,17 +143,15 @@ class Mri(samestep.Task):
         outputs.write_predictions(rows, samples, out, self.config)
 
     def write_pictures(self, rows: Mapping[str, Tensor], samples: Any, folder: Path) -> None:
-        config, scans = self.config, samples.dataset
-        outputs.draw_agreement(rows, folder, config)
+        outputs.draw_agreement(rows, folder, self.config)
         # The scan with the highest answer, where there is most to point at.
-        answers = rows["answer"] if config.regression else rows["answer"][:, self._positive]
+        answers = rows["answer"] if self.config.regression else rows["answer"][:, self._positive]
         row = int(answers.argmax())
-        index = samples.indices[row]
+        scans, index = samples.dataset, samples.indices[row]
         patches = self._attention(scans[index]["volume"][None])[0].cpu()
-        title = outputs.title(Path(scans.source(index)).name, rows["answer"][row], config)
-        outputs.draw_slices(
-            folder / "attention.png", *outputs.on_scan(scans, index, patches), title
-        )
+        title = outputs.title(Path(scans.source(index)).name, rows["answer"][row], self.config)
+        scan, attention = scans.attention_on(index, patches)
+        outputs.draw_slices(folder / "attention.png", scan, attention, title)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         config, side = self.config, self.config.grid_size
