@@ -118,14 +118,15 @@ def test_pictures_take_any_class_name_and_collapsed_embeddings(blobs):
 def test_the_random_encoder_follows_its_seed_alone_and_embeds_a_sample_once():
     calls = []
 
+    class Task(Pretraining):
+        def embed(self, batch, encoder):
+            calls.append(batch)
+            return encoder(torch.tensor(batch["path"])[:, None])
+
     def embed(baseline, values):
-        def run(encoder):
-            calls.append(values)
-            return encoder(torch.tensor(values)[:, None])
+        return baseline.embed({"path": values}, Task(samestep.Config()))
 
-        return baseline.embed(values, run, torch.device("cpu"))
-
-    first, same, other = (RandomEncoder(lambda: nn.Linear(1, 3), seed) for seed in (1, 1, 2))
+    first, same, other = (RandomEncoder(seed, lambda n: nn.Linear(1, n), 3) for seed in (1, 1, 2))
     state = torch.get_rng_state()
     rows = embed(first, [1.0, 2.0])
     assert torch.equal(torch.get_rng_state(), state)

@@ -16,7 +16,6 @@ from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne
-from samestep.recipes.common.splits import require_training
 from samestep.recipes.common.transfer import load_part
 
 log = logging.getLogger(__name__)
@@ -37,8 +36,6 @@ _RECORDINGS_FOR_STATISTICS = 256
 
 
 class AudioConfig(CollectionConfig):
-    """The settings that both audio tasks have."""
-
     holdout: FractionBelowOne = 0.2
     """The share of labelled recordings that is kept for validation, where there is no val split."""
     encoder: Literal["cnn", "efficientnet"] = "cnn"
@@ -55,8 +52,6 @@ class AudioConfig(CollectionConfig):
 
 
 class AudioTask(EncoderTask):
-    """A task that embeds recordings through their log-mel spectrograms."""
-
     noun, encoder_name = "recording", "encoder"
     divide = staticmethod(data.hold_out_labelled)
     write_demo_data = staticmethod(demo.write_recordings)
@@ -73,7 +68,7 @@ class AudioTask(EncoderTask):
     @classmethod
     def count_training(cls, files: Collection, config: Any) -> int:
         """The readable recordings in the training split of `files`."""
-        return len(data.Recordings(require_training(files.split("train"), config, cls.noun)))
+        return len(data.Recordings(cls.require_training(files.split("train"), config)))
 
     def open_files(self, files: Collection) -> data.Recordings:
         return data.Recordings(files, self.classes)
@@ -83,7 +78,7 @@ class AudioTask(EncoderTask):
 
     def typical_windows(self) -> Tensor:
         """The middles of evenly spaced training recordings, on the device, to take statistics."""
-        sounds = require_training(self.open_split("train"), self.config, self.noun).sounds
+        sounds = self.require_training(self.open_split("train"), self.config).sounds
         count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
         chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
         middles = [data.cut_window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import samestep
-from samestep.recipes.audio import base, data, views
+from samestep.recipes.audio import base, views
 from samestep.recipes.audio.model import StandardisedLinear
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
 from samestep.recipes.common.settings import fit_batch
@@ -17,8 +17,6 @@ class Classify(Classifier, base.AudioTask):
     """A classifier of recordings, trained from `init_from=RUN` or from scratch."""
 
     class Config(ClassifierConfig, base.AudioConfig):
-        """The settings of `audio.classify`."""
-
         views: Literal["level", "none"] = "level"
         """level varies loudness, tone colour, noise and tempo. none suits labels about those."""
 
@@ -44,10 +42,6 @@ class Classify(Classifier, base.AudioTask):
         if files.split("val") is None:
             config = config.replace(evaluate={"best": "last"})
         return fit_batch(config, cls.count_training(files, config), cls.noun, minimum=2)
-
-    def dataset(self, split: str) -> Any:
-        recordings = self.open_split(split)
-        return data.RandomWaveforms(recordings) if recordings and split == "train" else recordings
 
     def initialize(self) -> None:
         super().initialize()

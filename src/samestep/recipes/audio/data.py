@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.data import Collection, prepare
 from samestep.recipes.audio.decoding import read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
-from samestep.recipes.common.datasets import FileDataset, LabelledFiles, TrainingFiles
+from samestep.recipes.common.datasets import FileDataset, LabelledFiles
 
 MAX_WINDOWS = 1024
 """A recording longer than this many windows (16 minutes) is sampled evenly instead of covered."""
@@ -59,14 +59,11 @@ class Recordings(LabelledFiles):
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {"windows": covering_windows(self.sounds[index]), **self.describe(index)}
 
-
-class RandomWaveforms(TrainingFiles):
-    """The training set: a "waveform" (15,200,) int16 from anywhere in each recording."""
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sound = self.whole.sounds[index]
+    def random_part(self, index: int) -> dict[str, Any]:
+        """A "waveform" (15,200,) int16 from anywhere in a recording."""
+        sound = self.sounds[index]
         start = np.random.randint(max(0, len(sound) - WINDOW_SAMPLES) + 1)
-        return {"waveform": cut_window(sound, start), **self.whole.target(index)}
+        return {"waveform": cut_window(sound, start)}
 
 
 class NewRecordings(FileDataset):

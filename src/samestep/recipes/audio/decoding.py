@@ -28,10 +28,12 @@ def read_audio(path: Path, rate: int = SAMPLE_RATE) -> np.ndarray:
             pieces = list(_to_mono(path, decode(path), rate))
         except _Undecodable as error:
             causes.append(str(error).rstrip("."))
-        else:
-            if any(len(piece) for piece in pieces):
-                return _to_int16(pieces)
-            causes.append("it holds no samples")
+            continue
+        if any(len(piece) for piece in pieces):
+            scale = 32768 / max(np.abs(piece).max(initial=1.0) for piece in pieces)
+            scaled = ((piece * scale).round().clip(max=32767) for piece in pieces)
+            return np.concatenate([piece.astype(np.int16) for piece in scaled])
+        causes.append("it holds no samples")
     raise samestep.InputError(
         f"{path} cannot be decoded as audio ({'; '.join(dict.fromkeys(causes))}). "
         "Replace it or remove it."
@@ -113,8 +115,3 @@ def _to_mono(path: Path, blocks: Blocks, rate: int) -> Iterator[np.ndarray]:
                 )
             yield resampler.resample_chunk(block.mean(1))
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-
-
-def _to_int16(pieces: list[np.ndarray]) -> np.ndarray:
-    scale = 32768 / max(np.abs(piece).max(initial=1.0) for piece in pieces)
-    return np.concatenate([(p * scale).round().clip(max=32767).astype(np.int16) for p in pieces])

@@ -56,14 +56,11 @@ class LogMel(nn.Module):
 
 
 def _mel_filters() -> Tensor:
-    """Triangles of equal area on Slaney's scale, (bands, FFT bins)."""
-    mels = torch.linspace(_to_mel(_LOWEST_HZ), _to_mel(_HIGHEST_HZ), BANDS + 2, dtype=torch.float64)
+    """Triangles of equal area on Slaney's scale, which is linear below 1 kHz: (bands, FFT bins)."""
+    lowest, highest = 3 * _LOWEST_HZ / 200, 15 + _MELS_PER_NEPER * math.log(_HIGHEST_HZ / 1000)
+    mels = torch.linspace(lowest, highest, BANDS + 2, dtype=torch.float64)
     edges = torch.where(mels < 15, mels * 200 / 3, 1000 * ((mels - 15) / _MELS_PER_NEPER).exp())
     lower, centre, upper = edges[:-2, None], edges[1:-1, None], edges[2:, None]
     hertz = torch.fft.rfftfreq(_FFT_SAMPLES, 1 / SAMPLE_RATE, dtype=torch.float64)
     rising, falling = (hertz - lower) / (centre - lower), (upper - hertz) / (upper - centre)
     return (torch.minimum(rising, falling).clamp_min(0) * 2 / (upper - lower)).float()
-
-
-def _to_mel(hertz: float) -> float:
-    return 3 * hertz / 200 if hertz < 1000 else 15 + _MELS_PER_NEPER * math.log(hertz / 1000)

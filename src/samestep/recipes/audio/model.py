@@ -90,8 +90,8 @@ class EfficientNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         options = {"in_chans": 1, "global_pool": "", "drop_path_rate": 0.2, "bn_momentum": 0.01}
-        self.net: Any = create_backbone("tf_efficientnet_b0", extra="audio", **options)
-        self.width: int = self.net.num_features
+        self.net = create_backbone("tf_efficientnet_b0", extra="audio", **options)
+        self.width = 1280
 
     def forward(self, spectrograms: Tensor) -> Tensor:
         # Unlike timm's adaptive pooling, amax has a deterministic backward pass on a GPU.

@@ -1,6 +1,5 @@
 """`audio`: learn an encoder from recordings without their labels."""
 
-import functools
 import logging
 from typing import Any, Literal
 
@@ -8,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 import samestep
-from samestep.recipes.audio import base, data, views
+from samestep.recipes.audio import base, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
 from samestep.recipes.common import metrics, pretraining
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
@@ -40,8 +39,6 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
     """
 
     class Config(base.AudioConfig):
-        """The settings of `audio`."""
-
         views: Literal["mixup", "masks", "level"] = "mixup"
         """mixup: mixing and a strong crop. masks: a clean view against SpecAugment.
         level: loudness, tone colour, noise and a mild crop, which suits small sets."""
@@ -89,8 +86,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         self.projector = make_projector(
             self.encoder.width, config.projector_width, config.projector_dropout
         )
-        random_encoder = functools.partial(make_encoder, config)
-        self._baseline = pretraining.RandomEncoder(random_encoder, config.seed)
+        self._baseline = pretraining.RandomEncoder(config.seed, make_encoder, config)
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
@@ -105,11 +101,9 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         return config
 
     def dataset(self, split: str) -> Any:
-        recordings = self.open_split(split)
-        if recordings is None:
-            return None
-        if split == "train":
-            return data.RandomWaveforms(recordings)
+        recordings = super().dataset(split)
+        if recordings is None or split == "train":
+            return recordings
         scored = pretraining.QueriesAndGallery(recordings, self.open_split("train"))
         if len(recordings.labelled()) and not scored.gallery:
             log.warning("The %s split cannot be scored: no training recording has a label.", split)
@@ -149,8 +143,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         rows = {key: batch[key] for key in ("path", "label", "role") if key in batch}
         rows["embedding"] = self.embed(batch)
         if "role" in batch:
-            run, device = functools.partial(self.embed, batch), batch["windows"][0].device
-            rows["random_embedding"] = self._baseline.embed(batch["path"], run, device)
+            rows["random_embedding"] = self._baseline.embed(batch, self)
         return rows
 
     def score(self, rows: pretraining.Rows) -> dict[str, float]:

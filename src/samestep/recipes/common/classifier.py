@@ -19,8 +19,6 @@ log = logging.getLogger(__name__)
 
 
 class ClassifierConfig(samestep.Group):
-    """The settings that a classifier adds to its recipe's."""
-
     frozen: bool = False
     """Train the linear layer alone. The encoder stays as it is, BatchNorm statistics too."""
     classes: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The base classes of datasets with one sample for each file."""
+"""Datasets with one sample for each file."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,6 @@ from samestep.data import Collection, Files
 
 
 class FileDataset:
-    """A dataset with one sample for each file. A subclass gives `__getitem__`."""
-
     def __init__(self, files: Files) -> None:
         self.files = files
 
@@ -44,12 +42,15 @@ class LabelledFiles(FileDataset):
 
 
 class TrainingFiles(FileDataset):
-    """A training set of random parts of `whole`'s files. `evaluation`, or `whole`, scores them."""
+    """The training set: a `whole.random_part` of each file. Evaluation reads whole files."""
 
-    def __init__(self, whole: Any, evaluation: Any = None) -> None:
+    def __init__(self, whole: Any) -> None:
         super().__init__(whole.files)
-        self.whole, self._evaluation = whole, evaluation
+        self.whole = self.evaluation = whole
         self.fingerprint = whole.collection.fingerprint
 
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.whole.random_part(index) | self.whole.target(index)
+
     def for_evaluation(self) -> Any:
-        return self._evaluation or self.whole
+        return self.evaluation

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
+from samestep.recipes.common.datasets import TrainingFiles
 from samestep.recipes.common.splits import is_other_data
 from samestep.recipes.common.transfer import load_part
 
@@ -39,7 +40,7 @@ class EncoderTask(samestep.Task):
         raise NotImplementedError
 
     def open_files(self, files: Collection) -> Any:
-        """The readable ones among `files`, as a dataset to evaluate on."""
+        """The readable ones among `files`, as a dataset to evaluate on, with a `random_part`."""
         raise NotImplementedError
 
     def embed(self, batch: Any, encoder: Any = None) -> Tensor:
@@ -50,9 +51,22 @@ class EncoderTask(samestep.Task):
         """The network to export: from the inputs through the encoder and `head`."""
         raise NotImplementedError
 
+    def dataset(self, split: str) -> Any:
+        files = self.open_split(split)
+        return TrainingFiles(files) if files and split == "train" else files
+
     def open_split(self, split: str) -> Any:
         """`open_files` of a split, or None where there is none."""
         return self._training if split == "train" else self._open(split)
+
+    @classmethod
+    def require_training(cls, training: Any, config: Any) -> Any:
+        if training is None:
+            raise samestep.InputError(
+                f"{config.data} has no training {cls.noun}s. Add a train/ folder, or rows whose "
+                "split is train."
+            )
+        return training
 
     @cached_property
     def _training(self) -> Any:

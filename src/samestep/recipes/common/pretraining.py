@@ -1,6 +1,7 @@
 """Scoring a pre-trained encoder: queries are compared with a gallery of labelled training files."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -81,24 +82,22 @@ class RandomEncoder:
     first use, and embeds each sample once however often the run is evaluated.
     """
 
-    def __init__(self, build: Callable[[], nn.Module], seed: int) -> None:
-        self._build = build
-        self._seed = seed
-        self._encoder: nn.Module | None = None
-        self._known: dict[Hashable, Tensor] = {}
+    def __init__(self, seed: int, build: Callable[[Any], nn.Module], settings: Any) -> None:
+        self._seed, self._build, self._settings = seed, build, settings
+        self._known: dict[str, Tensor] = {}
 
-    def embed(
-        self, keys: Sequence[Hashable], run: Callable[[nn.Module], Tensor], device: torch.device
-    ) -> Tensor:
-        """One row for each key, on the CPU. `run(encoder)` embeds the batch that `keys` name."""
-        if any(key not in self._known for key in keys):
-            if self._encoder is None:
-                with torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(self._seed)
-                    self._encoder = self._build().eval().requires_grad_(False)
-            rows = run(self._encoder.to(device)).float().cpu()
-            self._known.update(zip(keys, rows, strict=True))
-        return torch.stack([self._known[key] for key in keys])
+    @cached_property
+    def _encoder(self) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seed)
+            return self._build(self._settings).eval().requires_grad_(False)
+
+    def embed(self, batch: Any, task: EncoderTask) -> Tensor:
+        """`task.embed` with this encoder, on the CPU. A sample is known by its "path"."""
+        if any(path not in self._known for path in batch["path"]):
+            rows = task.embed(batch, self._encoder.to(task.step.device)).float().cpu()
+            self._known.update(zip(batch["path"], rows, strict=True))
+        return torch.stack([self._known[path] for path in batch["path"]])
 
 
 def has_role(rows: Rows, role: str) -> Tensor:
@@ -113,9 +112,7 @@ def retrieval_inputs(rows: Rows) -> dict[str, tuple[Tensor, Tensor, Tensor, Tens
     """
     _, labels = number_labels(rows["label"])
     queries, gallery = has_role(rows, "query") & (labels >= 0), has_role(rows, "gallery")
-    prefixes = ("", "random_") if queries.any() and gallery.any() else ()
-    embeddings = {prefix: rows[f"{prefix}embedding"] for prefix in prefixes}
-    return {
-        prefix: (vectors[queries], labels[queries], vectors[gallery], labels[gallery])
-        for prefix, vectors in embeddings.items()
-    }
+    if not (queries.any() and gallery.any()):
+        return {}
+    both = {"": rows["embedding"], "random_": rows["random_embedding"]}
+    return {p: (e[queries], labels[queries], e[gallery], labels[gallery]) for p, e in both.items()}

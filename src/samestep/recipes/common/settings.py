@@ -16,8 +16,6 @@ FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class CollectionConfig(samestep.Config):
-    """The settings of a recipe whose `data` is a folder or a table of files."""
-
     data: Path
     """A folder (flat, by class, or with train/, val/ and test/) or a label table."""
     label: str | None = None

@@ -135,21 +135,18 @@ def probe(path: Path | str) -> Video:
     with _reporting_errors(path):
         if path.stat().st_size == 0:
             raise _damaged(path, "the file is empty")
-        return _probe(path)
-
-
-def _probe(path: Path) -> Video:
-    with _opened(path) as (container, stream):
-        first, entries = _index_from_packets(path, container, stream)
-        pixel_aspect = float(stream.sample_aspect_ratio or 1)
-        seconds_per_stamp = float(stream.time_base or 0)
-        fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
-    if first is None:
-        raise _damaged(path, "none of its frames decodes")
-    if entries is None:
         with _opened(path) as (container, stream):
-            frames = _limited(path, _frames(container, stream))
-            entries = [(frame.pts, frame.key_frame) for frame in frames]
+            first, entries = _index_from_packets(path, container, stream)
+            pixel_aspect = float(stream.sample_aspect_ratio or 1)
+            seconds_per_stamp = float(stream.time_base or 0)
+            fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
+        if first is None:
+            raise _damaged(path, "none of its frames decodes")
+        if entries is None:
+            with _opened(path) as (container, stream):
+                frames = _limited(path, _frames(container, stream))
+                entries = [(frame.pts, frame.key_frame) for frame in frames]
+        turn = _turn(first)
 
     stamps = None
     if all(stamp is not None for stamp, _ in entries) and seconds_per_stamp:
@@ -159,7 +156,6 @@ def _probe(path: Path) -> Video:
         elif len(stamps) > 1:
             fps = float((len(stamps) - 1) / ((stamps[-1] - stamps[0]) * seconds_per_stamp))
     keyframes = [i for i, (_, key) in enumerate(entries) if key or i == 0]
-    turn = _turn(first)
     width, height = max(1, round(first.width * pixel_aspect)), first.height
     _check_size(path, width, height)
     if turn[0]:

@@ -7,15 +7,14 @@ torchvision's networks of the same names have other shapes. Each backbone here m
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from samestep.recipes.video.layers import GroupedBatchNorm, MaxPool, Stem
+from samestep.recipes.video.layers import GroupedBatchNorm, MaxPool, Stem, triple
 
 Name = Literal["resnet18", "resnet34", "resnet50", "c3d", "r2plus1d", "s3dg", "tiny"]
-Triple = tuple[int, int, int]
 
 _STAGE_WIDTHS = (64, 128, 256, 512)
 
@@ -40,36 +39,20 @@ def build_backbone(name: Name, norm_groups: int = 1) -> Backbone:
     return backbone
 
 
-def _triple(value: int | Triple) -> Triple:
-    return (value, value, value) if isinstance(value, int) else value
-
-
 def _normed(conv: nn.Conv3d, relu: bool = True) -> nn.Sequential:
     layers = OrderedDict(conv=conv, norm=GroupedBatchNorm(conv.out_channels))
     return nn.Sequential(layers | {"relu": nn.ReLU(inplace=True)} if relu else layers)
 
 
 def _conv(
-    inputs: int,
-    outputs: int,
-    kernel: int | Triple,
-    stride: int | Triple = 1,
-    *,
-    relu: bool = True,
-    bias: bool = False,
+    inputs: int, outputs: int, kernel: Any, stride: Any = 1, relu: bool = True, bias: bool = False
 ) -> nn.Sequential:
-    t, h, w = _triple(kernel)
+    t, h, w = triple(kernel)
     conv = nn.Conv3d(inputs, outputs, kernel, stride, (t // 2, h // 2, w // 2), bias=bias)
     return _normed(conv, relu)
 
 
-def _pool(kernel: int | Triple, stride: int | Triple, padding: int | Triple = 0) -> MaxPool:
-    return MaxPool(_triple(kernel), _triple(stride), _triple(padding))
-
-
 class _Residual(nn.Module):
-    """A residual block."""
-
     def __init__(self, body: Sequence[nn.Module], shortcut: nn.Module | None) -> None:
         super().__init__()
         self.body = nn.Sequential(*body)
@@ -105,7 +88,7 @@ def _resnet(depths: Sequence[int], bottleneck: bool = False) -> Backbone:
     backbone = Backbone(
         2048 if bottleneck else 512,
         stem=_normed(Stem(64, frames=7)),
-        pool=_pool(3, 2, 1),
+        pool=MaxPool(3, 2, 1),
         **_stages(depths, _conv, bottleneck),
     )
     for module in backbone.modules():
@@ -118,10 +101,10 @@ def _c3d() -> Backbone:
     conv = functools.partial(_conv, kernel=3, bias=True)
     return Backbone(
         512,
-        stage1=nn.Sequential(conv(3, 64), _pool((1, 2, 2), (1, 2, 2))),
-        stage2=nn.Sequential(conv(64, 128), _pool(2, 2)),
-        stage3=nn.Sequential(conv(128, 256), conv(256, 256), _pool(2, 2)),
-        stage4=nn.Sequential(conv(256, 512), conv(512, 512), _pool(2, 2)),
+        stage1=nn.Sequential(conv(3, 64), MaxPool((1, 2, 2), (1, 2, 2))),
+        stage2=nn.Sequential(conv(64, 128), MaxPool(2, 2)),
+        stage3=nn.Sequential(conv(128, 256), conv(256, 256), MaxPool(2, 2)),
+        stage4=nn.Sequential(conv(256, 512), conv(512, 512), MaxPool(2, 2)),
         stage5=nn.Sequential(conv(512, 512), conv(512, 512)),
     )
 
@@ -168,7 +151,7 @@ class _Mixed(nn.ModuleList):
     """An Inception block, from the widths of its four branches."""
 
     def __init__(self, inputs: int, a: int, b: int, c: int, d: int, e: int, f: int) -> None:
-        pooled = nn.Sequential(_pool(3, 1, 1), _conv(inputs, f, 1))
+        pooled = nn.Sequential(MaxPool(3, 1, 1), _conv(inputs, f, 1))
         super().__init__(
             [_conv(inputs, a, 1), _separable(inputs, b, c), _separable(inputs, d, e), pooled]
         )
@@ -178,7 +161,7 @@ class _Mixed(nn.ModuleList):
 
 
 def _s3dg() -> Backbone:
-    halve = functools.partial(_pool, (1, 3, 3), (1, 2, 2), (0, 1, 1))
+    halve = functools.partial(MaxPool, (1, 3, 3), (1, 2, 2), (0, 1, 1))
     backbone = Backbone(
         1024,
         stage1=nn.Sequential(_Gated(_normed(Stem(64, frames=1, frame_stride=2)), 64, 7), halve()),
@@ -186,7 +169,7 @@ def _s3dg() -> Backbone:
         stage3=nn.Sequential(
             _Mixed(192, 64, 96, 128, 16, 32, 32),
             _Mixed(256, 128, 128, 192, 32, 96, 64),
-            _pool(3, 2, 1),
+            MaxPool(3, 2, 1),
         ),
         stage4=nn.Sequential(
             _Mixed(480, 192, 96, 208, 16, 48, 64),
@@ -194,7 +177,7 @@ def _s3dg() -> Backbone:
             _Mixed(512, 128, 128, 256, 24, 64, 64),
             _Mixed(512, 112, 144, 288, 32, 64, 64),
             _Mixed(528, 256, 160, 320, 32, 128, 128),
-            _pool(2, 2),
+            MaxPool(2, 2),
         ),
         stage5=nn.Sequential(
             _Mixed(832, 256, 160, 320, 32, 128, 128), _Mixed(832, 384, 192, 384, 48, 128, 128)

@@ -13,7 +13,6 @@ import samestep
 from samestep.data import Collection
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
-from samestep.recipes.common.splits import require_training
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts
 from samestep.recipes.video.frame_store import FrameStore, VideoCatalog
@@ -35,8 +34,6 @@ SMALL = {
 
 
 class VideoConfig(CollectionConfig):
-    """The settings that both video tasks have."""
-
     data: Path
     """A folder of videos or of frame folders (flat, by class, or with train/ and val/), a label
     table, or Kinetics, UCF101 or HMDB51 as downloaded."""
@@ -80,8 +77,6 @@ class VideoConfig(CollectionConfig):
 
 
 class VideoTask(EncoderTask):
-    """A task that embeds videos with a 3D convolutional backbone."""
-
     noun, encoder_name = "video", "backbone"
     write_demo_data = staticmethod(demo.write_demo_videos)
 
@@ -109,10 +104,39 @@ class VideoTask(EncoderTask):
         # A benchmark with a test split trains on all its other videos, as published.
         return files if files.split("test") else files.hold_out(config.holdout)
 
-    def open_files(self, files: Collection) -> datasets.EvalClips:
+    @classmethod
+    def fit_to_data(
+        cls, config: Any, source: Any, files: Collection, length: int, multiple: int
+    ) -> Any:
+        """For `resolve`. length: the frames of a training window. multiple: divides the batch."""
+        if source is not None and not isinstance(source, VideoConfig):
+            raise samestep.InputError(
+                f"init_from={config.init_from} is not a video run. "
+                "Name one, or leave init_from out."
+            )
+        config = inherit(config, source, ["backbone"])
+        if config.batch_size % multiple:
+            raise samestep.InputError(
+                f"batch_size={config.batch_size} must be a multiple of {multiple}, which is twice "
+                "norm_groups."
+            )
+        catalog = VideoCatalog(cls.require_training(files.split("train"), config), config.fps)
+        size = config.decode_size or catalog.decoding_size(config.image_size)
+        config = config.replace(decode_size=size)
+        catalog.warn_of_short((length - 1) * config.stride + 1)
+        if files.split("val") is None and config.evaluate.best != "last":
+            log.info("Without a val split the last weights are kept: test scores choose nothing.")
+            config = config.replace(evaluate={"best": "last", "patience": None})
+        count = len(FrameStore(catalog, size).collection)
+        return fit_batch(config, count, cls.noun, multiple=multiple, minimum=2)
+
+    def open_files(self, files: Collection) -> datasets.Videos:
         config, catalog = self.config, VideoCatalog(files, self.config.fps)
         store = FrameStore(catalog, config.decode_size or catalog.decoding_size(config.image_size))
-        return datasets.EvalClips(store, config, self.classes)
+        return datasets.Videos(store, self)
+
+    def training_windows(self) -> datasets.WindowSampler:
+        return datasets.WindowSampler(self.config, count=1)
 
     def open_split(self, split: str) -> Any:
         """Without a val split, validation reports the scores of the test split."""
@@ -157,41 +181,3 @@ class _FromPixels(nn.Module):
         planes = zip(clips.unbind(1), augment.MEAN, augment.STD, strict=True)
         clips = torch.stack([(plane - mean) / std for plane, mean, std in planes], 1)
         return self.head(self.backbone(clips).mean((2, 3, 4)))
-
-
-def fit_to_data(
-    config: Any, source: Any, collection: Collection, length: int, multiple: int
-) -> Any:
-    """The part of `resolve` that both tasks need.
-
-    length: the frames of a training window. multiple: what must divide the batch size.
-    """
-    if source is not None and not isinstance(source, VideoConfig):
-        raise samestep.InputError(
-            f"init_from={config.init_from} is not a video run. Name one, or leave init_from out."
-        )
-    config = inherit(config, source, ["backbone"])
-    if config.batch_size % multiple:
-        raise samestep.InputError(
-            f"batch_size={config.batch_size} must be a multiple of {multiple}, which is twice "
-            "norm_groups."
-        )
-    catalog = VideoCatalog(require_training(collection.split("train"), config, "video"), config.fps)
-    size = config.decode_size or catalog.decoding_size(config.image_size)
-    config = config.replace(decode_size=size)
-    _report_short_videos(catalog, (length - 1) * config.stride + 1)
-    if collection.split("val") is None and config.evaluate.best != "last":
-        log.info("Without a val split the last weights are kept: test scores choose nothing.")
-        config = config.replace(evaluate={"best": "last", "patience": None})
-    return fit_batch(config, len(FrameStore(catalog, size)), "video", multiple=multiple, minimum=2)
-
-
-def _report_short_videos(catalog: VideoCatalog, span: int) -> None:
-    if short := int((catalog.frames < span).sum()):
-        shortest = int(catalog.frames.argmin())
-        log.warning(
-            "%d of %d training videos are shorter than a window of %d frames, and are taken at a "
-            "smaller stride or looped. The shortest is %s, with %d.",
-            *(short, len(catalog.frames), span),
-            *(catalog.collection.source(shortest), catalog.frames[shortest]),
-        )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import samestep
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
 from samestep.recipes.common.metrics import top_k_accuracy
-from samestep.recipes.video import augment, base, datasets
+from samestep.recipes.video import augment, base
 
 _SMALL = {**base.SMALL, "stride": 2, "min_area": 0.5, "colour": True, "steps": 1500}
 _S3DG = {"backbone": "s3dg", "frames": 64, "image_size": 224, "evaluate": {"batch_size": 1}}
@@ -22,8 +22,6 @@ class Classify(Classifier, base.VideoTask):
     """A classifier of videos, trained from `init_from=RUN` or from scratch."""
 
     class Config(ClassifierConfig, base.VideoConfig):
-        """The settings of `video.classify`."""
-
         colour: bool = False
         """Also train with pre-training's colour changes. It helps a small set to generalise."""
 
@@ -57,13 +55,7 @@ class Classify(Classifier, base.VideoTask):
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config, files = cls.read_classes(config)
-        return base.fit_to_data(config, source, files, config.frames, multiple=1)
-
-    def dataset(self, split: str) -> Any:
-        videos = self.open_split(split)
-        if videos is None or split != "train":
-            return videos
-        return datasets.RandomWindows(videos, datasets.WindowSampler.plain(self.config, 1))
+        return cls.fit_to_data(config, source, files, config.frames, multiple=1)
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         frames, aspect = batch["frames"][:, 0], batch["aspect"]

@@ -1,5 +1,6 @@
 """Frames of many videos, at one size and rate: cached if they fit, else decoded on demand."""
 
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +13,15 @@ from samestep.recipes.common.video import Video, probe
 from samestep.recipes.video.frame_folders import FrameFolder
 from samestep.recipes.video.windows import at_rate
 
+log = logging.getLogger(__name__)
+
 MAX_CACHED_BYTES = 2**30
 
 Size = tuple[int, int]
 
 
 class FrameReader(NamedTuple):
-    """A reader of one video, after any change of frame rate."""
+    """One video, after any change of frame rate."""
 
     frames: int
     aspect: float
@@ -43,10 +46,8 @@ class VideoCatalog:
     """
 
     def __init__(self, collection: Collection, fps: float | None) -> None:
-        files, settings = collection.files, {"version": 1}
-        found = prepare(
-            files, lambda f: open_video(f).pack(), name="video-index", settings=settings
-        )
+        files, version = collection.files, {"version": 1}
+        found = prepare(files, lambda f: open_video(f).pack(), name="video-index", settings=version)
         self.collection, self._found = collection.take(found.readable), found.take(found.readable)
         self.fps = fps
         meta = map(self._found.meta, range(len(self._found)))
@@ -58,6 +59,15 @@ class VideoCatalog:
         is_folder = meta["fps"] is None
         video = FrameFolder(path) if is_folder else Video.unpack(path, self._found[index], meta)
         return frame_reader(video, size, self.fps)
+
+    def warn_of_short(self, span: int) -> None:
+        if short := (self.frames < span).sum():
+            shortest = self.collection.source(int(self.frames.argmin()))
+            log.warning(
+                f"{short} of {len(self.frames)} training videos are shorter than a window of "
+                f"{span} frames, and are taken at a smaller stride or looped. The shortest is "
+                f"{shortest}, with {self.frames.min()}."
+            )
 
     def decoding_size(self, crop: int) -> Size:
         """The median video's shape, scaled down until a small crop has about `crop`² pixels."""
@@ -78,9 +88,6 @@ class FrameStore:
             cache = prepare(self.collection.files, self._decode, name="video", settings=settings)
             self.collection = self.collection.take(cache.readable)
             self._cache = cache.take(cache.readable)
-
-    def __len__(self) -> int:
-        return len(self.collection)
 
     def __getitem__(self, index: int) -> FrameReader:
         if self._cache is None:

@@ -9,6 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def triple(size: int | tuple[int, ...]) -> tuple[int, ...]:
+    return (size, size, size) if isinstance(size, int) else size
+
+
 class GroupedBatchNorm(nn.BatchNorm3d):
     """BatchNorm that trains on `groups` equal runs of the batch separately, as devices would."""
 
@@ -64,15 +68,12 @@ class MaxPool(nn.MaxPool3d):
     """
 
     rewritten = True
-    kernel_size: tuple[int, int, int]
-    stride: tuple[int, int, int]
-    padding: tuple[int, int, int]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.in_two_passes(x) if self.rewritten and x.is_cuda else super().forward(x)
 
     def in_two_passes(self, x: Tensor) -> Tensor:
-        kernel, stride, padding = self.kernel_size, self.stride, self.padding
+        kernel, stride, padding = map(triple, (self.kernel_size, self.stride, self.padding))
         channels, length = x.shape[1:3]
         # For channels-last tensors, none of these changes of shape copies.
         frames = x.transpose(1, 2).flatten(0, 1)

@@ -1,7 +1,6 @@
 """`video`: learn an encoder from videos without their labels."""
 
 import copy
-import functools
 import logging
 from typing import Annotated, Any, Literal
 
@@ -37,8 +36,6 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
     """
 
     class Config(base.VideoConfig):
-        """The settings of `video`."""
-
         speed: Annotated[int, pydantic.Field(ge=2, le=16)] = 2
         """Clips at normal speed are compared with clips this many times as fast."""
         motion_weight: NonNegativeFloat = 1.0
@@ -84,14 +81,13 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         self.queue = objective.Queue(config.queue_size)
         _, clip_frames = windows.speed_clips(config.frames, config.speed)
         self.register_buffer("clip_frames", torch.from_numpy(clip_frames), persistent=False)
-        random_backbone = functools.partial(build_backbone, config.backbone)
-        self._baseline = pretraining.RandomEncoder(random_backbone, config.seed)
+        self._baseline = pretraining.RandomEncoder(config.seed, build_backbone, config.backbone)
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         length, multiple = config.frames * config.speed, 2 * config.norm_groups
         files = cls.divide(cls.list_files(config), config)
-        config = base.fit_to_data(config, source, files, length, multiple)
+        config = cls.fit_to_data(config, source, files, length, multiple)
         if config.queue_size < config.batch_size:
             raise samestep.InputError(
                 f"queue_size={config.queue_size} cannot hold the keys of a batch of "
@@ -99,15 +95,17 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             )
         return config
 
+    def training_windows(self) -> datasets.WindowSampler:
+        return datasets.WindowSampler.two_speeds(self.config)
+
     def dataset(self, split: str) -> Any:
-        config, videos = self.config, self.open_split(split)
-        if videos is None:
+        if (videos := super().dataset(split)) is None:
             return None
         if split != "train":
-            return datasets.QueriesAndTriples(videos, self.open_split("train"), config)
+            return datasets.QueriesAndTriples(videos, self.open_split("train"))
         # No gallery: each training video would find itself.
-        evaluation = datasets.QueriesAndTriples(videos, None, config)
-        return datasets.RandomWindows(videos, datasets.WindowSampler.two_speeds(config), evaluation)
+        videos.evaluation = datasets.QueriesAndTriples(videos.whole, None)
+        return videos
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         if differences(self, state):
@@ -166,12 +164,11 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             rows[name] = torch.zeros(len(frames), self.backbone.channels)
         rows["speed_advantage"] = torch.zeros(len(frames))
         if at := [i for i, role in enumerate(batch["role"]) if role != "triple"]:
-            whole = {"frames": [frames[i] for i in at], "aspect": aspect[at]}
-            embed = functools.partial(self.embed, whole)
-            rows["embedding"][at] = embed().cpu()
+            whole = {k: [batch[k][i] for i in at] for k in ("path", "frames")}
+            whole["aspect"] = aspect[at]
+            rows["embedding"][at] = self.embed(whole).cpu()
             if any(batch["label"]):
-                keys = [batch["path"][i] for i in at]
-                rows["random_embedding"][at] = self._baseline.embed(keys, embed, aspect.device)
+                rows["random_embedding"][at] = self._baseline.embed(whole, self)
         if at := [i for i, role in enumerate(batch["role"]) if role == "triple"]:
             pairs, numbers = torch.stack([frames[i] for i in at]), batch["number"][at]
             clips = self._triples(pairs, aspect[at], numbers % 2, samestep.Rng(numbers))
