@@ -43,6 +43,8 @@ UNLIKE_PROSE = {
     "numbers": "id,x,y\n" + "0,0.0,0.0\n" * 500,
     "brackets": '{"a":[[1,2],{}],"é":[]}',
     "a declaration in a cell": "note\ncharset=windows-1252\nMüller\n",
+    "colour codes": "path,label\na.wav,\x1b[32mcat\x1b[0m\n",
+    "the start of a binary format": "ID3,label\nMZ01.wav,Müller\n",
     "a pair of bytes that is valid UTF-8": "„groß“ für Jörg\n",
 }
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

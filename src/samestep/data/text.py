@@ -71,7 +71,8 @@ def read_bytes(path: StrPath, limit: int) -> bytes:
 
 def to_text(data: bytes) -> str | None:
     """`data` as text, or None if it is binary, or in none of the encodings of `read_text`."""
-    sample = data.rstrip(_CTRL_Z.encode())
+    # chardet would take Ctrl-Z, or the Escape of a colour code, for a sign of binary data.
+    sample = data.translate(bytes.maketrans(b"\x1a\x1b", b"  "))
     found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
     try:
         return found["encoding"] and data.decode(found["encoding"]).lstrip("\ufeff")
