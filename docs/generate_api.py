@@ -33,7 +33,7 @@ def page() -> str:
     parts, aliases = [INTRODUCTION], {}
     for package in ("samestep", "samestep.data"):
         parts += [f"## {package}"]
-        public = ast.literal_eval(definition(package, "__all__")[1].value)
+        public = public_names(package)
         # Functions first, as they are what most readers look for.
         for name in sorted(public, key=lambda name: (name[0].isupper(), name)):
             module, node = definition(package, name)
@@ -58,6 +58,12 @@ def source(module: str) -> ast.Module:
     path = SOURCE.joinpath(*module.split("."))
     path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     return ast.parse(path.read_text("utf-8"))
+
+
+def public_names(package: str) -> list[str]:
+    if homes := definition(package, "_HOMES")[1]:
+        return [name for names in ast.literal_eval(homes.value).values() for name in names]
+    return ast.literal_eval(definition(package, "__all__")[1].value)
 
 
 def definition(module: str, name: str) -> tuple[str, ast.stmt | None]:
