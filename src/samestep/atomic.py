@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+import shutil
 import sys
 import uuid
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Beside `path`, because a rename cannot cross mounts.
-    temporary = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}{path.suffix}")
+    temporary = path.with_name(partial_name() + path.suffix)
     try:
         yield temporary
         sync(temporary)
@@ -28,9 +29,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def partial_name() -> str:
+    """A hidden name that no other writer has, for a file or a folder that is not whole yet."""
+    return f"{_PARTIAL}{uuid.uuid4().hex}"
+
+
 def remove_partial_files(folder: Path) -> None:
-    """Remove what killed calls of `replacing` left. Only for the folder's one writer."""
+    """Remove what killed writers left. Only for the folder's one writer."""
     for path in folder.glob(f"{_PARTIAL}{'[0-9a-f]' * 32}*"):
+        shutil.rmtree(path, ignore_errors=True)
         with suppress(OSError):
             path.unlink()
 

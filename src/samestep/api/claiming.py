@@ -25,8 +25,16 @@ def claim(request: Request, fresh: bool, stack: ExitStack) -> tuple[Config, Lock
         make_room(request)
     if _is_finished(request):  # Without the lock, so that a read-only run stays as it is.
         return None
+    is_new = not request.folder.path.exists()
     lock = _lock(request.folder, stack)
-    config, finished = open_run(request)
+    try:
+        config, finished = open_run(request)
+    except BaseException:
+        if is_new and not request.folder.exists():  # A refused first start leaves no folder.
+            with suppress(RunError):
+                lock.check()
+                shutil.rmtree(request.folder.path, ignore_errors=True)
+        raise
     if finished:
         return None
     save_settings(request, config)
@@ -40,21 +48,15 @@ def _is_finished(request: Request) -> bool:
 
 def _lock(folder: RunFolder, stack: ExitStack) -> Lock:
     """Take the folder's lock until `stack` closes, and put any failure on its record."""
-    is_new = not folder.path.exists()
-
-    def tidy(*_error: object) -> None:
-        if is_new and not folder.exists():
-            shutil.rmtree(folder.path, ignore_errors=True)
 
     def note(_kind: object, error: BaseException | None, _trace: object) -> None:
         if isinstance(error, Exception):
-            log.info("".join(traceback.format_exception(error)), extra=FILE_ONLY)
             with suppress(RunError):
                 lock.check()
+                log.info("".join(traceback.format_exception(error)), extra=FILE_ONLY)
                 mark_failed(folder, error)
 
     lock = stack.enter_context(Lock(folder.path))
-    stack.push(tidy)
     stack.enter_context(copied_to(folder.log))
     stack.push(note)
     return lock

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from samestep.api.inference import trained
+from samestep.api.inputs import inputs_of
 from samestep.api.resolution import saved_request
-from samestep.atomic import replacing
 from samestep.configuration.values import absolute, computed
 from samestep.engine.batches import tensors_in
 from samestep.engine.weights import find_checkpoint
 from samestep.errors import InputError, RunError, require
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import write_tensors
-from samestep.run.files import writing
 from samestep.run.folder import RunFolder
+from samestep.run.outputs import drafting
 from samestep.task import InferenceNetwork
 
 log = logging.getLogger(__name__)
@@ -49,13 +49,15 @@ def export(
         raise InputError(
             "--module goes with .safetensors. ONNX holds the task's inference network."
         )
+    if path.is_dir():
+        raise InputError(f"{out} is a folder. Name a file.")
     if path.is_relative_to(folder.checkpoints):
         raise InputError(f"{out} is inside the run's checkpoints. Name a file elsewhere.")
-    with messages():
+    with messages(), drafting(path, inputs_of(folder, path)) as draft:
         if suffix == ".onnx":
-            _to_onnx(folder, path, weights)
+            _to_onnx(folder, draft.path, weights)
         else:
-            _to_safetensors(folder, path, weights, module)
+            _to_safetensors(folder, draft.path, weights, module)
     return path
 
 
@@ -71,8 +73,7 @@ def _to_safetensors(folder: RunFolder, out: Path, weights: str | int, module: st
             raise InputError(
                 f"The task has no weights under {module!r}. Its modules: {', '.join(known)}."
             )
-    with writing(out), replacing(out) as staged:
-        write_tensors(state, staged, {"format": "pt", "step": str(checkpoint.progress["step"])})
+    write_tensors(state, out, {"format": "pt", "step": str(checkpoint.progress["step"])})
 
 
 def _to_onnx(folder: RunFolder, out: Path, weights: str | int) -> None:
@@ -103,9 +104,10 @@ def _to_onnx(folder: RunFolder, out: Path, weights: str | int) -> None:
     )
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    with writing(out), replacing(out) as staged:
-        staged.write_bytes(program.model_proto.SerializeToString())
-        _compare_with_onnxruntime(network, staged)
+    program.save(out)  # Weights too large for one file of this format go beside it.
+    _compare_with_onnxruntime(network, out)
+    for beside in set(out.parent.iterdir()) - {out}:
+        log.info(f"The weights are in {beside.name}, which must stay beside {out.name}.")
 
 
 def _compare_with_onnxruntime(network: InferenceNetwork, path: Path) -> None:

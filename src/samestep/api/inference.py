@@ -2,21 +2,22 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from samestep.api.inputs import inputs_of
 from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.cluster.world import World
-from samestep.configuration.values import absolute
+from samestep.configuration.values import absolute, map_paths
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
-from samestep.engine.evaluation.predictions import write_predictions
+from samestep.engine.evaluation.predictions import write_pictures, write_predictions
 from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError
-from samestep.loading.datasets import check_dataset, dataset_of
-from samestep.reporting.terminal import messages
+from samestep.loading.datasets import check_dataset, dataset_of, source_of
+from samestep.reporting.terminal import messages, shortened
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def trained(asked: Request, weights: str | int) -> Task:
 def evaluate(
     run: PathLike, /, *words: str, split: str = "val", weights: str | int = "best", **settings: Any
 ) -> dict[str, float]:
-    """Score a run's weights on a split, and write the predictions into its predictions/ folder.
+    """Score a run's weights on a split, and write into its predictions/ and pictures/ folders.
 
     Settings hold for this call alone; `data=` names other data.
     """
@@ -62,21 +63,27 @@ def evaluate(
                 "with data=."
             )
         evaluation = _run(asked, task, dataset, scored=True)
-        out = _predictions_folder(asked, weights) / task.prediction_name(split)
+        variant = _variant(asked, weights)
+        out = asked.folder.predictions / "-".join(variant) / task.prediction_name(split)
         try:
             if write_predictions(task, evaluation, out):
                 log.info(f"Wrote the predictions to {out}")
         except RunError as error:  # Someone else's run, say. The scores are still worth having.
             log.warning(str(error))
+        pictures = asked.folder.pictures / "-".join(variant + [split] * (split != "val"))
+        try:
+            write_pictures(task, evaluation.rows, evaluation.samples, pictures)
+        except Exception as error:  # It was written for the validation data, and may need labels.
+            log.warning(f"No pictures, as write_pictures raised {type(error).__name__}: {error}")
         return evaluation.defined_scores
 
 
-def _predictions_folder(asked: Request, weights: str | int) -> Path:
+def _variant(asked: Request, weights: str | int) -> list[str]:
     """Other weights or settings get a subfolder, so that they never overwrite the run's own."""
     parts = [] if weights == "best" else [f"weights-{weights}"]
     if asked.digest != saved_request(asked.folder.path, task=asked.target.kind).digest:
         parts.append(f"settings-{asked.digest}")
-    return asked.folder.predictions / "-".join(parts)
+    return parts
 
 
 def predict(
@@ -90,6 +97,7 @@ def predict(
 ) -> dict[str, Any]:
     """Run a trained model on files or folders, write the result to `out`, and return its rows.
 
+    `out` is written whole or not at all, and never over an input or the run's data.
     If some files cannot be read, the rest are written, and an `InputError` then names them.
     """
     paths = [Path(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
@@ -100,21 +108,31 @@ def predict(
         )
     with messages():
         asked = saved_request(run, layers_of(words, settings))
+        if out is not None:
+            out = absolute(Path(out))
+            protected = inputs_of(asked.folder, out, paths, map_paths(asked.config, Path))
         task = trained(asked, weights)
         if not overrides(task, "predict"):
             raise InputError(f"{type(task).__name__} needs a method predict(self, batch) for this.")
         dataset = task.predict_dataset([path for path in paths if path.exists()])
         check_dataset(dataset, "predict")
         evaluation = _run(asked, task, dataset, scored=False)
-        written = out is not None and write_predictions(task, evaluation, absolute(Path(out)))
-        if written:
-            log.info(f"Wrote {len(evaluation.samples)} prediction(s) to {out}")
+        written = False
+        if out is not None:
+            protected.add(_files_of(dataset))
+            if written := write_predictions(task, evaluation, out, protected):
+                log.info(f"Wrote {len(evaluation.samples)} prediction(s) to {shortened(out)}")
     if unread := [*missing, *map(str, evaluation.unreadable)]:
         rest = " The rest are written." if written else ""
         raise InputError(
             f"{len(unread)} input(s) could not be read.{rest}\n  " + "\n  ".join(unread)
         )
     return evaluation.rows
+
+
+def _files_of(dataset: Any) -> Iterator[Path]:
+    sources = (source_of(dataset, index) for index in range(len(dataset)))
+    return (Path(source) for source in sources if source and os.path.isfile(source))
 
 
 def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:

@@ -2,16 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
+from torch.utils.data import Subset
+
+from samestep.atomic import remove_partial_files
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.evaluation.predictions import write_pictures, write_predictions
 from samestep.engine.faults import bad_sample
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
 from samestep.engine.weights import load_checkpoint_weights
-from samestep.errors import InputError
+from samestep.errors import InputError, RunError
 from samestep.run.checkpoints import Checkpoint, checkpoint_path
 from samestep.run.folder import RunFolder
+from samestep.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +34,11 @@ def evaluate_best(
         load_checkpoint_weights(task, best)
     task.train(False)
     summary.best_step = best.progress["step"]
+    if world.is_main:
+        remove_partial_files(folder.predictions)
+        remove_partial_files(folder.pictures)
     if setup.evaluator is None:
+        world.from_main(lambda: _draw_without_data(task, folder))
         return True
     evaluation = of_last if summary.best_step == setup.state.step else None
     if (evaluation := evaluation or setup.evaluator.run(None, interrupted)) is None:
@@ -39,8 +48,21 @@ def evaluate_best(
     if world.is_main:
         with world.patient():
             write_predictions(task, evaluation, folder.predictions / task.prediction_name("val"))
-            write_pictures(task, evaluation, folder.pictures)
+            write_pictures(task, evaluation.rows, evaluation.samples, folder.pictures)
     return True
+
+
+def _draw_without_data(task: Task, folder: RunFolder) -> None:
+    """A generative model needs no rows for its pictures. Most other tasks do."""
+    nothing: Any = []
+    try:
+        write_pictures(task, {}, Subset(nothing, []), folder.pictures)
+    except RunError:
+        raise
+    except Exception as error:
+        log.info(
+            f"No pictures: without validation data write_pictures gets no rows ({error!r:.200})."
+        )
 
 
 def _best_checkpoint(folder: RunFolder, progress: Progress) -> Checkpoint:

@@ -20,7 +20,6 @@ from samestep.reporting.terminal import (
     shortened,
 )
 from samestep.run.folder import RunFolder, Start
-from samestep.run.lock import Lock
 from samestep.run.metrics import MetricsLog
 from samestep.run.trackers import Trackers
 
@@ -49,7 +48,7 @@ class MetricsReporter:
         self._display: ProgressDisplay | None = None
 
     @contextmanager
-    def running(self, lock: Lock | None) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """Put this start on record, and at the end of the block, how it ended."""
         self._announce()
         try:
@@ -59,8 +58,6 @@ class MetricsReporter:
             self.summary.error = str(error) or None
             raise
         finally:
-            if lock is not None:
-                lock.check()
             self._write_summary()
 
     def _announce(self) -> None:

@@ -38,7 +38,7 @@ def fit(
     started = time.perf_counter()
     with set_up(task, folder, world, device) as setup:
         reporter = MetricsReporter(setup, folder, setup_seconds=time.perf_counter() - started)
-        with reporter.running(lock):
+        with reporter.running():
             finished = Trainer(setup, reporter, folder, lock, stop).train()
             reporter.summary.status = "finished" if finished else "stopped"
     if not finished:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from samestep.atomic import sync
+from samestep.atomic import partial_name, sync
 from samestep.errors import InputError
 from samestep.run.files import read_json, staging, unused_name, writing
 from samestep.run.folder import FORMAT, check_format
@@ -179,7 +179,7 @@ class Saver:
     ) -> None:
         final = checkpoint_path(self._folder, progress["step"])
         with writing(final):
-            with staging(final.with_name(f".partial-{final.name}")) as staged:
+            with staging(final.with_name(partial_name())) as staged:
                 entries = {part: _write_part(staged, part, *value) for part, value in parts.items()}
                 manifest = {"format": FORMAT, "progress": progress, "parts": entries}
                 manifest["checksum"] = _seal(manifest)
@@ -193,7 +193,9 @@ class Saver:
             for step in set(steps) - set(keep(steps)):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
                 old = checkpoint_path(self._folder, step)
-                shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
+                hidden = old.rename(old.with_name(partial_name()))
+                # NFS keeps a file that is open elsewhere. The next start clears what is left.
+                shutil.rmtree(hidden, ignore_errors=True)
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,25 @@ from typing import Any
 from samestep.atomic import replacing
 from samestep.errors import InputError, RunError
 
+_guards: list[tuple[Path, Callable[[], None]]] = []
+
+
+@contextmanager
+def guarded(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Within the block, `check` may forbid each write of this process to `folder`."""
+    _guards.append(guard := (folder, check))
+    try:
+        yield
+    finally:
+        _guards.remove(guard)
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failed write by its path and cause."""
+    """Ask the guard of the folder, if it has one. Report a failed write by its path and cause."""
+    for folder, check in tuple(_guards):
+        if path.parts[: len(folder.parts)] == folder.parts:
+            check()
     try:
         yield
     except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:

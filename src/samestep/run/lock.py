@@ -10,14 +10,14 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
 from samestep.atomic import remove_partial_files
 from samestep.errors import InputError, RunError
-from samestep.run.files import staging, writing
+from samestep.run.files import guarded, staging, writing
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,16 @@ STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes.
 
 
 class Lock:
-    """The right to write a run folder, held inside a `with` block."""
+    """The right to write a run folder, held inside a `with` block.
+
+    If it is lost, as by a process that was suspended, every write to the folder raises.
+    """
 
     def __init__(self, run: Path) -> None:
         self._run, self._folder = run, run / ".lock"
         self._token = self._folder / secrets.token_hex(8)
         self._released = threading.Event()
+        self._held = ExitStack()
 
     def __enter__(self) -> "Lock":
         owner = {"host": socket.gethostname(), "pid": os.getpid(), "born": _born(os.getpid())}
@@ -41,17 +45,19 @@ class Lock:
                 (staged / self._token.name).write_text(json.dumps(owner))
                 self._take(staged)
         remove_partial_files(self._run)
+        self._held.enter_context(guarded(self._run, self.check))
         threading.Thread(target=self._beat, name="lock heartbeat", daemon=True).start()
         return self
 
     def __exit__(self, *_error: object) -> None:
+        self._held.close()
         self._released.set()
         with suppress(OSError):
             self._token.unlink()
             self._folder.rmdir()
 
     def check(self) -> None:
-        """Call before publishing anything."""
+        """`writing` calls this. After a long write, call it again before publishing."""
         if not self._token.exists():
             raise RunError(
                 f"Another process has taken over {self._run}, or the folder was moved, so this one "
@@ -59,7 +65,10 @@ class Lock:
             )
 
     def _take(self, staged: Path) -> None:
+        own = staged / self._token.name
         while True:
+            os.utime(own)
+            now = own.stat().st_mtime  # By the file server's clock, which stamps the heartbeats.
             try:
                 staged.rename(self._folder)  # Fails while the lock holds anyone's token.
                 return
@@ -69,7 +78,7 @@ class Lock:
             # Only a dead owner's token is removed, so two takers cannot both get through.
             with suppress(FileNotFoundError):
                 for token in self._folder.iterdir():
-                    if owner := _live_owner(token, watch=True):
+                    if owner := _live_owner(token, now, watch=True):
                         raise InputError(
                             f"{self._run} is being written by {owner}. Wait for it or stop it, or "
                             "name another folder with run=."
@@ -87,11 +96,12 @@ class Lock:
 def is_held(run: Path) -> bool:
     """Whether a live process seems to be writing this run. Does not wait."""
     with suppress(OSError):
-        return any(_live_owner(token, watch=False) for token in (run / ".lock").iterdir())
+        tokens = (run / ".lock").iterdir()
+        return any(_live_owner(token, time.time(), watch=False) for token in tokens)
     return False
 
 
-def _live_owner(token: Path, watch: bool) -> str | None:
+def _live_owner(token: Path, now: float, watch: bool) -> str | None:
     """The process that holds `token`, if alive. With `watch`, waits for another host's beat."""
     try:
         owner = json.loads(token.read_text())
@@ -101,7 +111,8 @@ def _live_owner(token: Path, watch: bool) -> str | None:
     if host == socket.gethostname():
         alive = _runs_here(pid, born)
     else:
-        alive = _still_beats(token, host) if watch else _age(token) < STALE_SECONDS
+        silent = max(0.0, now - token.stat().st_mtime)
+        alive = silent < STALE_SECONDS and (not watch or _still_beats(token, host, silent))
     return f"process {pid} on {host}" if alive else None
 
 
@@ -117,15 +128,9 @@ def _runs_here(pid: int, born: float) -> bool:
         return False
 
 
-def _age(token: Path) -> float:
-    return time.time() - token.stat().st_mtime
-
-
-def _still_beats(token: Path, host: str) -> bool:
-    first, age = token.stat().st_mtime, max(0.0, _age(token))
-    if age < STALE_SECONDS:
-        log.info(f"The run was last written from {host}; watching whether it still is.")
-    deadline = time.monotonic() + STALE_SECONDS - age
+def _still_beats(token: Path, host: str, silent: float) -> bool:
+    log.info(f"The run was last written from {host}; watching whether it still is.")
+    first, deadline = token.stat().st_mtime, time.monotonic() + STALE_SECONDS - silent
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 5)
         if token.stat().st_mtime != first:
