@@ -105,7 +105,7 @@ def demo(
         recipe, words = "audio", [recipe, *words]
     with listening(owns_process=True):
         result = samestep.demo(recipe, *words)
-    _show([result])
+        _show([result])
     _say("\nTry next:")
     for command in _next_steps(recipe, result):
         _say(f"  samestep {command}")
@@ -142,7 +142,7 @@ def train(
             results = samestep.sweep(target, grid_of(sweep), *settings or [], fresh=fresh)
         else:
             results = [samestep.train(target, *settings or [], fresh=fresh)]
-    _show(results)
+        _show(results)
 
 
 @_command_with_settings
