@@ -1,14 +1,21 @@
 """Every random number of a run, as a function of the seed and a place in the run."""
 
+import logging
 import math
+import os
 import random
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 GOLDEN = 0x9E3779B97F4A7C15
@@ -27,6 +34,7 @@ class Stream(StrEnum):
     ORDER = "order"
     REPLACEMENT = "replacement"
     SAMPLE = "sample"
+    DISTANT = "distant"
     COLLATE = "collate"
     AUGMENT = "augment"
     RNG_CALL = "call"
@@ -64,6 +72,71 @@ def seed_all(key: int, device: torch.device) -> None:
         torch.cuda.manual_seed(key)
     elif device.type == "mps":
         torch.mps.manual_seed(key)
+
+
+def host_state() -> tuple[Any, ...]:
+    """Of the generators that `seed_host` seeds, in a form that compares with ==."""
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().tolist()
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Afterwards the global generators are as they were."""
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        torch.cuda.set_rng_state_all(gpus)
+
+
+class _Turns:
+    """The right of one thread at a time to use the global generators."""
+
+    def __init__(self) -> None:
+        self._lock, self._thread = threading.Lock(), threading.local()
+        if hasattr(os, "register_at_fork"):  # The thread that would release it is not copied.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
+
+    @property
+    def is_mine(self) -> bool:
+        return getattr(self._thread, "has_turn", False)
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        if self._lock.locked():
+            log.warning(
+                "Waiting for another thread's call of samestep, since threads share the random "
+                "generators. Use processes to run side by side."
+            )
+        with self._lock:
+            self._thread.has_turn = True
+            try:
+                yield
+            finally:
+                self._thread.has_turn = False
+
+
+_turns = _Turns()
+
+
+@contextmanager
+def borrowing_generators() -> Iterator[None]:
+    """For every public function that seeds the global generators.
+
+    Other threads' calls wait, and the caller gets the generators back as they were: otherwise a
+    random search would draw the same settings after each run. A call from inside a task is part
+    of that task's run, and changes its streams as any other code there does.
+    """
+    if _turns.is_mine:
+        yield
+    else:
+        with _turns.taken(), generators_kept():
+            yield
 
 
 def _signed(value: int) -> int:

@@ -345,6 +345,13 @@ def test_randomness_that_cannot_be_turned_off_leaves_splitting_undecided():
 # Resuming
 
 
+def assert_resume_finding(level, pattern, task):
+    """A tensor in a plain attribute also keeps the step from being captured."""
+    (found,) = [finding for finding in complaints(task) if finding.name != "capture"]
+    assert (found.name, found.level) == ("resume", level)
+    assert re.search(pattern, found.message), found.message
+
+
 class Centred(Plain):
     """Its running centre is a plain tensor."""
 
@@ -383,7 +390,7 @@ class Fitted(Plain):
     ],
 )
 def test_state_outside_the_state_dict_is_a_fault(task, pattern):
-    assert_only("resume", "fault", pattern, task)
+    assert_resume_finding("fault", pattern, task)
 
 
 def test_a_global_counter_is_a_fault():
@@ -403,7 +410,7 @@ def test_state_that_has_no_effect_yet_only_warns():
         def forward(self, batch):
             return self.net(batch["x"]) - self.centre * (self.step > 1000)
 
-    assert_only("resume", "warning", "A resume loses centre", Task)
+    assert_resume_finding("warning", "A resume loses centre", Task)
 
 
 def test_a_cache_filled_by_the_first_step_is_no_state():

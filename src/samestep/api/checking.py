@@ -2,26 +2,28 @@
 
 import bdb
 import logging
-import sysconfig
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
 from samestep.api.opening import resolved
-from samestep.api.resolution import TargetLike, layers_of, request
-from samestep.checks.finding import Finding, Level, Verdict
+from samestep.api.rereading import reread
+from samestep.api.resolution import Request, TargetLike, layers_of, request
+from samestep.checks.finding import Finding, Level, Verdict, explain
+from samestep.checks.repeating import RepeatChecks, Reread
+from samestep.checks.resuming import examine_resume
 from samestep.checks.samples import DataChecks
 from samestep.checks.steps import StepChecks
+from samestep.configuration.parsing import SettingsLayer
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import single_process_runtime
 from samestep.engine.weights import build
 from samestep.errors import InputError
-from samestep.loading.datasets import dataset_of
 from samestep.optim.schedules import peak_learning_rate
+from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.settings import Config
 from samestep.task import Task
@@ -29,10 +31,7 @@ from samestep.task import Task
 log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 8
-_NOT_THE_TASK = (
-    str(Path(__file__).parents[1]),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-)
+_FIX = "Fix that; `samestep train` shows the traceback."
 
 
 def check(
@@ -44,29 +43,53 @@ def check(
 
     overfit: only try to overfit one batch, for this many steps.
     """
+    return list(findings_of(target, words, settings, overfit))
+
+
+def findings_of(
+    target: TargetLike, words: Sequence[str], settings: SettingsLayer, overfit: int | None
+) -> Iterator[Finding]:
+    """Each as soon as it is known."""
     if overfit is not None and overfit < 1:
         raise InputError(f"overfit={overfit} must be a number of steps, 1 or more.")
-    with messages():
+    with borrowing_generators(), messages():
         asked = request(target, layers_of(words, settings))
         try:
-            config = asked.config if asked.saved else resolved(asked)
+            config = (asked.config if asked.saved else resolved(asked)).replace(run=None)
         except OSError as error:
-            return [Finding("data", "fault", _explain(error))]
-        task = build(asked.target.kind, config.replace(run=None))
-        if overfit is not None:
-            return _examine_steps(task, dataset_of(task, "train"), overfit)
-        log.info("Reading the data.")
+            yield Finding("data", "fault", explain(error, _FIX))
+            return
+        task = build(asked.target.kind, config)
+        if overfit is None:
+            restarted = partial(reread, asked, config) if _can_restart(target, asked) else None
+            for finding in _examine_data(task, restarted):
+                yield finding
+                if finding.level == "fault" and finding.name != "overlap":
+                    return
+        yield from _examine_steps(task, overfit)
+
+
+def _can_restart(target: TargetLike, asked: Request) -> bool:
+    """A class may rely on the script that made it, and a recipe is not the user's to mend."""
+    return asked.target.importable and not (isinstance(target, type) or asked.target.is_recipe)
+
+
+def _examine_data(task: Task, restarted: Reread | None) -> Iterator[Finding]:
+    log.info("Reading the data.")
+    try:
         data = DataChecks(task)
-        findings = []
-        for name, examination in (("data", data.reads), ("repeatability", data.repeats)):
-            findings.append(_examine(name, examination))
-            if findings[-1].level == "fault":
-                return findings
-        findings.append(_examine("overlap", data.overlap))
-        return findings + _examine_steps(task, data.datasets["train"], None)
+    except bdb.BdbQuit:
+        raise
+    except Exception as error:
+        yield Finding("data", "fault", explain(error, _FIX))
+        return
+    repeating = RepeatChecks(task, data.datasets, restarted)
+    yield _examine("data", data.reads)
+    yield _examine("repeatability", repeating.repeats)
+    yield _examine("overlap", data.overlap)
 
 
-def _examine_steps(task: Task, dataset: Any, overfit: int | None) -> list[Finding]:
+def _examine_steps(task: Task, overfit: int | None) -> Iterator[Finding]:
     runtime = replace(
         single_process_runtime(task, {}),
         precision="fp32",
@@ -76,23 +99,24 @@ def _examine_steps(task: Task, dataset: Any, overfit: int | None) -> list[Findin
     )
     config = _for_checks(task)
     log.info(f"Trying the step on batches of {config.batch_size}, on {runtime.device}.")
-    checks = StepChecks(type(task), config, dataset, runtime)
+    checks = StepChecks(type(task), config, runtime)
+    examine = partial(_examine, explained=partial(_explain_in_step, task, config))
     with runtime.applied():
         if runtime.device.type == "cuda" and task.config.deterministic is not True:
             # The run will not insist on repeatable kernels, so a lack of one is no fault.
             torch.use_deterministic_algorithms(True, warn_only=True)
         if overfit is not None:
-            return [_examine("overfitting", lambda: checks.overfit(overfit))]
-        gradients = _examine("gradients", checks.gradients)
+            yield examine("overfitting", lambda: checks.overfit(overfit))
+            return
+        yield examine("gradients", checks.gradients)
         if not checks.runs:
-            return [gradients]
-        return [
-            gradients,
-            _examine("splitting", checks.splitting),
-            _examine("resume", checks.resume),
-            _examine("capture", checks.capture, on_error="warning"),
-            _examine("overfitting", lambda: checks.overfit(None), on_error="warning"),
-        ]
+            return
+        if (validation := examine("validation", checks.validation)).level != "ok":
+            yield validation
+        yield examine("splitting", checks.splitting)
+        yield examine("resume", lambda: examine_resume(type(task), config, runtime))
+        yield examine("capture", checks.capture, on_error="warning")
+        yield examine("overfitting", lambda: checks.overfit(None), on_error="warning")
 
 
 def _for_checks(task: Task) -> Config:
@@ -103,26 +127,30 @@ def _for_checks(task: Task) -> Config:
         batch_size=min(config.batch_size, group * max(2, -(-wanted // group))),
         optimizer={"lr": peak_learning_rate(config), "reference_batch": None},
         schedule={"name": "constant", "warmup": 0},
+        evaluate={"batch_size": None},
     )
 
 
-def _examine(name: str, examination: Callable[[], Verdict], on_error: Level = "fault") -> Finding:
+def _examine(
+    name: str,
+    examination: Callable[[], Verdict],
+    on_error: Level = "fault",
+    explained: Callable[[Exception], str] = lambda error: explain(error, _FIX),
+) -> Finding:
     try:
         return Finding(name, *examination())
     except bdb.BdbQuit:
         raise
     except Exception as error:
-        return Finding(name, on_error, _explain(error))
+        return Finding(name, on_error, explained(error))
 
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, InputError):
-        return str(error)
+def _explain_in_step(task: Task, checked: Config, error: Exception) -> str:
+    size, least = checked.batch_size, 2 * task.group_size
     if is_out_of_memory(error):
-        return "Out of memory. Give microbatch=2 to check with smaller batches."
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_TASK)] or frames
-    return (
-        f"{own[-1].filename}:{own[-1].lineno} raised {type(error).__name__}: "
-        f"{str(error).rstrip('.')}. Fix that; `samestep train` shows the traceback."
-    )
+        if size > least:
+            return f"Out of memory. Give microbatch={least} to check with smaller batches."
+        return f"Out of memory, even with {size} samples in float32. Check a smaller model."
+    if size == task.config.batch_size:
+        return explain(error, _FIX)
+    return explain(error, f"Fix that; `samestep train` with batch_size={size} shows the traceback.")

@@ -15,6 +15,7 @@ from samestep.errors import InputError
 from samestep.loading.datasets import dataset_of, identity_of, order_of, source_of
 from samestep.loading.order import BatchSplit
 from samestep.optim.schedules import total_steps
+from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
 from samestep.run.folder import RunFolder
@@ -51,15 +52,14 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
 
     The run folder is not changed. Settings hold for this call: `data=` finds data that has moved.
     """
-    with messages():
+    with borrowing_generators(), messages():
         asked = saved_request(run, layers_of(words, settings))
         folder, task = asked.folder, build(asked.target.kind, asked.config)
         record, dataset = folder.read_record(), dataset_of(task, "train")
         trained_on = (record.samples, record.fingerprint)
         if record.samples is not None and identity_of(dataset) != trained_on:
-            raise InputError(
-                f"The training data is not what {folder.path} trained on. Name that with data=."
-            )
+            fix = "Name that with data=" if hasattr(asked.config, "data") else "Put that back"
+            raise InputError(f"The training data is not what {folder.path} trained on. {fix}.")
         order = order_of(task, dataset)
         total = total_steps(asked.config, order.steps_per_epoch)
         if not 1 <= step <= total:

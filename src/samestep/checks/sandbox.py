@@ -1,16 +1,23 @@
 """A task with its step but without a run folder, for `check` and `replay` to experiment on."""
 
+import copy
 from typing import Any
+
+from torch import nn
 
 from samestep.cluster.world import World
 from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
+from samestep.engine.step.attributes import attributes, digest, snapshot
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.step import Step
+from samestep.engine.weights import build, give_first_weights
+from samestep.loading.datasets import dataset_of
 from samestep.loading.feed import Feed
 from samestep.optim.schedules import Schedule
+from samestep.settings import Config
 from samestep.task import Task
 
 
@@ -30,3 +37,58 @@ class StepSandbox:
     def augmented(self, number: int) -> list[Any]:
         """The step's microbatches as `forward` gets them."""
         return self.step.augment(self.step.prepare(number, self.feed.pop(number))).microbatches
+
+
+def with_data(kind: type[Task], config: Config) -> tuple[Task, Any, Any]:
+    """A new task with its training and validation set, as every start makes them."""
+    task = build(kind, config)
+    return task, dataset_of(task, "train"), dataset_of(task, "val")
+
+
+class FirstStarts:
+    """Tasks as a run has them before step 1, with their training and validation set.
+
+    `dataset` and `initialize` may be costly. So later tasks take over what these gave the first,
+    if that makes them the same.
+    """
+
+    def __init__(self, kind: type[Task], config: Config) -> None:
+        self._kind, task = kind, build(kind, config)
+        built = dict(vars(task))
+        self._datasets = dataset_of(task, "train"), dataset_of(task, "val")
+        self._kept = {name: x for name, x in vars(task).items() if x is not built.get(name)}
+        give_first_weights(task)
+        self._weights, first = copy.deepcopy(task.state_dict()), holdings(task)
+        del task, built
+        try:
+            self._copies_serve = not differing(first, holdings(self._copy(config)))
+        except RuntimeError:  # `initialize` adds to the state_dict.
+            self._copies_serve = False
+
+    def __call__(self, config: Config) -> tuple[Task, Any, Any]:
+        if self._copies_serve:
+            return self._copy(config), *self._datasets
+        task, train, val = with_data(self._kind, config)
+        give_first_weights(task)
+        return task, train, val
+
+    def _copy(self, config: Config) -> Task:
+        task = build(self._kind, config)
+        vars(task).update(self._kept)
+        task.load_state_dict(self._weights)
+        return task
+
+
+def holdings(task: Task) -> dict[str, Any]:
+    """Something to compare for each weight, buffer and attribute, saved or not."""
+    tensors, summaries = (*task.named_parameters(), *task.named_buffers()), snapshot(task)
+    found: dict[str, Any] = {
+        name: digest(tensor)
+        for name, tensor in tensors
+        if not (nn.parameter.is_lazy(tensor) or tensor.is_meta or name in ("step", "progress"))
+    }
+    return found | {name: (value is None, summaries[name]) for name, value in attributes(task)}
+
+
+def differing(these: dict[str, Any], those: dict[str, Any]) -> list[str]:
+    return [name for name in these | those if these.get(name) != those.get(name)]

@@ -1,26 +1,31 @@
 """Examines the training step, on small batches."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samestep._torch import BatchNorm, Dropout, tree_leaves
+from samestep._torch import BatchNorm, Dropout, tree_leaves, tree_map
 from samestep.checks.diagnosis import diagnose
-from samestep.checks.finding import Verdict
-from samestep.checks.sandbox import StepSandbox
+from samestep.checks.finding import Verdict, explain
+from samestep.checks.repeating import collates_randomly
+from samestep.checks.sandbox import FirstStarts, StepSandbox
+from samestep.cluster.world import World
 from samestep.data.messages import progress, some
-from samestep.engine.batches import tensors_in
+from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import Runtime
-from samestep.engine.step.attributes import attributes, changed, digest, plain_tensors, snapshot
+from samestep.engine.step.attributes import attributes, plain_tensors
 from samestep.engine.step.obstacles import find_obstacle
-from samestep.engine.weights import build, give_first_weights
+from samestep.loading.reading import LocalBatch
 from samestep.settings import Config
-from samestep.task import Task
+from samestep.task import Task, overrides
 
 _STEPS = 4
 _SEARCH_STEPS, _SEARCH_SECONDS = 100, 10.0  # For a parameter that few samples use.
@@ -37,6 +42,14 @@ _QUIET: tuple[_Quiet, ...] = (
     lambda module: True,
     lambda module: isinstance(module, _RANDOM_OR_SHARED),
 )
+_NOISE_FROM_THE_DATASET = (
+    "Draw noise that forward or loss need in the dataset's __getitem__, which is seeded for each "
+    "sample in training and validation alike."
+)
+_PART_FAILS = (
+    "That happens only on a part of a batch, as microbatches and processes get. Take the number "
+    "of samples from the batch, not from the config, and set group_size if some belong together."
+)
 
 
 class StepChecks:
@@ -45,26 +58,18 @@ class StepChecks:
     Each builds the task anew, so none sees another's traces.
     """
 
-    def __init__(self, kind: type[Task], config: Config, dataset: Any, runtime: Runtime) -> None:
-        self._kind, self._config, self._dataset, self._runtime = kind, config, dataset, runtime
-        self._weights: dict[str, Any] | None = None
-        self._set_by_initialize: list[str] = []
+    def __init__(self, kind: type[Task], config: Config, runtime: Runtime) -> None:
+        self._kind, self._config, self._runtime = kind, config, runtime
         self.runs = False
         """A step has been applied, so the other checks can tell something."""
 
-    def _sandbox(self, on_device: bool = False, **changes: Any) -> StepSandbox:
-        task = build(self._kind, self._config.replace(**changes))
-        if self._weights is None or self._set_by_initialize:
-            before = snapshot(task)
-            give_first_weights(task)
-            self._set_by_initialize = changed(before, snapshot(task))
-            self._weights = copy.deepcopy(task.state_dict())
-        else:  # Initialising may be costly.
-            task.load_state_dict(self._weights)
-        return self._sandbox_for(task, on_device)
+    @cached_property
+    def _start(self) -> FirstStarts:
+        return FirstStarts(self._kind, self._config)
 
-    def _sandbox_for(self, task: Task, on_device: bool = False) -> StepSandbox:
-        return StepSandbox(task, self._dataset, self._runtime, on_device)
+    def _sandbox(self, on_device: bool = False, **changes: Any) -> StepSandbox:
+        task, train, _ = self._start(self._config.replace(**changes))
+        return StepSandbox(task, train, self._runtime, on_device)
 
     def gradients(self) -> Verdict:
         sandbox = self._sandbox()
@@ -105,11 +110,34 @@ class StepChecks:
             )
         return "ok", f"All {len(trained)} trained tensors get a gradient."
 
+    def validation(self) -> Verdict:
+        task, train, val = self._start(self._config)
+        if val is None:
+            return "ok", "There is no validation data."
+        try:
+            with StepSandbox(task, train, self._runtime).state.evaluating():
+                Evaluator(task, val, replace(self._runtime, workers=0), World()).rehearse()
+        except Exception as error:
+            if is_out_of_memory(error) or not overrides(task, "augment"):
+                raise
+            return "fault", (
+                f"{explain(error, 'Fix that.')} Note that validation does not run augment. "
+                f"{_NOISE_FROM_THE_DATASET}"
+            )
+        return "ok", "A validation batch runs."
+
     def splitting(self) -> Verdict:
-        task = build(self._kind, self._config)
+        task, train, _ = self._start(self._config)
         if (groups := self._config.batch_size // task.group_size) < 2:
             return "ok", "A batch is one group, which is never split."
         microbatch = -(-groups // 3) * task.group_size
+        # Parts that are collated alone would get other draws, whatever the loss.
+        cut = collates_randomly(task, train)
+        if cut and not _has_only_rows(self._sandbox().feed.pop(1)):
+            return "warning", (
+                "Cannot tell, since collate draws random numbers. Draw them in the dataset's "
+                "__getitem__."
+            )
         for quiet in _QUIET:
             with suppress(Exception):  # The model has no loss in this mode.
                 whole = self._gradient(1, quiet)
@@ -118,26 +146,44 @@ class StepChecks:
         else:
             return "warning", (
                 "Cannot tell, since the gradient is random or not finite even with dropout off. "
-                "Draw random numbers in augment, from its rng, to have them on any process."
+                f"{_NOISE_FROM_THE_DATASET} In augment, draw only from its rng."
             )
         change = 0.0
         for number in _within(_SPLIT_SECONDS, _SPLIT_BATCHES):
             whole = whole if number == 1 else self._gradient(number, quiet)
-            if whole.isfinite().all():
-                change = max(change, _distance(whole, self._gradient(number, quiet, microbatch)))
-            if change > _SPLIT_TOLERANCE:
+            if not whole.isfinite().all():
+                continue
+            try:
+                in_parts = self._gradient(number, quiet, microbatch, cut=cut)
+            except Exception as error:
+                return "fault", explain(error, _PART_FAILS)
+            if (change := max(change, _distance(whole, in_parts))) > _SPLIT_TOLERANCE:
                 return "fault", _split_fault(change, task.whole_batch_loss)
         return "ok", f"Splitting the batch changes the gradient by {change:.0e} of its norm."
 
     def _gradient(
-        self, number: int, quiet: _Quiet, microbatch: int | None = None, masks: int = 1
+        self,
+        number: int,
+        quiet: _Quiet,
+        microbatch: int | None = None,
+        masks: int = 1,
+        cut: bool = False,
     ) -> Tensor:
-        """Of a step's batch at the first weights. `masks` seeds whatever dropout is left."""
+        """Of a step's batch at the first weights. `masks` seeds whatever dropout is left.
+
+        With `cut`, the microbatches are rows of the whole batch.
+        """
         sandbox = self._sandbox(optimizer={"sam_rho": 0.0, "clip_norm": None})
+        whole = sandbox.feed.pop(number).microbatches[0] if cut else None
         sandbox.feed.divide(microbatch)
+        batch = sandbox.feed.pop(number)
+        if cut:
+            spans = sandbox.feed.split.of_microbatches(0)
+            parts = [tree_map(itemgetter(slice(*span)), whole) for span in spans]
+            batch = batch._replace(microbatches=parts)
         for module in filter(quiet, sandbox.task.modules()):
             module.training = False
-        batch = sandbox.step.prepare(number, sandbox.feed.pop(number))
+        batch = sandbox.step.prepare(number, batch)
         sandbox.step.seeds.begin(masks)
         # cuDNN rounds to TF32, and its recurrent layers have no gradient in eval mode.
         with torch.backends.cudnn.flags(enabled=False):
@@ -145,44 +191,6 @@ class StepChecks:
         parameters = sandbox.state.optimizer.parameters
         found = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
         return torch.cat([gradient.flatten() for gradient in found])
-
-    def resume(self) -> Verdict:
-        straight, half = self._sandbox(), _STEPS // 2
-        first = snapshot(straight.task)
-        _take(straight, 1, half)
-        saved, halfway = straight.state.copy(), snapshot(straight.task)
-        end = _take(straight, half + 1, _STEPS)
-        resumed = self._sandbox_for(build(self._kind, self._config))
-        resumed.state.load_state_dict(saved)
-        try:
-            exact = _take(resumed, half + 1, _STEPS) == end
-        except Exception:
-            if not self._set_by_initialize:
-                raise
-            exact = False
-        fix = "Keep such state in a buffer: self.register_buffer(name, tensor)."
-        if exact:
-            if outside := changed(snapshot(resumed.task), snapshot(straight.task)):
-                return "warning", (
-                    f"A resume loses {some(outside)}, which is outside the state_dict. That made "
-                    f"no difference in {_STEPS} steps, but may later. {fix}"
-                )
-            return "ok", "A resumed run ends with the same bits."
-        if self._set_by_initialize:
-            return "fault", (
-                f"initialize() or load_weights() sets {some(self._set_by_initialize)} outside the "
-                f"state_dict, and a resume calls neither. {fix}"
-            )
-        if _take(self._sandbox(), 1, _STEPS) != end:
-            return "fault" if self._runtime.device.type == "cpu" else "warning", (
-                "Two runs from the same start end with other weights, so a resume would too. Look "
-                "for an unseeded generator, a clock, a global variable, or on a GPU a kernel that "
-                "is not repeatable."
-            )
-        cause = some(changed(first, halfway)) or "Something"
-        return "fault", (
-            f"A resumed run ends with other weights. {cause} changes outside the state_dict. {fix}"
-        )
 
     def capture(self) -> Verdict:
         sandbox = self._sandbox(on_device=True)
@@ -225,11 +233,9 @@ def _within(seconds: float, most: int, least: int = 1) -> Iterator[int]:
             return
 
 
-def _take(sandbox: StepSandbox, first: int, last: int) -> list[int]:
-    """Takes these steps, and returns a digest of each tensor that a checkpoint would hold."""
-    for number in range(first, last + 1):
-        sandbox.take(number)
-    return [digest(tensor) for tensor in tensors_in(sandbox.state.state_dict())]
+def _has_only_rows(batch: LocalBatch) -> bool:
+    leaves = tree_leaves(batch.microbatches)
+    return all(isinstance(x, Tensor) and x.shape[:1] == (batch.sizes[0],) for x in leaves)
 
 
 def _is_zero(gradient: Tensor) -> bool:
@@ -261,8 +267,11 @@ def _split_fault(change: float, whole_batch_loss: bool) -> str:
     fix = (
         "If the loss couples samples, set whole_batch_loss = True. If it is a mean over tokens, a "
         'mask or class weights, return that denominator as "weight". If it is a sum, make it a '
-        "mean. If samples are mixed, set group_size."
+        "mean. If samples are mixed, set group_size and mix only within those groups."
     )
     if whole_batch_loss:
-        fix = "Only `loss` sees the whole batch; set group_size if `forward` or `augment` mixes."
+        fix = (
+            "Only `loss` sees the whole batch. If `forward` or `augment` mixes samples, set "
+            "group_size and mix only within those groups."
+        )
     return f"Splitting the batch {effect}, so microbatches and processes would too. {fix}"

@@ -3,13 +3,14 @@
 import bdb
 import traceback
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.errors import InputError
-from samestep.loading.datasets import source_of
+from samestep.loading.datasets import holder_of, is_joined, source_of
 from samestep.loading.order import Order, Span, split
-from samestep.loading.seeding import Seeder
+from samestep.loading.seeding import Seeder, lent
 from samestep.randomness import GOLDEN, Stream, derive, seed_host
 
 Collate = Callable[[list[Any]], Any]
@@ -43,11 +44,15 @@ class SampleReader:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._seed = dataset, Seeder(dataset)
+        self._distant: dict[int, list[Any]] = {}
 
     def sample(self, index: int, key: int) -> Any:
         """The sample with the randomness of `key`, or an `Unreadable` that says why not."""
         self._seed(key)
         try:
+            if self._may_lend and (generators := self._distant_generators(index)):
+                with lent(generators, key):
+                    return self.dataset[index]
             return self.dataset[index]
         except (MemoryError, ImportError, bdb.BdbQuit):
             raise  # Not this sample's fault.
@@ -55,6 +60,19 @@ class SampleReader:
             return Unreadable(
                 index, source_of(self.dataset, index), _cause(error), traceback.format_exc()
             )
+
+    # Generators are looked for where the reading is done: a spawned worker has its own globals.
+
+    @cached_property
+    def _may_lend(self) -> bool:
+        return is_joined(self.dataset) or bool(self._seed.distant(self.dataset))
+
+    def _distant_generators(self, index: int) -> list[Any]:
+        """Only those of the part that holds the sample, since a dataset may join thousands."""
+        part, _ = holder_of(self.dataset, index)
+        if id(part) not in self._distant:
+            self._distant[id(part)] = self._seed.distant(part)
+        return self._distant[id(part)]
 
 
 class _BatchReader(SampleReader):
@@ -64,13 +82,24 @@ class _BatchReader(SampleReader):
         super().__init__(dataset)
         self._collate = collate
 
+    def collated(self, samples: list[Any], key: int) -> Any:
+        seed_host(key)
+        if not self._collates_generators:
+            return self._collate(samples)
+        with lent(self._collates_generators, key):
+            return self._collate(samples)
+
+    @cached_property
+    def _collates_generators(self) -> list[Any]:
+        return self._seed.distant(self._collate)
+
     def _batch(
         self, read: list[tuple[int, Any]], spans: list[Span], bad: list[Unreadable], key: int
     ) -> LocalBatch:
         batches, first = [], spans[0][0] if spans else 0
         for start, stop in spans:
-            seed_host(derive(key, Stream.COLLATE, start))
-            batches.append(self._collate([row[1] for row in read[start - first : stop - first]]))
+            samples = [row[1] for row in read[start - first : stop - first]]
+            batches.append(self.collated(samples, derive(key, Stream.COLLATE, start)))
         return LocalBatch(
             batches, [stop - start for start, stop in spans], [row[0] for row in read], bad
         )

@@ -2,17 +2,18 @@
 
 import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from samestep.randomness import derive, seed_python_and_numpy
+from samestep.loading.references import WIDTH, reachable
+from samestep.randomness import Stream, derive, seed_python_and_numpy
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_DEPTH = 6  # Enough for Subset(ConcatDataset([dataset with a Compose of transforms])).
-_WIDTH = 64  # A longer list holds samples, not transforms.
+_DEPTH = 6  # Generators this near are numbered as they are found, which is part of the run format.
 _DRAWS_AFTER_ZERO = random.Random(0).random(), np.random.RandomState(0).random()
 
 Samples = TypeVar("Samples")
@@ -39,6 +40,13 @@ class Seeder:
         for number, generator in enumerate(self._stored):
             _seed(generator, derive(key, number))
 
+    def distant(self, root: Any) -> list[Any]:
+        """The generators that `root` can reach and this does not seed. They are for `lent`."""
+        # `from random import random` leads to a global generator, and so does SciPy.
+        python, numpy = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+        known = {id(each) for each in (python, numpy, torch.default_generator, *self._stored)}
+        return [x for x in reachable(root) if _has_host_state(x) and id(x) not in known]
+
     def sparingly(self, read: Callable[[], Samples]) -> Samples:
         """The result of `read`, which seeds and reads the samples of a batch.
 
@@ -61,6 +69,40 @@ class Seeder:
             seed_python_and_numpy(self._key)
             self._draws = drawn != _next_draws()
         return samples
+
+
+@contextmanager
+def lent(generators: list[Any], key: int) -> Iterator[None]:
+    """Seeded inside the block, and then as they were, since other code may draw from them too."""
+    states = [_state(generator) for generator in generators]
+    for number, generator in enumerate(generators):
+        _seed(generator, derive(key, Stream.DISTANT, number))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            _set_state(generator, state)
+
+
+def _has_host_state(value: Any) -> bool:
+    if isinstance(value, torch.Generator):
+        return value.device.type == "cpu"
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _next_draws() -> tuple[float, float]:
@@ -86,6 +128,6 @@ def _find_generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
         members = (
             value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
         )
-        if len(members) <= _WIDTH:
+        if len(members) <= WIDTH:
             for member in members.values() if isinstance(members, dict) else members:
                 yield from _find_generators(member, depth - 1, seen)

@@ -1,0 +1,96 @@
+"""Finds what a dataset or a `collate` can reach when it runs, without running it."""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+from samestep.task import Task
+
+WIDTH = 64  # A longer list holds samples, not transforms.
+_MOST = 5000  # Objects. A dataset that holds a model could reach any number.
+
+
+def reachable(root: Any) -> Iterator[Any]:
+    """The nearest first, in an order that is the same in every process.
+
+    It follows attributes, short containers and closures. In the user's own code it also follows
+    class attributes, and the global variables that a function names.
+    """
+    seen, waiting = {id(root): root}, deque([root])
+    while waiting:
+        yield (value := waiting.popleft())
+        for part in _parts(value) if len(seen) < _MOST else ():
+            if id(part) not in seen and not isinstance(part, str | int | float | ModuleType):
+                seen[id(part)] = part
+                waiting.append(part)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, FunctionType):
+        return _parts_of_function(value)
+    if isinstance(value, BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, MethodType) and isinstance(value.__self__, Task):
+        return _parts_of_task(value)
+    if isinstance(value, type):
+        own = (vars(kind) for kind in value.__mro__ if is_the_users(kind.__module__))
+        return [part for members in own for name, part in members.items() if name != "__init__"]
+    parts = [*getattr(value, "__dict__", {}).values(), type(value)]
+    kind: type = type(value)
+    for slot in _slots(kind):  # Also those of a partial, a method and a property.
+        with suppress(AttributeError):
+            parts.append(slot.__get__(value))
+    if isinstance(value, list | tuple | deque | dict) and len(value) <= WIDTH:
+        parts += value.values() if isinstance(value, dict) else value
+    return parts
+
+
+def _parts_of_function(function: FunctionType) -> list[Any]:
+    parts = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # Not assigned yet.
+            parts.append(cell.cell_contents)
+    if is_the_users(function.__module__):
+        names = _names(function.__code__)
+        named = [function.__globals__.get(name) for name in names]
+        modules = [x for x in named if isinstance(x, ModuleType) and is_the_users(x.__name__)]
+        parts += [*named, *(vars(module).get(name) for module in modules for name in names)]
+    return parts
+
+
+def _parts_of_task(method: MethodType) -> list[Any]:
+    """Only the attributes that the method names, and not the whole model."""
+    task, code = method.__self__, getattr(method, "__code__", None)
+    names = _names(code) if code else []
+    plain = (name for name in names if not isinstance(getattr(type(task), name, None), property))
+    return [method.__func__, *(getattr(task, name, None) for name in plain)]
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+@cache
+def _slots(kind: type) -> list[MemberDescriptorType]:
+    members = (member for each in kind.__mro__ for member in vars(each).values())
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
+
+
+def is_the_users(module: str | None) -> bool:
+    """Whether the module of this name is neither a library's, Python's nor samestep's."""
+    package = str(module).partition(".")[0]
+    file = str(getattr(sys.modules.get(package), "__file__", None))
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or package == "samestep" or package in sys.stdlib_module_names)
