@@ -5,15 +5,34 @@ import pickle
 import sys
 import tempfile
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
+
+import psutil
 
 from samestep.api.claiming import mark_failed
 from samestep.api.resolution import Request
 from samestep.configuration.values import absolute, map_paths
+from samestep.durations import to_seconds
 from samestep.errors import InputError, RunError
 from samestep.processes import StopToken
-from samestep.run.folder import Summary
+from samestep.run.folder import RunFolder, Summary
 from samestep.run.lock import Lock
+
+
+def is_continuing(folder: RunFolder) -> bool:
+    """Whether this process takes the place of one that began the run under the same torchrun.
+
+    torchrun does not count the restarts that it makes for the sake of another node.
+    """
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    with suppress(InputError, IndexError, psutil.Error):
+        began = datetime.fromisoformat(folder.read_summary().starts[0].time).timestamp()
+        return bool(
+            psutil.Process(os.getppid()).create_time() < began < psutil.Process().create_time()
+        )
+    return False
 
 
 def launch_ranks(asked: Request, fresh: bool, count: int, stop: StopToken) -> Summary:
@@ -33,11 +52,14 @@ def launch_ranks(asked: Request, fresh: bool, count: int, stop: StopToken) -> Su
         "launcher": os.getpid(),
         "started": stop.started,
         "command": sys.argv,
+        "path": [os.path.abspath(entry) for entry in sys.path],
     }
+    timeout = to_seconds(asked.config.faults.timeout)
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
         Path(scratch, "job").write_bytes(pickle.dumps(job))
         try:
-            launch(["-P", "-m", "samestep.api.worker", str(Path(scratch, "job"))], count, stop)
+            arguments = ["-P", "-m", "samestep.api.worker", str(Path(scratch, "job"))]
+            launch(arguments, count, stop, timeout)
         except (InputError, RunError) as error:
             if asked.folder.exists():
                 # Rank 0 was killed before it could say so. If another job has the

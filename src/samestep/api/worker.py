@@ -6,7 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from samestep.processes import die_with_parent, listening
+from samestep.processes import WaitEnded, die_with_parent, listening
 
 
 def main(job_file: Path) -> None:
@@ -14,6 +14,7 @@ def main(job_file: Path) -> None:
         job = pickle.loads(job_file.read_bytes())  # Written by our launcher, in its own folder.
         die_with_parent(job["launcher"])
         stop.started, sys.argv = job["started"], job["command"]
+        sys.path[:] = job["path"]  # PYTHONPATH cannot name a folder with a colon.
 
         from samestep.api import targets
         from samestep.api.resolution import Request
@@ -29,6 +30,8 @@ def main(job_file: Path) -> None:
                 config = target.kind.Config.model_validate(job["config"])
                 train_rank(Request(target, config, job["saved"]), job["fresh"], stop)
             ending = RankExit("done", " ".join(stop.reasons))
+        except WaitEnded:
+            ending = RankExit("interrupted", " ".join(stop.reasons))
         except InputError as error:
             ending = RankExit("input", str(error))
         except RunError as error:

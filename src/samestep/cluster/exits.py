@@ -14,10 +14,10 @@ VARIABLE = "SAMESTEP_EXIT_FILE"
 class RankExit(NamedTuple):
     """The way in which one rank ended."""
 
-    kind: Literal["done", "input", "run", "crash", "echo"]
-    """An `InputError`, a `RunError`, any other exception, or the loss of another process."""
+    kind: Literal["done", "interrupted", "input", "run", "crash", "echo"]
+    """Its end, a `WaitEnded`, an `InputError`, a `RunError`, another error, or a peer's loss."""
     text: str
-    """The error, or for "done" the reasons for stopping early."""
+    """The error, or else the reasons for stopping early."""
 
 
 def record(ending: RankExit) -> bool:

@@ -3,11 +3,12 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,22 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from samestep.cluster import exits
 from samestep.cluster.rendezvous import host_store
 from samestep.errors import InputError, RunError
-from samestep.processes import STOP_SIGNALS, StopToken, stop_signals_blocked, usable_cores
+from samestep.processes import (
+    STOP_SIGNALS,
+    StopToken,
+    WaitEnded,
+    stop_signals_blocked,
+    usable_cores,
+)
 
 _ECHO_SECONDS = 5.0  # How long to wait for the cause, when only its echoes have been seen.
 
 
-def launch(arguments: Sequence[str], count: int, stop: StopToken) -> None:
-    """Run `python *arguments` `count` times as one job, and raise the first error in it."""
+def launch(arguments: Sequence[str], count: int, stop: StopToken, timeout: float) -> None:
+    """Run `python *arguments` `count` times as one job, and raise the first error in it.
+
+    Processes that have done their work get `timeout` seconds to exit.
+    """
     if sys.platform == "win32":
         raise InputError("Several processes are not supported on Windows. Set processes=1.")
     store = host_store("127.0.0.1")
@@ -42,7 +52,9 @@ def launch(arguments: Sequence[str], count: int, stop: StopToken) -> None:
             )
         try:
             stop.defers_interrupt = True
-            _supervise([job.subprocess_handlers[rank].proc for rank in range(count)], notes, stop)
+            processes = [job.subprocess_handlers[rank].proc for rank in range(count)]
+            _supervise(processes, notes, stop)
+            _wait_for_exit(processes, timeout)
         finally:
             # SIGKILL: the others may be busy or frozen, and what they had saved is safe.
             job.close(signal.SIGKILL)
@@ -83,10 +95,18 @@ def _supervise(processes: list[Any], notes: list[Path], stop: StopToken) -> None
             first_echo = first_echo or (time.monotonic(), echoes[0].text)
             if None not in codes or time.monotonic() - first_echo[0] > _ECHO_SECONDS:
                 raise RunError(first_echo[1])
-        elif None not in codes:
+        elif None not in endings:
             stop.reasons.update(*(ending.text.split() for ending in endings if ending))
             return
         time.sleep(0.05)
+
+
+def _wait_for_exit(processes: list[Any], seconds: float) -> None:
+    """A thread or an exit handler of the task's may hold a process up for ever."""
+    deadline = time.monotonic() + seconds
+    with suppress(subprocess.TimeoutExpired):
+        for process in processes:
+            process.wait(max(0.0, deadline - time.monotonic()))
 
 
 def _raise_failure(rank: int, code: int | None, ending: exits.RankExit | None) -> None:
@@ -95,6 +115,8 @@ def _raise_failure(rank: int, code: int | None, ending: exits.RankExit | None) -
         hint = " If memory ran out, lower microbatch." if code == -signal.SIGKILL else ""
         raise RunError(f"Process {rank} {how}. The same command continues the run.{hint}")
     match ending:
+        case ("interrupted", _):
+            raise WaitEnded
         case ("input", text):
             raise InputError(text)
         case ("run", text):
