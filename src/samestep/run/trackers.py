@@ -23,10 +23,10 @@ PATIENCE_SECONDS = 30
 
 
 class _Tracker(NamedTuple):
-    """An open tracker. `write` takes a step and its metrics."""
+    """An open tracker. `write` takes a step and its metrics, and `close` an exit status."""
 
     write: Callable[[int, dict[str, float]], None]
-    close: Callable[[], None]
+    close: Callable[[int], None]
 
 
 class Trackers:
@@ -55,10 +55,16 @@ class Trackers:
             with self._guarded(name):
                 tracker.write(record["step"], metrics)
 
-    def close(self) -> None:
+    def __enter__(self) -> "Trackers":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self.close(failed=isinstance(error, Exception))
+
+    def close(self, failed: bool = False) -> None:
         for name in list(self._open):
             with self._guarded(name):
-                self._open.pop(name).close()
+                self._open.pop(name).close(int(failed))
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
@@ -71,7 +77,7 @@ class Trackers:
             )
             if tracker := self._open.pop(name, None):
                 with suppress(Exception):
-                    tracker.close()
+                    tracker.close(0)
 
 
 def _tensorboard(folder: RunFolder, config: Config, step: int) -> _Tracker:
@@ -84,10 +90,33 @@ def _tensorboard(folder: RunFolder, config: Config, step: int) -> _Tracker:
         for name, value in metrics.items():
             writer.add_scalar(name, value, step)
 
-    return _Tracker(write, writer.close)
+    return _Tracker(write, lambda _status: writer.close())
 
 
 def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
+    import wandb
+
+    run = _wandb_run(folder, config)
+
+    def tell(message: Callable[[Any], None]) -> None:
+        nonlocal run
+        try:
+            message(run)
+        except ConnectionError:
+            # SLURM sends SIGTERM to every process. W&B's service cannot be made to ignore it, and
+            # leaves the run as failed, so a new one has to take the rest and the true outcome.
+            for clean_up in (run.finish, wandb.teardown):
+                with suppress(ConnectionError, SystemExit):
+                    clean_up()
+            message(run := _wandb_run(folder, config))
+
+    return _Tracker(
+        lambda step, metrics: tell(lambda run: run.log({"step": step, **metrics})),
+        lambda status: tell(lambda run: run.finish(exit_code=status)),
+    )
+
+
+def _wandb_run(folder: RunFolder, config: Config) -> Any:
     import wandb
 
     saved_id = folder.path / "wandb" / "id.txt"
@@ -117,4 +146,4 @@ def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
     # ordinary field, which the charts use as their axis.
     run.define_metric("step")
     run.define_metric("*", step_metric="step")
-    return _Tracker(lambda step, metrics: run.log({"step": step, **metrics}), run.finish)
+    return run
