@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,8 +12,10 @@ from pydantic import (
     BeforeValidator,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    WrapValidator,
 )
 from pydantic.fields import FieldInfo
 
@@ -56,7 +58,12 @@ def _interval_or_time(value: Any) -> Any:
     return _time(value) if durations.is_time(value) else _interval(value)
 
 
-def _criterion(value: str) -> str:
+class Unasked(str):
+    """The default of `evaluate.best`, as opposed to the same text given by the user."""
+
+
+def _criterion(given: Any, as_text: Callable[[Any], str]) -> str:
+    value = given if isinstance(given, Unasked) else as_text(given)
     if not re.fullmatch(r"last|(min|max):.+", value):
         raise ValueError("write max:SCORE, min:SCORE or last, as in max:accuracy")
     return value
@@ -223,8 +230,9 @@ class EvaluationSettings(Group):
 
     every: Interval | None = "10%"
     """How often to validate. The last step always is; null means only then."""
-    best: Annotated[str, AfterValidator(_criterion)] = "min:loss"
-    """max:SCORE, min:SCORE or last. Without validation data, loss is the training loss."""
+    best: Annotated[str, WrapValidator(_criterion), PlainSerializer(str)] = Unasked("min:loss")
+    """max:SCORE, min:SCORE or last. Where no validation gives a loss, the last weights are taken;
+    if you give min:loss or a patience yourself, those with the lowest training loss."""
     samples: PositiveInt | None = None
     """While training, validate on at most this many evenly spaced samples. The end uses all."""
     patience: PositiveInt | None = None

@@ -76,16 +76,6 @@ def test_patience_ends_a_run_at_the_same_step_however_it_was_stopped(toy, stop):
     assert (result.status, result.step, summary(result.run)["best_step"]) == ("finished", 8, 4)
 
 
-def test_without_validation_the_mean_training_loss_picks_the_best():
-    class Scripted(Plain):
-        def loss(self, output, batch):
-            return output.sum() * 0 + [5, 5, 5, 1, 1, 4, 9, 9, 0, 3, 3, 3][self.step - 1]
-
-    samestep.train(Scripted, "evaluate.every=3", val_samples=0, stop_after=8)
-    result = samestep.train(Scripted, "evaluate.every=3", val_samples=0)
-    assert summary(result.run)["best_step"] == 6
-
-
 def test_validation_never_changes_the_training():
     class Meddling(Busy):
         def predict(self, batch):

@@ -12,7 +12,8 @@ from pathlib import Path
 import pydantic
 import torch
 
-from samestep.api import targets
+from samestep.api import definitions, targets
+from samestep.api.changes import changed_source, is_more_patient
 from samestep.api.resolution import Request, saved_request
 from samestep.cluster.sbatch import SETTINGS_FILE
 from samestep.configuration import resuming
@@ -20,6 +21,8 @@ from samestep.configuration.config_file import saved_config, to_yaml
 from samestep.configuration.layers import explained, with_absolute_paths
 from samestep.configuration.values import computed
 from samestep.data.messages import some
+from samestep.durations import to_steps
+from samestep.engine.runtime import note_auto_choices
 from samestep.errors import InputError
 from samestep.loading.order import steps_per_epoch
 from samestep.optim.schedules import total_steps
@@ -67,25 +70,45 @@ def open_run(request: Request) -> tuple[Config, bool]:
     def length(config: Config) -> int:
         return total_steps(config, steps_per_epoch(record.samples or 0, old.batch_size))
 
-    old, new = saved_config(folder, request.target.kind.Config), request.config
+    old, summary = saved_config(folder, request.target.kind.Config), folder.read_summary()
+    planned = summary.steps or length(old)  # An extension counts once it has begun to train.
     config = resuming.continued(
-        folder.path, old, new, record.requested, new_is_resolved=request.saved, length=length
+        folder.path,
+        old,
+        request.config,
+        record.requested,
+        new_is_resolved=request.saved,
+        is_long_enough=lambda new: length(new) >= planned,
     )
-    return config, folder.read_summary().status == "finished" and length(config) == length(old)
+    goes_on = length(config) > planned or (summary.step < planned and is_more_patient(config, old))
+    return config, summary.status == "finished" and not goes_on
 
 
 def save_settings(request: Request, config: Config) -> None:
+    """In such an order that, whichever write fails, the same command still asks for the change."""
     folder, summary = request.folder, request.folder.read_summary()
     record = folder.read_record()
-    if folder.config.exists():  # The run may have been extended, or its data or source moved.
-        was, now = computed(saved_config(folder, request.target.kind.Config)), computed(config)
-        record.requested |= {key: value for key, value in now.items() if value != was.get(key)}
-    record.task = request.target.reference
-    folder.write_record(record)
-    if summary.status == "finished":  # First, or a kill could leave a longer run looking finished.
+    old = saved_config(folder, request.target.kind.Config) if folder.config.exists() else config
+    if record.auto is None:
+        _complete(record, old, summary)
+        folder.write_record(record)
+    if summary.status == "finished":
         folder.write_summary(summary.model_copy(update={"status": "stopped"}))
     remembered = config.replace(run=None, stop_after=None, time_limit=None)
     write_text(folder.config, to_yaml(remembered, request.target.reference, inside=folder.path))
+    was = computed(old)  # The run may have been extended, or its data or source moved.
+    record.requested |= {key: now for key, now in computed(config).items() if now != was.get(key)}
+    record.task = request.target.reference
+    folder.write_record(record)
+
+
+def _complete(record: Record, old: Config, summary: Summary) -> None:
+    """Add what samestep 0.1 did not record, before the settings that tell it are replaced."""
+    note_auto_choices(record, old)
+    if old.checkpoint.keep_every is not None and record.samples:
+        per_epoch = steps_per_epoch(record.samples, old.batch_size)
+        total = summary.steps or total_steps(old, per_epoch)
+        record.keep_every = to_steps(old.checkpoint.keep_every, per_epoch, total)
 
 
 def refuse_other_peoples_files(folder: RunFolder) -> None:
@@ -110,9 +133,10 @@ def _create(request: Request) -> Config:
             f"{folder.config} is missing. Put it back, or name another folder with run=."
         )
     _write_demo_data(request)
+    defined = definitions.digests(target)
     config = resolved(request)
     requested = resuming.requested(request.config, config)
-    folder.write_record(Record(task=target.reference, requested=requested))
+    folder.write_record(Record(task=target.reference, requested=requested, definitions=defined))
     if target.file is not None:
         snapshot.take(target.file, target.root, folder.code)
     folder.write_summary(Summary())
@@ -173,14 +197,12 @@ def describe_start(request: Request) -> None:
         f"git: {_git_state(target.file)}",
     ):
         log.info(line, extra=FILE_ONLY)
-    if target.file is None or not code.exists():
-        return
-    if target.file.is_relative_to(code):
+    if target.file is not None and target.file.is_relative_to(code):
         log.info(f"Running the snapshot in {code}")
-    elif changed := snapshot.changed(target.file, target.root, code):
+    elif (request.saved or request.folder.has_trained()) and (changed := changed_source(request)):
         log.warning(
             f"The source has changed since the run began: {some(changed, 8)}. The new source is "
-            f"used; {code} has the old."
+            + (f"used; {code} has the old." if code.exists() else "used.")
         )
 
 

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from samestep.api.changes import describe_finished
 from samestep.api.claiming import claim
 from samestep.api.inference import load
 from samestep.api.launching import launch_ranks
-from samestep.api.opening import DEMO_DATA, describe_start
+from samestep.api.opening import DEMO_DATA, describe_start, open_run
 from samestep.api.resolution import Request, TargetLike, expand, layers_of, request
 from samestep.cluster import slurm
 from samestep.cluster.rendezvous import is_main_process, is_restart, join, lost_a_peer, placement
@@ -173,15 +174,14 @@ def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, T
         def open_folder() -> dict | None:
             nonlocal lock
             if (claimed := claim(asked, fresh, stack)) is None:
+                # A task may need all its processes to open its data.
+                describe_finished(asked, open_run(asked)[0], with_data=world.size == 1)
                 return None
             config, lock = claimed
             describe_start(asked)
             return map_paths(config, absolute)
 
         if (values := world.from_main(open_folder)) is None:
-            log.info(
-                f"{folder.path} is finished. A longer steps= extends it, and --fresh starts again."
-            )
             return world.from_main(folder.read_summary), None
         with world.patient():
             task = build(kind, kind.Config.model_validate(values))

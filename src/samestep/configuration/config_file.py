@@ -11,10 +11,12 @@ from samestep.configuration.layers import validated
 from samestep.configuration.parsing import typed
 from samestep.configuration.values import map_paths, plain
 from samestep.configuration.yaml_reader import read_yaml
+from samestep.data.text import read_text
 from samestep.run.folder import RunFolder
-from samestep.settings import Config, Group
+from samestep.settings import Config, Group, Unasked
 
 _RUN = "${run}"  # Stands for the run folder in a path inside it, so that the folder can move.
+_UNASKED = "  # the default"  # Only with this mark is a value read back as `Unasked`.
 
 
 def to_yaml(config: Config, task: str, inside: Path | None = None) -> str:
@@ -37,7 +39,7 @@ def _lines(values: dict[str, Any], group: Group) -> Iterator[str]:
             yield f"{name}:"
             yield from (f"  {line}" for line in _lines(values[name], inner))
         else:
-            yield _line(name, values[name])
+            yield _line(name, values[name]) + _UNASKED * isinstance(inner, Unasked)
 
 
 class _OneLine(yaml.SafeDumper):
@@ -74,7 +76,11 @@ def read_file(path: Path) -> tuple[Any, dict[str, Any]]:
         return [in_place(item) for item in value] if isinstance(value, list) else value
 
     settings, folder = read_yaml(path), RunFolder(path.parent)
-    task = settings.pop("task", None)
+    task, evaluation = settings.pop("task", None), settings.get("evaluate")
+    best = Config.model_fields["evaluate"].default.best
+    is_default = isinstance(evaluation, dict) and evaluation.get("best") == best
+    if is_default and _line("best", best) + _UNASKED in read_text(path):
+        settings["evaluate"]["best"] = best
     return task, in_place(settings) if path == folder.config and folder.exists() else settings
 
 

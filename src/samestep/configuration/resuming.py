@@ -7,7 +7,7 @@ from typing import Any
 from samestep.configuration.parsing import typed
 from samestep.configuration.values import computed, plain
 from samestep.errors import InputError
-from samestep.settings import Config, flatten
+from samestep.settings import Config, Unasked, flatten
 
 _LENGTHS = ("steps", "epochs")
 
@@ -26,19 +26,19 @@ def continued(
     asked: Mapping[str, Any],
     *,
     new_is_resolved: bool,
-    length: Callable[[Config], int],
+    is_long_enough: Callable[[Config], bool],
 ) -> Config:
     """The saved settings `old`, with those of `new` wherever they may change.
 
     asked: what `requested` gave when the run began. Asking for that again is no change.
     new_is_resolved: `new` was built on the saved settings, so it has what `resolve` chose.
-    length: the steps of a run with the given settings. A run may only grow.
+    is_long_enough: whether the run may take the length of these settings.
     """
     was, now = computed(old), computed(new)
     changed = [key for key in now if now[key] not in (was.get(key), asked.get(key, was.get(key)))]
     old_values, new_values = flatten(old), flatten(new)
     taken = [key for key in changed if _has_moved(key, old_values.get(key), new_values[key])]
-    if any(key in changed for key in _LENGTHS) and length(new) >= length(old):
+    if any(key in changed for key in _LENGTHS) and is_long_enough(new):
         taken += _LENGTHS
     if refused := [key for key in changed if key not in taken]:
         raise refusal(run, [f"{key}: {was.get(key)} → {now[key]}" for key in refused])
@@ -48,6 +48,8 @@ def continued(
         for key in new_values.keys() - now
         if new_is_resolved or plain(new_values[key]) != asked.get(key, ...)
     ]
+    if isinstance(new.evaluate.best, Unasked) and new.evaluate.best == old.evaluate.best:
+        new_values["evaluate.best"] = old.evaluate.best  # The run keeps the choice that it has.
     return old.replace(**typed({key: new_values[key] for key in taken}, type(old)))
 
 

@@ -1,6 +1,7 @@
-"""The end of a run: its best weights, their scores, and their predictions."""
+"""A run's best weights: scored again on new samples, and at the end with their predictions."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,60 @@ from samestep.engine.evaluation.predictions import write_pictures, write_predict
 from samestep.engine.faults import bad_sample
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
-from samestep.engine.weights import load_checkpoint_weights
+from samestep.engine.weights import load_checkpoint_weights, set_clock
 from samestep.errors import InputError, RunError
 from samestep.run.checkpoints import Checkpoint, checkpoint_path
 from samestep.run.folder import RunFolder
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
+
+
+def update_best(setup: Setup, folder: RunFolder, interrupted: Callable[[], bool]) -> bool:
+    """Score the best weights so far on this start's samples, if they differ. False if interrupted.
+
+    A score can be compared only with scores of the same samples.
+    """
+    progress, criterion = setup.state.progress, setup.criterion
+    best, name = progress.best, criterion.score
+    if best is None or best.samples == criterion.samples or not progress.best_is_by(name):
+        return True
+    step, scores = best.step, {}
+    if setup.evaluator is not None:
+        checkpoint = setup.step.world.from_main(lambda: _best_checkpoint(folder, progress))
+        if (evaluation := _validate(setup, checkpoint, interrupted)) is None:
+            return False
+        step, scores = checkpoint.progress["step"], evaluation.defined_scores
+    if name in scores:
+        update = {"step": step, "value": scores[name], "samples": criterion.samples}
+        progress.best = best.model_copy(update=update | {"scores": scores})
+        if best.samples is None and math.isclose(scores[name], best.value, rel_tol=1e-4):
+            return True
+        outcome = f"Step {step} now has {name} {scores[name]:.4g}, which later steps must beat."
+    else:
+        progress.best, outcome = None, "The best is chosen afresh."
+    progress.stale_validations = 0
+    log.warning(
+        f"The validation's samples have changed since step {best.step} was found best, with "
+        f"{name} {best.value:.4g}. {outcome}"
+    )
+    return True
+
+
+def _validate(
+    setup: Setup, checkpoint: Checkpoint, interrupted: Callable[[], bool]
+) -> Evaluation | None:
+    """With the weights of `checkpoint`. Afterwards the state is as it was."""
+    assert setup.evaluator is not None
+    state, saved = setup.state, setup.state.copy()
+    try:
+        with state.evaluating():
+            with setup.step.world.patient():
+                load_checkpoint_weights(state.task, checkpoint)
+            return setup.evaluator.run(state.task.config.evaluate.samples, interrupted)
+    finally:
+        state.load_state_dict(saved)
+        set_clock(state.task, state.progress)
 
 
 def evaluate_best(

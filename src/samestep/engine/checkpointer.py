@@ -8,7 +8,7 @@ from functools import partial
 from samestep.durations import is_time, to_seconds
 from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup
-from samestep.run.checkpoints import Saver
+from samestep.run.checkpoints import Saver, saved_steps
 from samestep.run.folder import RunFolder
 from samestep.run.lock import Lock
 
@@ -29,6 +29,7 @@ class Checkpointer:
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
         self._saver = None
         if lock is not None:
+            self._note_permanent_checkpoints()
             self._saver = Saver(folder.checkpoints, partial(self._before_publishing, lock))
 
     def is_due(self) -> bool:
@@ -64,15 +65,25 @@ class Checkpointer:
         if self._saver is not None:
             self._saver.close()
 
+    def _note_permanent_checkpoints(self) -> None:
+        """Before this start's interval, which a new length may change, replaces the last one's."""
+        record = self._setup.record
+        record.kept = self._permanent(saved_steps(self._folder.checkpoints))
+        record.keep_every = self._keep_every
+        self._folder.write_record(record)
+
+    def _permanent(self, steps: list[int]) -> list[int]:
+        earlier, every = self._setup.record.kept, self._setup.record.keep_every
+        return sorted({*earlier, *(step for step in steps if every and step % every == 0)})
+
     def _kept(self, best: int, steps: list[int]) -> list[int]:
-        for_good = [step for step in steps if self._keep_every and step % self._keep_every == 0]
-        return [*steps[-self._keep :], best, *for_good]
+        return [*steps[-self._keep :], best, *self._permanent(steps)]
 
     def _before_publishing(self, lock: Lock) -> None:
         lock.check()
         self._reporter.sync()
         setup = self._setup
-        choices = replace(setup.runtime, microbatch=setup.feed.microbatch).to_record()
-        if setup.record.choices != choices:  # Memory ran out.
-            setup.record.choices = choices
+        if setup.record.choices["microbatch"] != setup.feed.microbatch:  # Memory ran out.
+            runtime = replace(setup.runtime, microbatch=setup.feed.microbatch)
+            runtime.note_in(setup.record, self._state.task.config)
             self._folder.write_record(setup.record)

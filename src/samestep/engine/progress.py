@@ -2,11 +2,38 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import pydantic
 
 from samestep.errors import InputError
 from samestep.run.folder import BadSample
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """What makes weights the best."""
+
+    text: str
+    """`evaluate.best`, where the data allows that."""
+    samples: str
+    """Tells the samples of a validation from others."""
+    takes_training_loss: bool
+    """The user has asked for the loss, so the training's stands in where a validation has none."""
+
+    @property
+    def score(self) -> str:
+        return self.text.partition(":")[2]
+
+    @property
+    def stand_in(self) -> str:
+        """Says which weights are the best where no validation gives a loss."""
+        if self.takes_training_loss and self.score == "loss":
+            return (
+                f"`load` will give the weights chosen by the training loss ({self.text}). "
+                "evaluate.best=last takes the last ones."
+            )
+        return "`load` will give the last weights."
 
 
 class Best(pydantic.BaseModel):
@@ -16,6 +43,9 @@ class Best(pydantic.BaseModel):
     criterion: str
     value: float
     scores: dict[str, float]
+    """Without the criterion's score if `value` is a training loss."""
+    samples: str | None = None
+    """On which samples. samestep 0.1 did not record it."""
 
 
 class Progress(pydantic.BaseModel):
@@ -61,25 +91,36 @@ class Progress(pydantic.BaseModel):
         """Whose weights are the best. With `evaluate.best=last`, or nothing to go by, the last."""
         return self.step if self.best is None or self.best.criterion == "last" else self.best.step
 
-    def judge(self, scores: Mapping[str, float], criterion: str) -> bool:
+    def judge(self, scores: Mapping[str, float], criterion: Criterion) -> bool:
         """Take in this step's validation, and tell whether its weights must be kept."""
-        direction, _, name = criterion.partition(":")
-        if criterion == "last" or name in scores:
+        text, name, best = criterion.text, criterion.score, self.best
+        if text == "last" or name in scores:
             value = scores.get(name, 0.0)
-        elif name == "loss":
-            value = self.loss_sum / self.loss_count if self.loss_count else math.nan
-        else:
+        elif name != "loss":
             raise InputError(
-                f"evaluate.best={criterion}, but the scores are {', '.join(scores) or 'none'}. "
+                f"evaluate.best={text}, but the scores are {', '.join(scores) or 'none'}. "
                 "Name one of those, or set evaluate.best=last."
             )
+        elif self.best_is_by(name):
+            value = math.nan  # A training loss cannot be compared with it.
+        elif criterion.takes_training_loss:
+            value = self.loss_sum / self.loss_count if self.loss_count else math.nan
+        else:
+            text, value = "last", 0.0
         self.validated, self.loss_sum, self.loss_count = self.step, 0.0, 0
-        sign = -1 if direction == "min" else 1
-        better = self.best is None or criterion == "last" or sign * value > sign * self.best.value
+        sign = -1 if text.startswith("min") else 1
+        is_first = text == "last" or (name in scores and not self.best_is_by(name))
+        better = best is None or is_first or sign * value > sign * best.value
         if not (better and math.isfinite(value)):
             self.stale_validations += 1
             return False
         defined = {key: score for key, score in scores.items() if math.isfinite(score)}
-        self.best = Best(step=self.step, criterion=criterion, value=value, scores=defined)
+        self.best = Best(
+            step=self.step, criterion=text, value=value, scores=defined, samples=criterion.samples
+        )
         self.stale_validations = 0
-        return criterion != "last"
+        return text != "last"
+
+    def best_is_by(self, score: str) -> bool:
+        """Whether the best weights so far were chosen by this score of a validation."""
+        return self.best is not None and self.best.criterion != "last" and score in self.best.scores

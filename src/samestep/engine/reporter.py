@@ -44,6 +44,7 @@ class MetricsReporter:
         self._seconds["setup"] += setup_seconds
         self._last_record = (self._progress.step, self._seconds["step"], self._seconds["data"])
         self._summarised = time.monotonic()
+        self._missed_the_loss = False
         self._sinks: list[Any] = []
         self._display: ProgressDisplay | None = None
 
@@ -81,7 +82,7 @@ class MetricsReporter:
             )
         )
         if self._world.is_main:
-            record.choices = runtime.to_record()
+            runtime.note_in(record, self._config)
             self._folder.write_record(record)
         self._write_summary()
 
@@ -152,6 +153,14 @@ class MetricsReporter:
         self._write(self._progress.step, "val", scores, {})
         shown = describe_validation(scores)
         log.info(f"step {self._progress.step} val: {shown}{' (best)' if best else ''}")
+        criterion = self._setup.criterion
+        if criterion.score == "loss" and "loss" not in scores and not self._missed_the_loss:
+            self._missed_the_loss = True
+            by_loss = self._progress.best_is_by("loss")
+            outcome = "its weights cannot become the best." if by_loss else criterion.stand_in
+            log.warning(
+                f"The validation gives no loss, so {outcome} evaluate.best can name another score."
+            )
 
     def _write(
         self, step: int, split: str, metrics: Mapping[str, Any], own: dict[str, Any]

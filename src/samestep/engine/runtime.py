@@ -17,6 +17,8 @@ from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
 from samestep.processes import raise_open_file_limit
+from samestep.run.folder import Record
+from samestep.settings import Config
 from samestep.task import Task
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,7 +45,7 @@ class Runtime:
 
     @property
     def hardware(self) -> str:
-        return f"{self.processes} × {device_name(self.device)}"
+        return hardware_of(self.processes, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
@@ -71,8 +73,10 @@ class Runtime:
                 torch.use_deterministic_algorithms(self.deterministic)
             yield
 
-    def to_record(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("hardware", *_RECORDED, "channels_last")}
+    def note_in(self, record: Record, config: Config) -> None:
+        names = ("hardware", *_RECORDED, "channels_last")
+        record.choices = {name: getattr(self, name) for name in names}
+        note_auto_choices(record, config)
 
     def __str__(self) -> str:
         switches = ("deterministic", "channels_last", "compile")
@@ -85,6 +89,19 @@ class Runtime:
                 *(["cuda_graph"] if self.graph else []),
             ]
         )
+
+
+def hardware_of(processes: int, device: torch.device) -> str:
+    return f"{processes} × {device_name(device)}"
+
+
+def note_auto_choices(record: Record, config: Config) -> None:
+    """Where `config` gave the value, what `auto` had chosen before stays on record."""
+    auto, hardware = record.auto or {}, str(record.choices.get("hardware"))
+    given = {name for name in _RECORDED if getattr(config, name) != "auto"}
+    if chosen := {name: value for name, value in record.choices.items() if name not in given}:
+        auto = auto | {hardware: auto.get(hardware, {}) | chosen}
+    record.auto = auto
 
 
 def choose_runtime(
@@ -107,9 +124,9 @@ def choose_runtime(
     )
     values = {}
     if recorded.get("hardware") == runtime.hardware:
-        values = {name: recorded[name] for name in _RECORDED}
-        values["channels_last"] = runtime.channels_last and recorded["channels_last"]
-        values["workers"] = min(recorded["workers"], cores)
+        values = {name: recorded[name] for name in _RECORDED if name in recorded}
+        values["channels_last"] = runtime.channels_last and recorded.get("channels_last", True)
+        values["workers"] = min(recorded.get("workers", runtime.workers), cores)
     values |= {name: value for name in _RECORDED if (value := getattr(config, name)) != "auto"}
     return replace(runtime, **values)
 

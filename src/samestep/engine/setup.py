@@ -14,9 +14,9 @@ from samestep.durations import describe_seconds, to_steps
 from samestep.engine.batches import tensors_in
 from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.memory import release_graph
-from samestep.engine.progress import Progress
+from samestep.engine.progress import Criterion, Progress
 from samestep.engine.rehearsal import rehearse
-from samestep.engine.runtime import Runtime, choose_runtime, needs_plain_layout
+from samestep.engine.runtime import Runtime, choose_runtime, hardware_of, needs_plain_layout
 from samestep.engine.state import State
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
@@ -27,6 +27,7 @@ from samestep.loading.feed import Feed
 from samestep.optim.schedules import Schedule
 from samestep.run.checkpoints import Checkpoint, newest_sound
 from samestep.run.folder import Record, RunFolder, Summary
+from samestep.settings import Unasked
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,7 @@ class Setup:
     step: Step
     evaluator: Evaluator | None
     runtime: Runtime
-    criterion: str
-    """What makes weights the best: `evaluate.best`, where the data allows that."""
+    criterion: Criterion
     step_seconds: float
     record: Record
     summary: Summary
@@ -58,11 +58,13 @@ class Setup:
 def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) -> Iterator[Setup]:
     """PyTorch's switches hold, and the data workers live, until the block ends."""
     record, summary = world.from_main(lambda: (folder.read_record(), folder.read_summary()))
-    runtime = choose_runtime(task, device, world, record.choices)
+    chosen = (record.auto or {}).get(hardware_of(world.size, device), {})
+    runtime = choose_runtime(task, device, world, chosen)
     with runtime.applied(), ExitStack() as stack:
         with world.patient():
             train, val = world.main_first(lambda: [dataset_of(task, s) for s in ("train", "val")])
             world.from_main(lambda: _compare_data(folder, record, train))
+            record.validation = world.from_main(lambda: validation_identity(val))
             feed = stack.enter_context(closing(Feed(task, train, world.rank, world.size)))
             checkpoint = world.from_main(lambda: _checkpoint_to_resume(folder, summary))
             if checkpoint is None:
@@ -79,11 +81,15 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
             step, evaluator, runtime, seconds = parts or attempt(
                 replace(runtime, channels_last=False)
             )
-        state, criterion = step.state, _criterion(task, val)
-        state.progress.adapt(step.schedule.total, criterion)
+        state, criterion = step.state, _criterion(task, *record.validation)
+        state.progress.adapt(step.schedule.total, criterion.text)
         set_clock(task, state.progress)
         _point_to_a_small_preset(task, device, seconds * (step.schedule.total - state.step))
         yield Setup(state, feed, step, evaluator, runtime, criterion, seconds, record, summary)
+
+
+def validation_identity(dataset: Any) -> tuple[int, str | None]:
+    return (0, None) if dataset is None else identity_of(dataset)
 
 
 def _compare_data(folder: RunFolder, record: Record, dataset: Any) -> None:
@@ -156,14 +162,23 @@ def _rehearsed(
     return step, evaluator, replace(runtime, graph=step.graph is not None), seconds
 
 
-def _criterion(task: Task, val: Any) -> str:
-    criterion: str = task.config.evaluate.best
-    if val is None and criterion.partition(":")[2] not in ("", "loss"):
+def _criterion(task: Task, count: int, fingerprint: str | None) -> Criterion:
+    """`count` and `fingerprint` are those of the validation data."""
+    settings = task.config.evaluate
+    criterion = Criterion(
+        text=str(settings.best),
+        samples=f"{min(settings.samples or count, count)} of {count}, {fingerprint}",
+        takes_training_loss=not isinstance(settings.best, Unasked) or bool(settings.patience),
+    )
+    if count:
+        return criterion
+    if criterion.score not in ("", "loss"):
         log.warning(
-            f"With no validation data for evaluate.best={criterion}, the last weights count as "
-            "best."
+            f"With no validation data for evaluate.best={criterion.text}, the last weights count "
+            "as best."
         )
-        return "last"
+        return replace(criterion, text="last")
+    log.info(f"There is no validation data, so {criterion.stand_in}")
     return criterion
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from samestep.cluster.world import World
-from samestep.engine.best import evaluate_best
+from samestep.engine.best import evaluate_best, update_best
 from samestep.engine.checkpointer import Checkpointer
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.faults import count_bad_step, count_unreadable
@@ -90,6 +90,9 @@ class Trainer:
 
     def _loop(self) -> bool:
         progress = self._progress
+        with self._reporter.timing("evaluate"):
+            if not update_best(self._setup, self._folder, self._should_stop):
+                return False
         votes = self._world.vote(stop=self._should_stop(), save=False)
         while True:
             stop, save = votes.stop, votes.save

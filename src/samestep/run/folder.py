@@ -36,8 +36,18 @@ class Record(pydantic.BaseModel):
     """As they were before the task's `resolve`: the computed settings, and any that it changed."""
     samples: int | None = None
     fingerprint: str | None = None
+    validation: tuple[int, str | None] | None = None
+    """The length and the fingerprint of the validation data."""
+    definitions: dict[str, str] = {}
+    """Digests of what defined the task at first, besides its files."""
     choices: dict[str, Any] = {}
-    """What each `auto` chose, and on which hardware."""
+    """How the latest start was carried out, and on which hardware."""
+    auto: dict[str, dict[str, Any]] | None = None
+    """Those of the `choices` that `auto` made, by hardware. samestep 0.1 did not record them."""
+    keep_every: int | None = None
+    """`checkpoint.keep_every` of the latest start, in steps."""
+    kept: list[int] = []
+    """The checkpoints that earlier starts have kept permanently."""
 
 
 class Start(pydantic.BaseModel):
