@@ -7,6 +7,7 @@ from typing import Any
 
 from samestep.api.resolution import layers_of, saved_request
 from samestep.checks.diagnosis import Diagnosis, diagnose
+from samestep.checks.repeating import collates_randomly
 from samestep.checks.sandbox import StepSandbox
 from samestep.data import progress
 from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
@@ -68,6 +69,13 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         needs_state = skipped or overrides(task, "augment")
         start = _nearest_checkpoint(folder, step) if needs_state else None
         runtime = _runtime(task, record.choices)
+        size = runtime.microbatch or order.batch_size
+        divided = size < order.batch_size or recorded_processes(record.choices) > 1
+        if divided and collates_randomly(task, dataset):
+            log.warning(
+                "collate draws random numbers, and the run collated its batch in parts. The "
+                "samples here are the same, but the batch has other draws."
+            )
         with runtime.applied():
             if needs_state and start is None:
                 give_first_weights(task)
