@@ -9,6 +9,7 @@ from typing import Any
 
 from samestep.api.inputs import inputs_of
 from samestep.api.resolution import Request, layers_of, saved_request
+from samestep.api.targets import allowed_during_import
 from samestep.cluster.world import World
 from samestep.configuration.values import absolute, map_paths
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
@@ -33,7 +34,7 @@ def load(run: PathLike, /, weights: str | int = "best", *, task: type[Task] | No
     weights: "best", "last" or a step. With `optimizer.ema`, they are the averaged ones.
     task: its class, where that cannot be imported (it was defined in a notebook).
     """
-    with messages():
+    with messages(), allowed_during_import():
         return trained(saved_request(run, task=task), weights)
 
 

@@ -1,5 +1,6 @@
 """From a target and what the user gave to a task's class and its settings."""
 
+import inspect
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from samestep.configuration.layers import build
 from samestep.configuration.parsing import SettingsLayer, from_words
 from samestep.configuration.values import absolute, config_digest, digest
 from samestep.errors import InputError
+from samestep.optim.schedules import Schedule
 from samestep.run.folder import RunFolder
 from samestep.settings import Config
 from samestep.task import Task
@@ -118,10 +120,19 @@ def expand(target: TargetLike, grid: Grid, layers: Sequence[SettingsLayer]) -> l
     first = next(iter(requests.values()))
     if first.saved:
         raise InputError("A sweep needs a task or a YAML file as its target, not a run folder.")
+    for each in requests.values():
+        _check_schedule(each)
     # Named by the first point and the keys, so that adding values at the end keeps the old runs.
     default = Path("runs", f"{first.target.name}-sweep-{digest([first.digest, sorted(grid)])}")
     parent = absolute(first.config.run or default)
     return [each.changed(run=parent / name) for name, each in requests.items()]
+
+
+def _check_schedule(asked: Request) -> None:
+    """Where neither the length of the data nor the task's `resolve` has a say in it."""
+    config, resolve = asked.config, inspect.getattr_static(asked.target.kind, "resolve")
+    if resolve is vars(Task)["resolve"] and config.steps is not None:
+        Schedule(config, steps_per_epoch=0)
 
 
 def config(target: TargetLike, /, *words: str, **settings: Any) -> Any:

@@ -3,14 +3,17 @@
 import difflib
 import importlib
 import importlib.util
+import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, reduce
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from samestep.cluster.slurm import SUBMITTED_VARIABLE
@@ -18,8 +21,30 @@ from samestep.errors import InputError, missing_extra
 from samestep.settings import Config
 from samestep.task import Task
 
-_files: dict[Path, tuple[bytes, ModuleType]] = {}
-_executing: list[Path] = []
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Import:
+    """The execution of a task's file, for the sake of the class `wanted`."""
+
+    path: Path
+    source: bytes
+    module: ModuleType
+    wanted: str
+    is_reading: bool = False
+    """The file is in a call of samestep that only reads."""
+    ended_early: bool = False
+
+    def has(self, qualname: str) -> bool:
+        return hasattr(self.module, qualname.partition(".")[0])
+
+    def serves(self, qualname: str) -> bool:
+        return not self.ended_early or qualname == self.wanted
+
+
+_files: dict[Path, _Import] = {}
+_executing: list[_Import] = []
 
 
 class _ReachedTheScript(BaseException):
@@ -68,8 +93,27 @@ def recipes() -> dict[str, EntryPoint]:
 
 def refuse_during_import() -> None:
     """A script need not guard its call of `samestep.train` for its task to be importable."""
-    if _executing:
+    if _executing and not _executing[-1].is_reading:
         raise _ReachedTheScript
+
+
+@contextmanager
+def allowed_during_import() -> Iterator[None]:
+    """For a call that only reads, since a task's file may need its result: a teacher, say."""
+    if not _executing:
+        yield
+        return
+    current = _executing[-1]
+    was_reading, current.is_reading = current.is_reading, True
+    try:
+        yield
+    except InputError as error:
+        if was_reading or not current.has(current.wanted):
+            raise
+        log.warning(f"The import of {current.path} ends at a call that failed. {error}")
+        raise _ReachedTheScript from error
+    finally:
+        current.is_reading = was_reading
 
 
 def of_class(given: Any) -> Target:
@@ -90,7 +134,8 @@ def find(reference: str, snapshot: Path | None = None, base: Path = Path()) -> T
         return Target(kind, reference, _file_of(kind))
     if place.endswith(".py"):
         path = Path(os.path.abspath(base / Path(place).expanduser()))
-        reference, module = f"{path}:{qualname}", _import_file(_source_or_copy(path, snapshot))
+        reference = f"{path}:{qualname}"
+        module = _import_file(_source_or_copy(path, snapshot), qualname)
     else:
         module = _import_module(place, snapshot)
     if "<locals>" in qualname or module.__name__ == "__main__":
@@ -102,9 +147,13 @@ def find(reference: str, snapshot: Path | None = None, base: Path = Path()) -> T
         found = reduce(getattr, qualname.split("."), module)
     except AttributeError:
         tasks = [n for n, v in vars(module).items() if isinstance(v, type) and issubclass(v, Task)]
-        raise InputError(
-            f"{place} has no {qualname!r}. Its tasks: {', '.join(tasks) or 'none'}."
-        ) from None
+        message = f"{place} has no {qualname!r}. Its tasks: {', '.join(tasks) or 'none'}."
+        if any(done.module is module and done.ended_early for done in _files.values()):
+            message += (
+                " It was read only up to a call of samestep at its top level. Put that call under "
+                '`if __name__ == "__main__":`, or below the class.'
+            )
+        raise InputError(message) from None
     file = getattr(module, "__file__", None)
     return Target(_check(found, reference), reference, Path(file).absolute() if file else None)
 
@@ -138,7 +187,12 @@ def _recipe(name: str) -> type[Task]:
 
 
 def _file_of(kind: type) -> Path | None:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    """By its methods first, because a profiler or a debugger takes the place of `__main__`."""
+    module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    if kind.__module__ == "__main__" and kind.__qualname__.partition(".")[0] not in module:
+        module = {}
+    scopes = (each.__globals__ for each in vars(kind).values() if isinstance(each, FunctionType))
+    file = next((s for s in scopes if s.get("__name__") == kind.__module__), module).get("__file__")
     return Path(file).absolute() if file and file.endswith(".py") and Path(file).is_file() else None
 
 
@@ -159,17 +213,22 @@ def _source_or_copy(path: Path, snapshot: Path | None) -> Path:
     return path
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, wanted: str) -> ModuleType:
     """Under its own name where that is free, so that spawned workers can import it too."""
+    for current in _executing:
+        if current.path == path:  # The file loads a run of one of its own tasks.
+            if current.wanted == wanted:
+                raise _ReachedTheScript
+            return current.module
     source = path.read_bytes()
-    if path in _files and _files[path][0] == source:
-        return _files[path][1]
+    if (done := _files.get(path)) and done.source == source and done.serves(wanted):
+        return done.module
     root = _root(path)
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     loaded = sys.modules.get(name)
     if loaded and path not in _files and getattr(loaded, "__file__", None) == str(path):
         return loaded
-    ours = any(module is loaded for _, module in _files.values())
+    ours = any(done.module is loaded for done in _files.values())
     if (loaded is not None and not ours) or name in sys.stdlib_module_names:
         name = f"{name}_task{len(_files)}"
     if str(root) not in sys.path:
@@ -177,18 +236,18 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _executing.append(path)
+    _executing.append(current := _Import(path, source, module, wanted))
     try:
         # Not through the loader, whose cached bytecode misses an edit within the same second.
         exec(compile(source, path, "exec"), vars(module))
     except _ReachedTheScript:
-        pass
+        current.ended_early = True
     except BaseException:
         del sys.modules[name]
         raise
     finally:
         _executing.pop()
-    _files[path] = source, module
+    _files[path] = current
     return module
 
 

@@ -18,6 +18,7 @@ from samestep.cluster import slurm
 from samestep.cluster.rendezvous import is_main_process, is_restart, join, lost_a_peer, placement
 from samestep.configuration.grid import Grid
 from samestep.configuration.values import absolute, map_paths
+from samestep.data.messages import some
 from samestep.durations import to_seconds
 from samestep.engine.devices import count_processes, pick_device
 from samestep.engine.trainer import fit
@@ -72,26 +73,35 @@ def sweep(
 ) -> list[Result]:
     """Train every combination of `grid`, such as `{"seed": [0, 1]}`, in turn.
 
-    `run` names the folder that holds them all. A run that fails does not hold up the others;
-    a signal or `time_limit` ends the sweep, and the same call continues it.
+    `run` names the folder that holds them all. A run that fails does not hold up the others, and
+    an `InputError` that only its start could find is raised after them. A signal or `time_limit`
+    ends the sweep, and the same call continues it.
     """
     with listening() as stop, messages(is_main_process()):
         requests, results = expand(target, grid, layers_of(words, settings)), []
+        for each in requests:
+            if not fresh and each.folder.exists() and each.folder.has_trained():
+                open_run(each)  # Refuses other settings now, not after the runs before it.
+        refused: dict[str, list[str]] = {}
         for number, each in enumerate(requests, 1):
+            folder = each.folder
             if stop.reasons:
-                results.append(Result("stopped", 0, {}, each.folder.path))
+                results.append(Result("stopped", 0, {}, folder.path))
                 continue
-            log.info(f"Run {number} of {len(requests)}: {each.folder.path.name}")
+            log.info(f"Run {number} of {len(requests)}: {folder.path.name}")
             try:
                 result = _train(each, fresh, isinstance(target, type), stop)
                 results.append(Result(result.status, result.step, result.metrics, result.run))
-            except RunError as error:
+            except (InputError, RunError) as error:
                 if placement() is not None:  # The other processes may not have failed with us.
                     raise
-                log.warning(f"{each.folder.path.name} failed: {error}")
-                results.append(
-                    Result("failed", each.folder.read_summary().step, {}, each.folder.path)
-                )
+                log.warning(f"{folder.path.name} failed: {error}")
+                if isinstance(error, InputError):
+                    refused.setdefault(str(error), []).append(folder.path.name)
+                else:
+                    results.append(Result("failed", folder.read_summary().step, {}, folder.path))
+        if refused:
+            raise InputError("\n".join(f"{some(names)}: {why}" for why, names in refused.items()))
         return results
 
 

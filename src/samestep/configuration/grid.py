@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -25,8 +25,21 @@ def grid_of(words: Sequence[str]) -> Grid:
             raise InputError(
                 f"--sweep {word}: give each key once with its values, as in seed=0,1,2."
             )
-        grid[key] = [Unquoted(value) for value in re.findall(r"(?:\[[^\]]*\]|[^,])+", values)]
+        grid[key] = [Unquoted(value) for value in _split(values) if value]
     return grid
+
+
+def _split(values: str) -> Iterator[str]:
+    depth = start = 0
+    for token in re.finditer(r"[][{},]", values):
+        if token[0] in "[{":
+            depth += 1
+        elif token[0] in "]}":
+            depth = max(0, depth - 1)
+        elif token[0] == "," and not depth:
+            yield values[start : token.start()]
+            start = token.end()
+    yield values[start:]
 
 
 def points(grid: Grid) -> dict[str, SettingsLayer]:

@@ -27,7 +27,7 @@ def source_files(entry: Path, root: Path) -> list[Path]:
 
 
 def _python_files(path: Path) -> Iterator[Path]:
-    if path.is_file():
+    if path.suffix == ".py" and path.is_file():
         yield path
     for folder, subfolders, names in os.walk(path):
         subfolders[:] = [] if "run.json" in names else filter(str.isidentifier, subfolders)
