@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
@@ -13,6 +14,8 @@ from samestep.errors import InputError
 from samestep.loading.order import Order
 from samestep.randomness import Stream, derive, host_state, seed_host
 from samestep.task import Task, overrides
+
+_FEW = 8  # A longer list is taken to hold samples, where that is in doubt.
 
 
 def dataset_of(task: Task, split: str) -> Any:
@@ -62,9 +65,9 @@ def _mistake(value: Any) -> str | None:
         )
     if isinstance(value, Dataset):
         return None
-    if hasattr(value, "columns") and hasattr(value, "iloc"):
+    if hasattr(type(value), "columns") and hasattr(type(value), "iloc"):
         return f'a {kind}, whose items are columns. Return its rows: .to_dict("records").'
-    if isinstance(value, Mapping) and len(value) and 0 not in value:
+    if isinstance(value, Mapping) and not isinstance(next(iter(value), 0), Integral):
         names = ", ".join(map(repr, list(value)[:3])) + (", …" if len(value) > 3 else "")
         if _is_dataset(next(iter(value.values()))):
             return (
@@ -81,13 +84,14 @@ def _mistake(value: Any) -> str | None:
 
 def _check_samples(dataset: Any, split: str, task: Task) -> None:
     """A list is a dataset, so one of datasets or of columns would pass for a few odd samples."""
-    if not (isinstance(dataset, list | tuple) and dataset):
+    if type(dataset) not in (list, tuple) or not dataset:
         return
     returned = f"dataset({split!r}) returned a {type(dataset).__name__} of {len(dataset)}"
     own_collate = overrides(task, "collate")
     if own_collate and len(dataset) >= task.config.batch_size:
         return  # In meta-learning, each sample is a dataset.
-    if all(_is_dataset(item, loosely=not own_collate) for item in dataset):
+    loosely = not own_collate and len(dataset) <= _FEW
+    if all(_is_dataset(item, loosely) for item in dataset):
         raise InputError(
             f"{returned} {type(dataset[0]).__name__}s, but a split is one dataset. Return one, or "
             "join them with torch.utils.data.ConcatDataset."
@@ -109,17 +113,20 @@ def _is_dataset(value: Any, loosely: bool = True) -> bool:
 
 def _are_columns(items: list[Any] | tuple[Any, ...]) -> bool:
     """Arrays of one length that do not stack."""
-    if len(items) > 4 or not all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in items):
+    if len(items) > _FEW or not all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in items):
         return False
     return len({len(x) for x in items}) == 1 and len({x.shape for x in items}) > 1
 
 
-def is_joined(dataset: Any) -> bool:
-    return is_joined(dataset.dataset) if type(dataset) is Subset else type(dataset) is ConcatDataset
+def holders_in(dataset: Any) -> list[Any]:
+    """The datasets inside any Subset and ConcatDataset."""
+    if type(dataset) is ConcatDataset:
+        return [holder for part in dataset.datasets for holder in holders_in(part)]
+    return holders_in(dataset.dataset) if type(dataset) is Subset else [dataset]
 
 
 def holder_of(dataset: Any, index: int) -> tuple[Any, int]:
-    """The dataset inside any Subset and ConcatDataset that has this sample, and its index."""
+    """The one of those that has this sample, and its index there."""
     if type(dataset) is Subset:
         return holder_of(dataset.dataset, int(dataset.indices[index]))
     if type(dataset) is ConcatDataset:

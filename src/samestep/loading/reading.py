@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.errors import InputError
-from samestep.loading.datasets import holder_of, is_joined, source_of
+from samestep.loading.datasets import holder_of, holders_in, source_of
 from samestep.loading.order import Order, Span, split
+from samestep.loading.references import WIDTH
 from samestep.loading.seeding import Seeder, lent
 from samestep.randomness import GOLDEN, Stream, derive, seed_host
 
@@ -65,7 +66,8 @@ class SampleReader:
 
     @cached_property
     def _may_lend(self) -> bool:
-        return is_joined(self.dataset) or bool(self._seed.distant(self.dataset))
+        holders = holders_in(self.dataset)
+        return len(holders) > WIDTH or bool(self._seed.distant(holders))
 
     def _distant_generators(self, index: int) -> list[Any]:
         """Only those of the part that holds the sample, since a dataset may join thousands."""

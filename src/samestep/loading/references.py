@@ -30,10 +30,11 @@ def reachable(root: Any) -> Iterator[Any]:
     seen, waiting = {id(root): root}, deque([root])
     while waiting:
         yield (value := waiting.popleft())
-        for part in _parts(value) if len(seen) < _MOST else ():
-            if id(part) not in seen and not isinstance(part, str | int | float | ModuleType):
-                seen[id(part)] = part
-                waiting.append(part)
+        with suppress(Exception):  # A proxy may fail at any look. It is left closed.
+            for part in _parts(value) if len(seen) < _MOST else ():
+                if id(part) not in seen and not isinstance(part, str | int | float | ModuleType):
+                    seen[id(part)] = part
+                    waiting.append(part)
 
 
 def _parts(value: Any) -> Iterable[Any]:
@@ -42,7 +43,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, BuiltinMethodType):
         return [value.__self__]
     if isinstance(value, MethodType) and isinstance(value.__self__, Task):
-        return _parts_of_task(value)
+        return _parts_of_method(value.__self__, value.__func__)
     if isinstance(value, type):
         own = (vars(kind) for kind in value.__mro__ if is_the_users(kind.__module__))
         return [part for members in own for name, part in members.items() if name != "__init__"]
@@ -69,12 +70,17 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
     return parts
 
 
-def _parts_of_task(method: MethodType) -> list[Any]:
-    """Only the attributes that the method names, and not the whole model."""
-    task, code = method.__self__, getattr(method, "__code__", None)
-    names = _names(code) if code else []
-    plain = (name for name in names if not isinstance(getattr(type(task), name, None), property))
-    return [method.__func__, *(getattr(task, name, None) for name in plain)]
+def _parts_of_method(task: Task, function: Any) -> list[Any]:
+    """Only what it names, and what the methods that it calls name: not the whole model."""
+    parts, named = [function], set()
+    for part in parts:
+        if isinstance(part, FunctionType) and is_the_users(part.__module__):
+            for name in _names(part.__code__):
+                if name not in named:
+                    named.add(name)
+                    inherited = [vars(k)[name] for k in type(task).__mro__ if name in vars(k)]
+                    parts += inherited or [getattr(task, name, None)]
+    return parts
 
 
 def _names(code: CodeType) -> list[str]:
@@ -91,6 +97,7 @@ def _slots(kind: type) -> list[MemberDescriptorType]:
 def is_the_users(module: str | None) -> bool:
     """Whether the module of this name is neither a library's, Python's nor samestep's."""
     package = str(module).partition(".")[0]
-    file = str(getattr(sys.modules.get(package), "__file__", None))
-    is_installed = "site-packages" in file or "dist-packages" in file
+    found = sys.modules.get(package)
+    places = str(getattr(found, "__path__", None) or getattr(found, "__file__", None))
+    is_installed = "site-packages" in places or "dist-packages" in places
     return not (is_installed or package == "samestep" or package in sys.stdlib_module_names)
