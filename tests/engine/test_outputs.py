@@ -185,7 +185,6 @@ def test_evaluate_draws_pictures_without_overwriting_those_of_other_data():
         samestep.evaluate("a", **options)
     assert contents("a/pictures") == {
         "drawn.png": "21 at 12",
-        "train/drawn.png": "64 at 12",
         "weights-6/drawn.png": "21 at 6",
     }
 

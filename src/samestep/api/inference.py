@@ -49,7 +49,7 @@ def trained(asked: Request, weights: str | int) -> Task:
 def evaluate(
     run: PathLike, /, *words: str, split: str = "val", weights: str | int = "best", **settings: Any
 ) -> dict[str, float]:
-    """Score a run's weights on a split, and write into its predictions/ and pictures/ folders.
+    """Score a run's weights on a split, and write its predictions/, and for "val" its pictures/.
 
     Settings hold for this call alone; `data=` names other data.
     """
@@ -65,26 +65,30 @@ def evaluate(
             )
         evaluation = _run(asked, task, dataset, scored=True)
         variant = _variant(asked, weights)
-        out = asked.folder.predictions / "-".join(variant) / task.prediction_name(split)
+        out = asked.folder.predictions / variant / task.prediction_name(split)
         try:
             if write_predictions(task, evaluation, out):
                 log.info(f"Wrote the predictions to {out}")
         except RunError as error:  # Someone else's run, say. The scores are still worth having.
             log.warning(str(error))
-        pictures = asked.folder.pictures / "-".join(variant + [split] * (split != "val"))
-        try:
-            write_pictures(task, evaluation.rows, evaluation.samples, pictures)
-        except Exception as error:  # It was written for the validation data, and may need labels.
-            log.warning(f"No pictures, as write_pictures raised {type(error).__name__}: {error}")
+        if split == "val":
+            _draw(task, evaluation, asked.folder.pictures / variant)
         return evaluation.defined_scores
 
 
-def _variant(asked: Request, weights: str | int) -> list[str]:
+def _variant(asked: Request, weights: str | int) -> str:
     """Other weights or settings get a subfolder, so that they never overwrite the run's own."""
     parts = [] if weights == "best" else [f"weights-{weights}"]
     if asked.digest != saved_request(asked.folder.path, task=asked.target.kind).digest:
         parts.append(f"settings-{asked.digest}")
-    return parts
+    return "-".join(parts)
+
+
+def _draw(task: Task, evaluation: Evaluation, folder: Path) -> None:
+    try:
+        write_pictures(task, evaluation.rows, evaluation.samples, folder)
+    except Exception as error:  # Other data may lack the labels, and the scores are worth having.
+        log.warning(f"No pictures, as write_pictures raised {type(error).__name__}: {error}")
 
 
 def predict(
