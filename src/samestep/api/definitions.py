@@ -1,10 +1,10 @@
 """Digests of what defines a task besides its files: a notebook's code, and outer variables."""
 
 import dis
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
 from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
@@ -15,10 +15,12 @@ from torch.utils.data import Subset, TensorDataset
 
 from samestep.api.targets import Target
 from samestep.configuration.values import digest
+from samestep.data.messages import some
 from samestep.settings import Group
 
-_MOST_ITEMS = 1000
-_DEEPEST = 2
+log = logging.getLogger(__name__)
+
+_ITEMS_BY_DEPTH = (1000, 10, 3)
 
 
 def digests(target: Target) -> dict[str, str]:
@@ -45,6 +47,15 @@ def digests(target: Target) -> dict[str, str]:
 def changed(target: Target, earlier: Mapping[str, str]) -> list[str]:
     now = digests(target)
     return [name.split()[0] for name in earlier if now.get(name, earlier[name]) != earlier[name]]
+
+
+def warn_if_imported_otherwise(target: Target, in_launcher: Mapping[str, str]) -> None:
+    """A launched process runs the task's file only up to its first call of samestep."""
+    if names := changed(target, in_launcher):
+        log.warning(
+            f"The training processes import {target.file} anew, and find other values of "
+            f"{some(names)} than this call of train had. Make them settings, or set processes=1."
+        )
 
 
 def _members(definition: Any) -> Iterator[tuple[str, Any]]:
@@ -80,18 +91,23 @@ def _text(code: Any) -> Any:
 
 
 def _outline(value: Any, depth: int = 0) -> Any:
-    """A JSON value of bounded size that changes with `value`. None for other objects."""
-    if isinstance(value, bool | int | float | str | PurePath | range | np.generic):
+    """A JSON value that changes with `value`, from evenly spaced items. None for other objects."""
+    if isinstance(value, bool | int | float | PurePath | range | np.generic):
         return repr(value)
+    if isinstance(value, str):
+        return [len(value), value[:: len(value) // _ITEMS_BY_DEPTH[0] + 1]]
     if isinstance(value, Subset | TensorDataset):
         return _outline(value.indices if isinstance(value, Subset) else value.tensors, depth)
+    if depth == len(_ITEMS_BY_DEPTH):
+        return None
+    most = _ITEMS_BY_DEPTH[depth]
     if isinstance(value, np.ndarray | Tensor):
         with suppress(Exception):  # Sparse tensors, and others that cannot be indexed.
-            places = np.linspace(0, np.prod(value.shape) - 1, _MOST_ITEMS).astype(int)
+            places = np.linspace(0, np.prod(value.shape) - 1, most).astype(int)
             items = value[np.unravel_index(places, value.shape)].tolist()
-            return [repr(tuple(value.shape)), _outline(items)]
+            return [list(value.shape), _outline(items)]
     # An empty one is there to be filled, as a list of losses is.
-    if isinstance(value, list | tuple | dict) and value and depth < _DEEPEST:
-        items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
-        return [len(value), *(_outline(item, depth + 1) for item in items)]
+    if isinstance(value, list | tuple | dict) and value:
+        items = list(value.values()) if isinstance(value, dict) else value
+        return [len(items), *(_outline(x, depth + 1) for x in items[:: len(items) // most + 1])]
     return None
