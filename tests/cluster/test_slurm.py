@@ -1,7 +1,9 @@
 """Jobs on a real SLURM, which `.ci/slurm` starts in a network namespace."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,11 +24,11 @@ class Cluster:
     def __init__(self, folder, namespace):
         self.folder, self.namespace = folder, namespace
 
-    def run(self, *command):
+    def run(self, *command, check=True):
         environment = os.environ | {"SLURM_CONF": f"{self.folder}/slurm.conf"}
         arguments = ["nsenter", f"--net=/run/netns/{self.namespace}", *map(str, command)]
         done = subprocess.run(arguments, capture_output=True, text=True, env=environment)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done.stdout.strip()
 
     def show(self, job):
@@ -38,7 +40,8 @@ class Cluster:
             shown = self.show(job)
             if shown["JobState"] == "PENDING" and shown["Reason"] == "BeginTime":
                 time.sleep(1)  # A start in the second of the requeue has its credential refused.
-                self.run("scontrol", "update", f"job={job}", "StartTime=now")
+                # Refused if the job has started by itself in the meantime.
+                self.run("scontrol", "update", f"job={job}", "StartTime=now", check=False)
             ended = shown["JobState"] in ("FAILED", "COMPLETED", "CANCELLED")
             logs = "".join(path.read_text() for path in Path().rglob("slurm-*"))
             found = shown["JobState"] in state.split() and int(shown["Restarts"]) == restarts
@@ -66,6 +69,11 @@ def slurm(needs):
 def slow(toy):
     Path("slow").touch()
     toy(SLOW={"from": 0, "while": str(Path("slow").absolute())})
+
+
+def log_of(job):
+    (log,) = Path().rglob(f"slurm-{job}.*")
+    return log.read_text()
 
 
 def wait_for_training(run, starts):
@@ -126,6 +134,7 @@ def test_a_crash_or_a_stop_without_progress_is_not_requeued(slurm, toy):
         slurm.wait_for(job, "FAILED", restarts=0)
         assert slurm.show(job)["ExitCode"] == status
     assert Path("set-up").exists()
+    assert "does not requeue itself: it stopped without a new checkpoint" in log_of(stuck)
 
 
 @pytest.mark.slow
@@ -140,6 +149,59 @@ def test_a_users_own_script_is_requeued_on_a_warning(slurm, slow):
     os.remove("slow")
     slurm.wait_for(job, "COMPLETED", restarts=1)
     assert summary("a")["status"] == "finished" and summary("a")["starts"][1]["step"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["submitted", "own", "own, without scontrol"])
+def test_a_job_that_cannot_requeue_itself_says_so(slurm, slow, script):
+    if script == "submitted":
+        words = ["run=a", "steps=300", "slurm.options=--no-requeue"]
+        job = slurm.run(*COMMAND, "submit", PLAIN, *words)
+    else:
+        path = "env PATH=/nowhere" if "without" in script else ""
+        command = f"srun {path} {sys.executable} -m samestep train {PLAIN} run=a steps=300"
+        job = slurm.run("sbatch", "--parsable", "--no-requeue", "--wrap", command)
+    wait_for_training("a", starts=1)
+    slurm.run("scancel", "--signal=USR1", job)
+    slurm.wait_for(job, "FAILED", restarts=0)
+    assert f"Job {job} does not requeue itself: scontrol failed" in log_of(job)
+
+
+@pytest.mark.slow
+def test_a_job_gets_its_settings_and_its_snapshot_whatever_the_users_profile_says(slurm):
+    source = "import os\nfrom tasks import Plain\n\nclass Mine(Plain):\n    pass\n\nprint({})\n"
+    Path("mine.py").write_text(source.format("'as submitted', os.environ.get('GREETING')"))
+    profile = ["SBATCH_EXPORT=NONE", "SBATCH_PARTITION=high", "SBATCH_TIMELIMIT=7"]
+    settings = {
+        "partition": "low",
+        "time": "1h",
+        "options": ["--hold"],
+        "setup": [f"export GREETING=hello PYTHONPATH={shlex.quote(os.environ['PYTHONPATH'])}"],
+    }
+    words = ["mine:Mine", "run=runs/12:30", f"slurm={json.dumps(settings)}"]
+    job = slurm.run("env", *profile, *COMMAND, "submit", *words).split()[-1]
+    assert [slurm.show(job)[key] for key in ("Partition", "TimeLimit")] == ["low", "01:00:00"]
+    Path("mine.py").write_text(source.format("'edited later'"))
+    slurm.run("scontrol", "release", job)
+    slurm.wait_for(job, "COMPLETED", restarts=0)
+    assert "as submitted hello" in log_of(job)
+
+
+@pytest.mark.slow
+def test_an_interactive_shell_trains_alone_and_the_jobs_from_it_are_whole(slurm):
+    program = shlex.join(COMMAND)
+    Path("typed.sh").write_text(
+        "set -e\n"
+        "[ $SLURM_PROCID = 0 ] || exit 0\n"
+        f"{program} train {PLAIN} run=alone < /dev/null\n"
+        f"srun --overlap {program} train {PLAIN} run=step\n"
+        f"{program} submit {PLAIN} run=job processes=2 slurm.memory=10M > submitted\n"
+    )
+    shell = "srun --ntasks=2 --mem-per-cpu=1M --pty bash typed.sh"
+    slurm.run("script", "--quiet", "--return", "--command", shell)  # Which gives it a terminal.
+    slurm.wait_for(Path("submitted").read_text().strip(), "COMPLETED", restarts=0)
+    counts = [summary(run)["starts"][0]["processes"] for run in ("alone", "step", "job")]
+    assert counts == [1, 2, 2]
 
 
 def test_a_dry_run_shows_the_script_and_writes_nothing():

@@ -45,14 +45,14 @@ def submit(
             )
         tasks = config.slurm.gpus or (1 if config.processes == "auto" else config.processes)
         runs = [each.folder.path for each in requests]
-        script = sbatch.script(config.slurm, first.target.name, runs, tasks)
+        script, options = sbatch.job(config.slurm, first.target.name, runs, tasks)
         if dry_run:
             return script
         for each in requests:
             _prepare(each)
         path = (runs[0].parent if len(runs) > 1 else runs[0]) / "job.sh"
         write_text(path, script)
-        job = sbatch.send(path)
+        job = sbatch.send(path, options)
         log.info(f"Submitted job {job}. `samestep runs {path.parent}` shows how far it is.")
         return job
 

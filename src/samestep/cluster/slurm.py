@@ -6,6 +6,10 @@ import re
 import socket
 import subprocess
 
+import psutil
+
+from samestep.processes import stop_signals_blocked
+
 log = logging.getLogger(__name__)
 
 SUBMITTED_VARIABLE = "SAMESTEP_SUBMITTED"  # Set by the script that `submit` writes.
@@ -13,7 +17,9 @@ SUBMITTED_VARIABLE = "SAMESTEP_SUBMITTED"  # Set by the script that `submit` wri
 
 def _scontrol(*arguments: str) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=60)
+        with stop_signals_blocked():  # A requeue sends SIGTERM to scontrol too.
+            command = ["scontrol", *arguments]
+            return subprocess.run(command, capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(arguments, 1, "", str(error))
 
@@ -23,6 +29,20 @@ def node_address() -> str:
     shown = _scontrol("show", "node", os.environ.get("SLURMD_NODENAME", socket.gethostname()))
     found = re.search(r"NodeAddr=(\S+)", shown.stdout)
     return found[1] if found else socket.gethostname()
+
+
+def in_interactive_shell() -> bool:
+    """Whether this process comes from the shell of `srun --pty bash`, and so is not a task.
+
+    The steps started from that shell inherit its variable, but their tasks have no terminal.
+    """
+    task = int(os.environ.get("SLURM_TASK_PID", 0))
+    if "SLURM_PTY_PORT" not in os.environ or task == os.getpid():
+        return False
+    try:
+        return psutil.Process(task).terminal() is not None
+    except psutil.Error:  # A container hides it.
+        return os.isatty(0)
 
 
 def tasks_on_this_node() -> int:
@@ -43,15 +63,25 @@ def cores_per_task(tasks: int) -> int | None:
 def requeue_after_warning(received: set[str], progressed: bool) -> None:
     """Put a job from the user's own script back in the queue, once SIGUSR1 has made it save."""
     env = os.environ
-    if "SLURM_JOB_ID" not in env or SUBMITTED_VARIABLE in env or received != {"SIGUSR1"}:
-        return  # A SIGTERM may come from scancel, and requeueing would revive the job.
-    if not progressed:
-        log.warning("No step was taken before the warning, so the job is not requeued.")
+    if "SLURM_JOB_ID" not in env or SUBMITTED_VARIABLE in env or "SIGUSR1" not in received:
         return
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in env:  # One task's own id names the whole array.
         job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    if "JobState=RUNNING" in _scontrol("show", "job", job).stdout:
+    if obstacle := _requeue(job, received, progressed):
+        log.warning(f"Job {job} does not requeue itself: {obstacle}. Submit it again to continue.")
+
+
+def _requeue(job: str, received: set[str], progressed: bool) -> str | None:
+    """Returns what stood in the way."""
+    if received & {"SIGTERM", "SIGINT"}:
+        return "it was also told to end, perhaps by scancel"
+    if not progressed:
+        return "no step was taken before the warning"
+    answer = _scontrol("show", "job", job)
+    if not answer.returncode:
+        if "JobState=RUNNING" not in answer.stdout:
+            return "SLURM is ending it"
         log.info(f"Requeueing job {job}.")
-        if (requeued := _scontrol("requeue", job)).returncode:
-            log.warning(f"Job {job} could not be requeued: {requeued.stderr.strip()}")
+        answer = _scontrol("requeue", job)
+    return f"scontrol failed ({answer.stderr.strip()})" if answer.returncode else None
