@@ -3,8 +3,11 @@ import struct
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import wandb
+from helpers import records, start, wait_until
+from tasks import PLAIN
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 from wandb.proto.wandb_internal_pb2 import Record
@@ -75,6 +78,37 @@ def test_wandb_continues_the_same_run_and_keeps_steps_that_go_backwards():
     assert [row["step"] for row in rows if row.get("train/loss") == 2] == [11, 12, 13]
     # W&B's own counter, by which it drops rows, is never set to ours.
     assert [row["_step"] for row in rows if row] == [0, 1, 2, 3]
+
+
+def last_wandb_records():
+    return list(wandb_records(max(Path("run/wandb").glob("offline-*/*.wandb"))))
+
+
+def exit_codes(records):
+    return [record.exit.exit_code for record in records if record.HasField("exit")]
+
+
+def test_wandb_is_told_that_a_run_failed(toy):
+    toy(RAISE=[3])
+    with pytest.raises(KeyError):
+        samestep.train(PLAIN, "log.wandb=true", run="run")
+    assert exit_codes(last_wandb_records()) == [1]
+
+
+@pytest.mark.slow
+def test_wandb_is_told_of_a_good_end_although_sigterm_ends_its_service(toy):
+    Path("slow").touch()
+    toy(SLOW={"from": 0, "while": "slow"})
+    job = start("train", PLAIN, "log.wandb=true", "run=run", "steps=5000", "workers=0")
+    wait_until(lambda: len(records("run")) > 6, job)
+    trainer = psutil.Process(job.pid)
+    for process in (*trainer.children(recursive=True), trainer):
+        process.terminate()
+    assert job.wait() == 75 and "Error" not in job.output(), job.output()
+    last = last_wandb_records()
+    assert exit_codes(last) == [0]
+    run_ids = {record.run.run_id for record in last if record.HasField("run")}
+    assert run_ids == {Path("run/wandb/id.txt").read_text()}
 
 
 def test_a_tracker_that_cannot_start_leaves_the_other_working(caplog):
