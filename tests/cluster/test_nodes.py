@@ -41,20 +41,22 @@ def nodes(needs):
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
+def torchrun(nodes, node, count, *words):
+    return start(
+        *[f"--nnodes={count}", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-backend=c10d"],
+        "--rdzv-endpoint=192.0.2.1:29400",
+        f"--rdzv-conf=is_host={int(node == 0)},last_call_timeout=1",
+        f"--local-addr=192.0.2.{node + 1}",
+        *["-m", "samestep", "train", BUSY, "run=a", *SETTINGS, *words],
+        command=["ip", "netns", "exec", nodes[node], sys.executable, "-m", "torch.distributed.run"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
+    )
+
+
 def test_a_job_on_two_nodes_restarts_by_itself_after_a_worker_is_killed(nodes, toy):
     Path("slow").touch()
     toy(SLOW={"from": 7, "while": "slow"})
-    agents = [
-        start(
-            *["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-backend=c10d"],
-            *["--rdzv-endpoint=192.0.2.1:29400", f"--rdzv-conf=is_host={int(node == 0)}"],
-            f"--local-addr=192.0.2.{node + 1}",
-            *["-m", "samestep", "train", BUSY, "run=a", *SETTINGS],
-            command=["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run"],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
-        )
-        for node, name in enumerate(nodes)
-    ]
+    agents = [torchrun(nodes, node, "2") for node in (0, 1)]
     try:
         wait_until(lambda: len(records("a")) > 7 and saved_steps("a"), agents[0])
         psutil.Process(agents[1].pid).children()[0].kill()
@@ -67,3 +69,21 @@ def test_a_job_on_two_nodes_restarts_by_itself_after_a_worker_is_killed(nodes, t
     assert len(starts) == 2 and starts[1]["step"] >= 5 and starts[1]["processes"] == 2
     samestep.train(BUSY, *SETTINGS, run="straight", processes=2)
     assert_same_run("straight", "a")
+
+
+def test_fresh_applies_once_although_torchrun_does_not_count_a_restart(nodes, toy):
+    samestep.train(BUSY, *SETTINGS, run="a", stop_after=2)
+    Path("slow").touch()
+    toy(SLOW={"from": 7, "while": "slow"})
+    words = ["steps=5000", "--fresh"]
+    first = torchrun(nodes, 0, "1:2", *words)
+    wait_until(lambda: len(records("a")) > 7, first)
+    assert summary("a.old")["step"] == 2
+    torchrun(nodes, 1, "1:2", *words)  # The first node restarts its process to let this one in.
+
+    def starts():
+        return summary("a")["starts"] if Path("a/summary.json").exists() else []
+
+    wait_until(lambda: any(start["processes"] == 2 for start in starts()), first)
+    assert [start["processes"] for start in starts()] == [1, 2] and starts()[1]["step"] > 7
+    assert [path.name for path in Path().glob("a.old*")] == ["a.old"]

@@ -29,9 +29,8 @@ def is_continuing(folder: RunFolder) -> bool:
         return False
     with suppress(InputError, IndexError, psutil.Error):
         began = datetime.fromisoformat(folder.read_summary().starts[0].time).timestamp()
-        return bool(
-            psutil.Process(os.getppid()).create_time() < began < psutil.Process().create_time()
-        )
+        agent, own = (psutil.Process(pid).create_time() for pid in (os.getppid(), os.getpid()))
+        return bool(agent + 1 < began < own)  # These times are rounded down to a second.
     return False
 
 
