@@ -2,11 +2,14 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 from helpers import (
+    COMMAND,
+    STARTED,
     assert_all_end,
     assert_same_run,
     records,
@@ -15,7 +18,7 @@ from helpers import (
     summary,
     wait_until,
 )
-from tasks import BUSY
+from tasks import BUSY, Plain
 
 import samestep
 
@@ -78,3 +81,64 @@ def test_the_callers_signal_handlers_are_put_back():
     before = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
     samestep.train(BUSY)
     assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)) == before
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_ctrl_c_saves_the_run_although_it_also_ends_the_reader_of_the_output(toy, processes):
+    Path("task.py").write_text(
+        "from tasks import Plain\n\n"
+        "class Talking(Plain):\n"
+        "    def after_step(self, output):\n"
+        "        print('a step', flush=True)\n"
+    )
+    Path("slow").touch()
+    toy(SLOW={"from": 3, "while": "slow"})
+    words = ["train", "task.py:Talking", "run=a", "steps=5000", f"processes={processes}"]
+    process = subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    STARTED.append(process)
+    wait_until(lambda: len(records("a")) >= 3)
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 75
+    assert saved_steps("a") == [summary("a")["step"]] and summary("a")["status"] == "stopped"
+
+
+def signalled_in_seed_0(number):
+    class Signalled(Plain):
+        def after_step(self, output):
+            if self.config.seed == 0 and self.step == 5:
+                signal.raise_signal(number)
+
+    return Signalled
+
+
+def test_the_callers_own_handler_gets_the_signal_once_the_run_is_saved():
+    seen = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: seen.append(saved_steps("a")))
+    try:
+        result = samestep.train(signalled_in_seed_0(signal.SIGUSR1), run="a")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (result.status, seen) == ("stopped", [[5]])
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_signal_ends_a_loop_over_runs_which_can_then_be_continued(number, ending):
+    kind = signalled_in_seed_0(number)
+
+    def trials():
+        return [samestep.train(kind, run=f"trials/{seed}", seed=seed).status for seed in (0, 1)]
+
+    with pytest.raises(ending):
+        trials()
+    assert os.listdir("trials") == ["0"] and saved_steps("trials/0") == [5]
+    assert trials() == ["finished", "finished"]
+
+
+def test_a_script_may_answer_a_stop_by_continuing_or_by_doing_something_else():
+    kind = signalled_in_seed_0(signal.SIGTERM)
+    assert [samestep.train(kind, run="a").status for _ in range(2)] == ["stopped", "finished"]
+    assert samestep.train(kind, run="b").status == "stopped"
+    assert samestep.train(kind, run="c", seed=1).status == "finished"

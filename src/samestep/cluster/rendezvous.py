@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 
 from samestep.cluster import slurm
+from samestep.cluster.lookout import Lookout
 from samestep.cluster.watchdog import Watchdog
 from samestep.cluster.world import World
 from samestep.errors import RunError
 from samestep.processes import die_with_parent, usable_cores
 
 _JOIN_SECONDS = 300  # At least this long, since importing torch from a busy file system is slow.
-_NEVER = timedelta(days=30)  # The watchdog ends a stuck job, and unlike a timeout can say who.
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ def placement() -> Placement | None:
     if "RANK" in env and "WORLD_SIZE" in env and "MASTER_ADDR" in env:
         local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
         return Placement("torchrun", int(env["RANK"]), int(env["WORLD_SIZE"]), *local)
-    # `srun --pty bash` sets these too, but runs one shell.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not slurm.in_interactive_shell():
         local = int(env["SLURM_LOCALID"]), slurm.tasks_on_this_node()
         return Placement("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), *local)
     return None
@@ -70,24 +69,22 @@ def is_restart() -> bool:
 def join(
     place: Placement | None, device: torch.device, run: Path, timeout: float
 ) -> Iterator[World]:
+    """The world of this process, in which no wait outlasts `timeout` seconds."""
     if place is None or place.size == 1:
-        yield World()
+        with Lookout(world := World(), timeout):
+            yield world
         return
     die_with_parent(os.getppid())
     patience = max(timeout, _JOIN_SECONDS)
     store = _fresh_store(_store(place, run.parent, patience), place, patience)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(
-        backend, store=store, rank=place.rank, world_size=place.size, timeout=_NEVER
-    )
-    control = None if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NEVER)
-    world = World(place.rank, place.size, place.local_size, control)
+    world = World(place.rank, place.size, place.local_size)
     # An error takes no part in a collective on its way out: the others may be anywhere.
-    with Watchdog(store.clone(), world, timeout):
+    with Watchdog(store.clone(), world, timeout), Lookout(world, timeout):
+        world.connect(store, device)
         yield world
         world.barrier()
     world.barrier()  # Every watchdog has stopped, so the store's host may now leave.
-    dist.destroy_process_group()
+    world.disconnect()
 
 
 def lost_a_peer(error: BaseException) -> bool:

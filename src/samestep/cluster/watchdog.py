@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from samestep.cluster.exits import abort
+from samestep.cluster.lookout import BUSY_CORES
+from samestep.cluster.whereabouts import of_thread
 from samestep.cluster.world import World
 
 _HEARTBEAT_SECONDS = 1.0
@@ -19,11 +21,14 @@ _GRACE_SECONDS = 3.0  # For a process that is failing by itself to show its own 
 class _Heartbeat(NamedTuple):
     """One rank's sign of life, with the counters of its `World`."""
 
-    host: str
-    beat: int
-    ticks: int
-    collectives: int
-    patient: bool
+    host: str = "?"
+    beat: int = 0
+    ticks: int = 0
+    collectives: int = 0
+    begun: int = 0
+    patient: bool = False
+    """Whether it is at work of unknown length, and not waiting inside that."""
+    explanation: str = ""
 
 
 class Watchdog:
@@ -36,7 +41,8 @@ class Watchdog:
     def __init__(self, store: dist.Store, world: World, timeout: float) -> None:
         self._store, self._world, self._timeout = store, world, timeout
         self._keys = [f"heartbeat/{rank}" for rank in range(world.size)]
-        self._heartbeats = [_Heartbeat("?", 0, 0, 0, False)] * world.size
+        self._heartbeats = [_Heartbeat()] * world.size
+        self._trainer, self._cpu_seconds = threading.get_ident(), time.process_time()
         self._done = threading.Event()
         self._peer_failed = False
         # Counted in the judge's own rounds, so that a job suspended as a whole is not condemned.
@@ -57,10 +63,14 @@ class Watchdog:
                 self._store.set("failed", "")
 
     def _publish(self, beat: int) -> None:
-        world = self._world
-        heartbeat = _Heartbeat(
-            socket.gethostname(), beat, world.ticks, world.collectives, world.patience > 0
-        )
+        world, where = self._world, of_thread(self._trainer)
+        before, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        idle = self._cpu_seconds - before < BUSY_CORES * _HEARTBEAT_SECONDS
+        # An idle backward pass is waiting for the other ranks' gradients.
+        waiting = where.kind in ("data", "collective") or (where.kind == "backward" and idle)
+        patient = where.kind == "debugger" or (world.patience > 0 and not waiting)
+        counters = world.ticks, world.collectives, world.begun
+        heartbeat = _Heartbeat(socket.gethostname(), beat, *counters, patient, where.explanation)
         self._store.set(self._keys[world.rank], json.dumps(heartbeat))
 
     def _listen(self) -> None:
@@ -75,10 +85,12 @@ class Watchdog:
         self._peer_failed = True
 
     def _hear(self, heartbeats: list[_Heartbeat]) -> None:
+        # A rank that is ahead may be waiting anywhere, since NCCL's collectives return at once.
+        begun = min(heartbeat.begun for heartbeat in heartbeats)
         for rank, (old, new) in enumerate(zip(self._heartbeats, heartbeats, strict=True)):
             if new.beat != old.beat:
                 self._beaten[rank] = self._round
-            if new.ticks != old.ticks or new.patient:
+            if new.ticks != old.ticks or (new.patient and new.begun == begun):
                 self._worked = self._round
         self._heartbeats, self._heard = heartbeats, self._round
 
@@ -92,9 +104,9 @@ class Watchdog:
                 if not self._world.is_main:
                     time.sleep(_GRACE_SECONDS)  # Let rank 0 say it, if it can.
                 abort(
-                    f"Process {names} has not answered for {self._timeout:.0f} s, so the job ends. "
-                    "The same command continues it. If a step can take that long, raise "
-                    "faults.timeout."
+                    f"Process {names} has not answered for {self._timeout:.0f} s, so the job ends."
+                    f"{self._heartbeats[stuck[0]].explanation} The same command continues the run. "
+                    "If a step can take that long, raise faults.timeout."
                 )
 
     def _stuck(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -9,24 +10,45 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep._torch import collectives_begun
+
 Value = TypeVar("Value")
+
+_NEVER = timedelta(days=30)  # The watchdog ends a stuck job, and unlike a timeout can say who.
 
 
 class World:
     """The processes that train a run together. `World()` is one alone, with no-op collectives.
 
-    Tensors travel on the device's backend; flags and Python objects on gloo (`control`).
+    Tensors travel on the device's backend; flags and Python objects in a gloo group of their own.
     """
 
-    def __init__(
-        self, rank: int = 0, size: int = 1, local_size: int = 1, control: Any = None
-    ) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, local_size: int = 1) -> None:
         self.rank, self.size, self.local_size = rank, size, local_size
-        self._control = control
+        self._tensors: Any = None
+        self._control: Any = None
         # The watchdog reads these three.
         self.collectives = 0
         self.ticks = 0
         self.patience = 0
+
+    def connect(self, store: dist.Store, device: torch.device) -> None:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.size, timeout=_NEVER
+        )
+        self._tensors = dist.group.WORLD
+        # Apart from the default group, so that no collective of the task's is taken for a vote.
+        self._control = dist.new_group(backend="gloo", timeout=_NEVER)
+
+    def disconnect(self) -> None:
+        self._tensors = self._control = None
+        dist.destroy_process_group()
+
+    @property
+    def begun(self) -> int:
+        """The collectives that anyone's code has begun in the default group of this rank."""
+        return 0 if (group := self._tensors) is None else collectives_begun(group)
 
     @property
     def is_main(self) -> bool:
@@ -43,7 +65,7 @@ class World:
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """Work of unknown length, such as preparing data: a process must only stay alive."""
+        """Work of unknown length, such as preparing data. A wait for a batch or a rank is none."""
         self.patience += 1
         try:
             yield
@@ -79,6 +101,7 @@ class World:
     def vote(self, **flags: bool) -> SimpleNamespace:
         """For each flag, whether any rank has set it."""
         if self.size == 1:
+            self.ticks += 1  # A replayed graph has no forward pass that would.
             return SimpleNamespace(**flags)
         votes = torch.tensor(list(flags.values()), dtype=torch.int32)
         self.enter_collective()

@@ -37,7 +37,8 @@ class Feed:
         if step not in self._ready:
             if self._loader is None or step not in self._coming[:1]:
                 self._loader = self._start(step)
-            self._ready[step], self._coming = next(self._loader), self._coming[1:]
+            coming, self._coming = self._coming[1:], range(0)  # An exception ends the loader.
+            self._ready[step], self._coming = next(self._loader), coming
         if not (batch := self._ready[step]).microbatches:
             raise too_many_unreadable(batch.unreadable[-1], self._task.config.faults.bad_samples)
         return batch
