@@ -5,9 +5,13 @@
 
 # ruff: noqa: F401
 
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors as flatten_tensors
 from torch._utils import _unflatten_dense_tensors as unflatten_tensors
@@ -15,7 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 
@@ -38,9 +42,46 @@ def is_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def stored_indices(sparse: Tensor) -> Tensor:
+    """The indices of a sparse tensor, without adding up those that repeat."""
+    return sparse._indices()
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """The values of a sparse tensor, in a form that may be changed in place."""
     return sparse._values()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def module_versions(state: Any) -> dict[str, Any]:
+    """What a `state_dict` carries beside its entries, by the modules' dotted names."""
+    return getattr(state, "_metadata", {})
+
+
+def with_module_versions(state: Mapping[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
+    marked: Any = OrderedDict(state)
+    marked._metadata = versions
+    return marked
+
+
+@contextmanager
+def as_if_alone() -> Iterator[None]:
+    """Hide the process group from a task's code that the other ranks are not running too.
+
+    Libraries such as torchmetrics would otherwise wait for them.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
+    group, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = group
 
 
 def silence_uncaptured_warning(optimizer: torch.optim.Optimizer) -> None:
@@ -52,6 +93,16 @@ def register_generator(graph: "torch.cuda.CUDAGraph", generator: torch.Generator
     """From 2.14 on, a capture finds its generators by itself, and this call is deprecated."""
     if torch.__version__ < "2.14.0a0":
         graph.register_generator_state(generator)
+
+
+def collectives_begun(group: Any) -> int:
+    """How many collectives this process has begun in a process group, finished or not."""
+    return int(group._get_sequence_number_for_group())
+
+
+def workers_of(iterator: Any) -> list[Any]:
+    """The processes behind a DataLoader's iterator."""
+    return list(iterator._workers)
 
 
 def shut_down_workers(iterator: Any) -> list[Any]:

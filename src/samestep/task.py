@@ -1,18 +1,20 @@
 """The one class that a user writes."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset, default_collate
 
 from samestep import settings
 from samestep.errors import InputError
+from samestep.npz import write_rows
 from samestep.randomness import Rng
+from samestep.state_dicts import load_foreign
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ class Task(nn.Module):
     def __init__(self, config: Any) -> None:
         """A subclass calls this first, and then builds its model."""
         super().__init__()
+        for name in ("step", "progress"):
+            if hasattr(self, name):
+                raise InputError(
+                    f"{type(self).__name__} defines {name!r}, but samestep keeps a tensor in "
+                    f"self.{name}. Give yours another name."
+                )
         self.config = config
         """The run's settings, as an instance of `Config`."""
         self.register_buffer("step", torch.zeros((), dtype=torch.int64), persistent=False)
@@ -131,7 +139,10 @@ class Task(nn.Module):
         ]
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
-        """Any optimiser over `groups`, which the schedule then drives. None is optimizer.name."""
+        """Any optimiser over `groups`, or None for optimizer.name's.
+
+        Its groups hold the peak learning rates, which the schedule multiplies, and the decay.
+        """
         return None
 
     # Starting a run
@@ -152,7 +163,7 @@ class Task(nn.Module):
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take the weights of `init_from`. Override it to take a part of another task."""
-        self.load_state_dict(state)
+        load_foreign(self, state)
 
     # Evaluating and predicting
 
@@ -181,14 +192,10 @@ class Task(nn.Module):
     def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
         """Write `rows` to `out`. Row i belongs to `samples.dataset[samples.indices[i]]`.
 
-        The default is an .npz of the rows and their "indices". An entry whose samples differ in
-        shape is stored sample by sample, as `NAME/ROW`.
+        The default is an .npz of the rows and their "indices" ("_indices", if the rows have that
+        name). An entry whose samples differ in shape is stored sample by sample, as `NAME/ROW`.
         """
-        arrays: dict[str, Any] = {"indices": np.asarray(samples.indices)}
-        for name, column in rows.items():
-            arrays |= _as_arrays(name, column)
-        with out.open("wb") as file:
-            np.savez(file, **arrays)
+        write_rows(rows, samples.indices, out)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         """Write PNG files for the report, after the run's last evaluation."""
@@ -211,16 +218,16 @@ class Task(nn.Module):
 
 
 def overrides(task: Task, method: str) -> bool:
-    """Whether the task has its own version of an optional method."""
-    return getattr(type(task), method) is not getattr(Task, method)
+    """Whether the task has its own version of an optional method, perhaps as an attribute."""
+    in_class = getattr(type(task), method) is not getattr(Task, method)
+    return in_class or accepts_arguments_of(method, vars(task).get(method))
 
 
-def _as_arrays(name: str, value: Any) -> dict[str, np.ndarray]:
-    """Arrays that load without pickle."""
-    if isinstance(value, Mapping):
-        parts = list(value.items())
-    elif isinstance(value, list | tuple) and not all(np.isscalar(item) for item in value):
-        parts = list(enumerate(value))
-    else:
-        return {} if value is None else {name: np.asarray(value)}
-    return {k: v for key, item in parts for k, v in _as_arrays(f"{name}/{key}", item).items()}
+def accepts_arguments_of(method: str, value: Any) -> bool:
+    """Whether `value` can be called as the engine calls that method of `Task`."""
+    arguments = list(inspect.signature(getattr(Task, method)).parameters)[1:]
+    try:
+        inspect.signature(value).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True

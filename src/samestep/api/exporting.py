@@ -15,13 +15,14 @@ from samestep.api.inference import trained
 from samestep.api.inputs import inputs_of
 from samestep.api.resolution import saved_request
 from samestep.configuration.values import absolute, computed
-from samestep.engine.batches import tensors_in
 from samestep.engine.weights import find_checkpoint
 from samestep.errors import InputError, RunError, require
+from samestep.nested import tensors_in
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import write_tensors
 from samestep.run.folder import RunFolder
 from samestep.run.outputs import drafting
+from samestep.state_dicts import uncompiled
 from samestep.task import InferenceNetwork
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,10 @@ def export(
 
 def _to_safetensors(folder: RunFolder, out: Path, weights: str | int, module: str | None) -> None:
     checkpoint = find_checkpoint(folder, weights)
-    state = {key: value for key, value in checkpoint.weights().items() if isinstance(value, Tensor)}
+    saved = checkpoint.weights()
+    state = {uncompiled(k): v.to_dense() for k, v in saved.items() if isinstance(v, Tensor)}
     if module is not None:
+        module = uncompiled(f"{module}.").removesuffix(".")
         known = dict.fromkeys(key.partition(".")[0] for key in state if "." in key)
         state = {
             k.removeprefix(f"{module}."): v for k, v in state.items() if k.startswith(f"{module}.")

@@ -1,4 +1,4 @@
-"""A few real steps before each start, after which every tensor is put back.
+"""A few real steps before each start, after which everything is put back.
 
 They find the microbatch, compile, capture the graph, and make a broken task fail in seconds.
 """
@@ -11,10 +11,12 @@ from pathlib import Path
 
 import torch
 
-from samestep._torch import BatchNorm, is_compile_error
+from samestep._torch import is_compile_error
 from samestep.cluster.world import World
 from samestep.engine.capture import can_capture, capture
+from samestep.engine.cautions import cautions
 from samestep.engine.memory import host_budget, is_out_of_memory, within_memory
+from samestep.engine.rewinding import Rewind
 from samestep.engine.runtime import Runtime, keep_compiled_code_in, needs_plain_layout
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
@@ -31,13 +33,16 @@ _TIMED_STEPS = 3
 def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Runtime, float]:
     """Returns the runtime with every choice made, and about how many seconds a step takes."""
     state, world, compiles = step.state, step.world, runtime.compile
-    saved = state.copy()
+    rewind = Rewind(state)
     try:
         if world.size > 1 and state.task.config.microbatch == "auto":
             _fit_in_memory_alone(step, feed, runtime)
-            state.load_state_dict(saved)
+            rewind.require_a_storable_state()
+            rewind(step)
         seconds = _fit_in_memory(step, feed, runtime, world.local_size, halve=world.size == 1)
-        _warn_of_divided_statistics(step, feed)
+        rewind.require_a_storable_state()
+        for caution in cautions(step, feed):
+            log.warning(caution)
         graphs = can_capture(step, feed, runtime)
         if graphs and not compiles:
             capture(step, feed, runtime)
@@ -53,7 +58,7 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
                 capture(step, feed, runtime)
                 seconds = _timed(step, feed)
     finally:
-        state.load_state_dict(saved)
+        rewind(step)
     captured = step.graph is not None
     return replace(runtime, microbatch=feed.microbatch, compile=compiles, graph=captured), seconds
 
@@ -92,16 +97,6 @@ def _fit_in_memory_alone(step: Step, feed: Feed, runtime: Runtime) -> None:
         if is_out_of_memory(error.__cause__ or error) or needs_plain_layout(error):
             raise
     feed.divide(min(filter(None, world.all_gather(feed.microbatch)), default=None))
-
-
-def _warn_of_divided_statistics(step: Step, feed: Feed) -> None:
-    task, spans = step.state.task, feed.split.of_microbatches(0)
-    if len(spans) > 1 and any(isinstance(m, BatchNorm) and m.training for m in task.modules()):
-        samples = spans[0][1] * (step.world.size if task.sync_batch_norm else 1)
-        log.warning(
-            f"With microbatches, BatchNorm takes its statistics over about {samples} samples at a "
-            f"time, not over the batch of {feed.split.batch_size}."
-        )
 
 
 def _compile(step: Step, feed: Feed, cache: Path) -> bool:

@@ -50,8 +50,8 @@ class Runtime:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return nullcontext()
-        # The cache of cast weights would go stale inside a captured graph.
-        return torch.autocast(self.device.type, _HALVES[self.precision], cache_enabled=False)
+        # Its cache of cast weights ends with the block, so a captured graph makes its own.
+        return torch.autocast(self.device.type, _HALVES[self.precision])
 
     @contextmanager
     def applied(self) -> Iterator[None]:

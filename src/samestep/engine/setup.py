@@ -11,8 +11,8 @@ import torch
 
 from samestep.cluster.world import World
 from samestep.durations import describe_seconds, to_steps
-from samestep.engine.batches import tensors_in
 from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.evaluation.rehearsal import rehearse_validation
 from samestep.engine.memory import release_graph
 from samestep.engine.progress import Criterion, Progress
 from samestep.engine.rehearsal import rehearse
@@ -20,7 +20,7 @@ from samestep.engine.runtime import Runtime, choose_runtime, hardware_of, needs_
 from samestep.engine.state import State
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
-from samestep.engine.weights import give_first_weights, misfit, set_clock
+from samestep.engine.weights import give_first_weights, misfit, set_clock, share_first_weights
 from samestep.errors import InputError
 from samestep.loading.datasets import dataset_of, identity_of
 from samestep.loading.feed import Feed
@@ -68,7 +68,8 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
             feed = stack.enter_context(closing(Feed(task, train, world.rank, world.size)))
             checkpoint = world.from_main(lambda: _checkpoint_to_resume(folder, summary))
             if checkpoint is None:
-                _initialize(task, world, device)
+                world.from_main(lambda: give_first_weights(task))  # Perhaps a download.
+                share_first_weights(task, world, device)
             _point_to_a_small_preset(task, device, None)
             attempt = partial(_rehearsed, task, feed, val, checkpoint, folder, world)
             try:
@@ -123,15 +124,6 @@ def _checkpoint_to_resume(folder: RunFolder, summary: Summary) -> Checkpoint | N
     return checkpoint
 
 
-def _initialize(task: Task, world: World, device: torch.device) -> None:
-    """Rank 0 finds the first weights, which may take a download, and hands them to the others."""
-    world.from_main(lambda: give_first_weights(task))
-    if world.size > 1:
-        for tensor in tensors_in(task.to(device).state_dict()):
-            world.broadcast(flat := tensor.flatten().clone().view(torch.uint8))
-            tensor.copy_(flat.view(tensor.dtype).view(tensor.shape))
-
-
 def _rehearsed(
     task: Task,
     feed: Feed,
@@ -158,7 +150,7 @@ def _rehearsed(
         return step, None, runtime, seconds
     evaluator = Evaluator(task, val, runtime, world, make_room=partial(release_graph, step))
     with state.evaluating():
-        evaluator.rehearse()
+        rehearse_validation(task, evaluator, world)
     return step, evaluator, replace(runtime, graph=step.graph is not None), seconds
 
 

@@ -1,7 +1,6 @@
 """The state of a run: all that a checkpoint holds."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep._torch import flatten_tensors, own_buffers, unflatten_tensors, unsaved_buffer_names
+from samestep._torch import BatchNorm, Dropout, own_buffers
+from samestep.engine.buffers import Buffers
 from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime, set_memory_format
 from samestep.errors import InputError
 from samestep.optim.ema import WeightAverage
 from samestep.optim.optimizer import TaskOptimizer
 from samestep.optim.scaling import LossScale
+from samestep.state_dicts import buffer_slots, load_own
 from samestep.task import Task
 
 
@@ -31,39 +32,56 @@ class State:
                 f"{type(task).__name__} has lazy layers whose size is not known yet. Give their "
                 "sizes, or run them once in __init__."
             )
-        self.task = task.to(runtime.device).train()
+        self.task, self._device = task.to(runtime.device), runtime.device
+        self.woken = _start_training(task)
+        """The parts that `train()` has taken out of eval mode, where that looks unintended."""
         set_memory_format(task, runtime.channels_last)
         self.optimizer = TaskOptimizer(task, on_device)
-        decay = task.config.optimizer.ema
-        self.average = WeightAverage(task, decay) if decay else None
+        decay, trained = task.config.optimizer.ema, self.optimizer.freezing.trained
+        self.average = WeightAverage(task, decay, trained) if decay else None
         self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
         self.buffers = Buffers(task)
         self.progress = progress
+        self.unset_buffers = buffer_slots(task).keys() - task.state_dict().keys()
+        """Those that are None until a step fills them."""
 
     @property
     def step(self) -> int:
         """The last step taken."""
         return self.progress.step
 
-    def _parts(self) -> dict[str, Any]:
-        parts = {
+    def add_unfrozen(self) -> list[nn.Parameter]:
+        """Take in the parameters that the task has just unfrozen, and return them."""
+        if (unfrozen := self.optimizer.add_unfrozen()) and self.average is not None:
+            self.average.follow(self.optimizer.freezing.trained)
+        return unfrozen
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tensors, by part."""
+        parts: dict[str, Any] = {
             "model": self.task,
             "optimizer": self.optimizer,
             "ema": self.average,
             "loss_scale": self.loss_scale,
         }
-        return {name: part for name, part in parts.items() if part is not None}
-
-    def state_dict(self) -> dict[str, Any]:
-        """The tensors, by part."""
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        return {name: part.state_dict() for name, part in parts.items() if part is not None}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """In place, so that a captured graph goes on reading the right tensors."""
+        self.buffers.settle()
+        for key, (module, name) in buffer_slots(self.task).items():
+            if key in self.unset_buffers and key not in saved["model"]:
+                own_buffers(module)[name] = None
         with torch.no_grad():
-            for name, part in self._parts().items():
-                if name in saved or name != "loss_scale":  # precision=auto on other hardware
-                    part.load_state_dict(saved[name])
+            load_own(self.task, saved["model"], self._device)
+            self.buffers.take_as_they_are()
+            self.optimizer.load_state_dict(saved["optimizer"])
+            if self.average is not None:
+                self.average.follow(self.optimizer.freezing.trained)
+                self.average.load_state_dict(saved["ema"])
+            # With precision=auto, other hardware may have needed none.
+            if self.loss_scale is not None and "loss_scale" in saved:
+                self.loss_scale.load_state_dict(saved["loss_scale"])
 
     def copy(self) -> dict[str, Any]:
         """A copy in the host's memory."""
@@ -82,48 +100,26 @@ class State:
                 self.buffers.restore(buffers)
 
 
+def _start_training(task: Task) -> list[str]:
+    """A pretrained model arrives in eval mode by default, so only frozen ones and layers count."""
+    asleep = {
+        f"{prefix}.{name}".lstrip("."): child
+        for prefix, parent in task.named_modules()
+        for name, child in parent.named_children()
+        if parent.training and not child.training
+    }
+    task.train()
+    return [
+        name
+        for name, part in asleep.items()
+        if (isinstance(part, BatchNorm) or not any(p.requires_grad for p in part.parameters()))
+        and any(isinstance(m, BatchNorm | Dropout) and m.training for m in part.modules())
+    ]
+
+
 def _copy_to_host(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
         return {key: _copy_to_host(item) for key, item in value.items()}
     return copy.deepcopy(value)
-
-
-class Buffers:
-    """A model's saved buffers, copied a whole dtype at a time so that each step can afford it."""
-
-    def __init__(self, model: nn.Module, also: list[Tensor] | None = None) -> None:
-        self._slots = [
-            (own_buffers(module), name, buffer)
-            for module in model.modules()
-            for name, buffer in own_buffers(module).items()
-            if buffer is not None and name not in unsaved_buffer_names(module)
-        ]
-        by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
-        for tensor in [*(slot[2] for slot in self._slots), *(also or [])]:
-            by_dtype[tensor.dtype][id(tensor)] = tensor.detach()
-        self._groups = [list(tensors.values()) for tensors in by_dtype.values()]
-
-    def settle(self) -> None:
-        """Turn `self.count = self.count + 1` into a change of the original tensor."""
-        for owner, name, original in self._slots:
-            if (current := owner[name]) is not original:
-                if current is None or current.shape != original.shape:
-                    raise InputError(
-                        f"The buffer {name!r} changed its shape, so a checkpoint could not be "
-                        "loaded. Register it at its full size, and keep a count beside it."
-                    )
-                owner[name] = original.copy_(current.detach())
-
-    def save(self) -> list[Tensor]:
-        self.settle()
-        return [flatten_tensors(g).clone() for g in self._groups]
-
-    def restore(self, saved: list[Tensor], only_if: Tensor | None = None) -> None:
-        self.settle()
-        if only_if is not None:
-            pairs = zip(saved, self.save(), strict=True)
-            saved = [torch.where(only_if, old, new) for old, new in pairs]
-        for group, flat in zip(self._groups, saved, strict=True):
-            torch._foreach_copy_(group, unflatten_tensors(flat, group))

@@ -3,8 +3,8 @@
 import time
 
 from samestep.durations import to_seconds
-from samestep.engine.batches import tensors_in
 from samestep.engine.state import State
+from samestep.nested import tensors_in
 from samestep.processes import StopToken
 
 _LEAVING_SECONDS = 2.0  # For the report, the workers and the interpreter.

@@ -9,12 +9,18 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from samestep._torch import as_if_alone
+from samestep.cluster.world import World
+from samestep.engine.names import check_members, check_nothing_is_hidden
 from samestep.engine.progress import Progress
 from samestep.errors import InputError
+from samestep.optim.freezing import Freezing
 from samestep.randomness import Stream, derive, seed_host
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
 from samestep.run.folder import RunFolder
+from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
+from samestep.state_dicts import load_own, uncompiled
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -23,17 +29,40 @@ log = logging.getLogger(__name__)
 def build(kind: type[Task], config: Config) -> Task:
     seed_host(derive(config.seed, Stream.BUILD))
     torch.manual_seed(config.seed)  # As a plain script would, so that it gets the same weights.
-    task = kind(config)
-    if "config" not in vars(task):
-        raise InputError(f"{kind.__name__}.__init__ must call super().__init__(config) first.")
+    check_members(task := kind(config))
     return task
 
 
 def give_first_weights(task: Task) -> None:
+    check_nothing_is_hidden(task)
     seed_host(derive(task.config.seed, Stream.INITIALIZE))
-    task.initialize()
-    if (path := task.config.init_from) is None:
+    with as_if_alone():
+        task.initialize()
+        if task.config.init_from is not None:
+            _take_weights_of(task, task.config.init_from)
+
+
+def share_first_weights(task: Task, world: World, device: torch.device) -> None:
+    """Give every rank the state of rank 0, which alone has called `give_first_weights`."""
+    if world.size == 1:
         return
+    own: dict[str, Tensor] = {}
+    tree, freezing = take_apart(task.state_dict(), own), Freezing(task)
+    kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()}
+    tree, kinds, frozen = world.from_main(lambda: (tree, kinds, freezing.frozen))
+    shared = {}
+    for name, (shape, dtype) in kinds.items():
+        flat = torch.empty(shape.numel(), dtype=dtype, device=device)
+        if world.is_main:
+            flat.copy_(own[name].flatten())
+        world.broadcast(flat.view(torch.uint8))
+        shared[name] = None if world.is_main else flat.view(shape).cpu()
+    if not world.is_main:
+        load_own(task, put_together(tree, shared), device)  # type: ignore[arg-type]
+        freezing.freeze_only(frozen)
+
+
+def _take_weights_of(task: Task, path: Path) -> None:
     state = read_weights(path)
     try:
         task.load_weights(state)
@@ -47,7 +76,7 @@ def give_first_weights(task: Task) -> None:
 def load_checkpoint_weights(task: Task, checkpoint: Checkpoint) -> None:
     weights = checkpoint.weights()
     try:
-        task.load_state_dict(weights)
+        load_own(task, weights, task.step.device)
     except RuntimeError as error:
         raise misfit(checkpoint, error) from error
     set_clock(task, Progress.model_validate(checkpoint.progress))
@@ -138,7 +167,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 def _without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Drop the prefixes that DDP and torch.compile leave in other programs' checkpoints."""
-    plain = {str(key).replace("_orig_mod.", ""): value for key, value in state.items()}
+    plain = {uncompiled(str(key)): value for key, value in state.items()}
     if all(key.startswith("module.") for key in plain):
         return {key.removeprefix("module."): value for key, value in plain.items()}
     return plain

@@ -36,7 +36,7 @@ class HostAdam(torch.optim.Adam):
                 weight_decay=group["weight_decay"],
                 eps=group["eps"],
                 amsgrad=False,
-                maximize=False,
+                maximize=group["maximize"],
             )
 
 

@@ -8,21 +8,22 @@ from torch import Tensor, nn
 
 
 class WeightAverage:
-    """The moving average of a model's trained parameters.
+    """The moving average of a model's `trained` parameters.
 
     average ← decay × average + (1 − decay) × weights, starting from the initial weights.
     Buffers are not averaged: the averaged model uses those of the trained one.
     """
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        named = [
-            (n, p) for n, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
-        ]
-        copies = {p: p.detach().clone() for _, p in named}
-        self._weights: list[Tensor] = [p.detach() for p in copies]
-        self._averages = list(copies.values())
-        self._by_name = {name: copies[p] for name, p in named}
-        self._decay = decay
+    def __init__(self, model: nn.Module, decay: float, trained: list[nn.Parameter]) -> None:
+        self._model, self._decay = model, decay
+        self._by_weight: dict[Tensor, Tensor] = {}
+        self.follow(trained)
+
+    def follow(self, trained: list[nn.Parameter]) -> None:
+        """Average these from now on. A new one starts from its present value."""
+        known = self._by_weight
+        self._by_weight = {p: known[p] if p in known else _in_full_precision(p) for p in trained}
+        self._weights, self._averages = list(self._by_weight), list(self._by_weight.values())
 
     def update(self, applied: Tensor) -> None:
         moves = torch._foreach_sub(self._weights, self._averages)
@@ -31,16 +32,24 @@ class WeightAverage:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        trained = [weight.clone() for weight in self._weights]
-        torch._foreach_copy_(self._weights, self._averages)
+        with torch.no_grad():
+            trained = [weight.clone() for weight in self._weights]
+            torch._foreach_copy_(self._weights, self._averages)
         try:
             yield
         finally:
-            torch._foreach_copy_(self._weights, trained)
+            with torch.no_grad():
+                torch._foreach_copy_(self._weights, trained)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self._by_name)
+        named = self._model.named_parameters(remove_duplicate=False)
+        return {name: self._by_weight[p] for name, p in named if p in self._by_weight}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        for name, average in self._by_name.items():
+        for name, average in self.state_dict().items():
             average.copy_(saved[name])
+
+
+def _in_full_precision(weight: Tensor) -> Tensor:
+    """In bfloat16, the small moves of an average would round away."""
+    return weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)

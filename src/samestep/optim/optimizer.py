@@ -1,48 +1,89 @@
 """Builds a task's optimiser, sets its learning rates, and saves and restores its state."""
 
-import copy
-import inspect
+import logging
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep._torch import silence_uncaptured_warning, stored_values
 from samestep.errors import InputError
-from samestep.optim.adam import HostAdam
-from samestep.optim.lars import Lars
+from samestep.optim import built_in, custom
+from samestep.optim.freezing import Freezing
 from samestep.optim.schedules import peak_learning_rate
-from samestep.settings import OptimizerSettings
 from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+_FREEZING = "samestep.freezing"
 
 
 class TaskOptimizer:
-    """The optimiser of a task.
+    """The optimiser of a task: a built-in one, or that of its `make_optimizer`.
 
-    A built-in one has all its state from the start and never replaces a tensor, so a captured
-    graph can hold on to it. With `on_device` its learning rates are tensors, and `step` skips a bad
-    update without the host knowing. The task's own optimiser is used as any loop would use it.
+    With `on_device` a built-in one has tensors as its learning rates, and `step` skips a bad update
+    without the host knowing. The task's own optimiser is used as any loop would use it.
     """
 
     def __init__(self, task: Task, on_device: bool) -> None:
-        settings, peak = task.config.optimizer, peak_learning_rate(task.config)
-        groups = _groups(task, peak)
+        self._task, self._peak, self._rate = task, peak_learning_rate(task.config), 0.0
+        self._may_be_on_device = on_device and not any(p.is_complex() for p in task.parameters())
+        self._build()
+
+    def _build(self) -> None:
+        task, self.freezing = self._task, Freezing(self._task)
+        if not (groups := _groups(task, self._peak)):
+            raise InputError(
+                f"{type(task).__name__} has no parameter to train. Make its layers in __init__, as "
+                "attributes, and leave some of them unfrozen."
+            )
         own = task.make_optimizer([dict(group) for group in groups])
         self.built_in = own is None
-        self.on_device = on_device and self.built_in
-        self._inner = _build(settings, groups, peak, on_device) if own is None else _checked(own)
-        self.groups = self._inner.param_groups
-        self.parameters: list[Any] = [p for group in self.groups for p in group["params"]]
-        self.names = [str(group.get("name", i)) for i, group in enumerate(self.groups)]
-        self._scales = [float(group["lr"]) / peak if peak else 0.0 for group in self.groups]
+        self.on_device = self._may_be_on_device and self.built_in
+        if own is None:
+            self._inner = built_in.build(task.config.optimizer, groups, self._peak, self.on_device)
+        else:
+            self._inner = custom.checked(own)
+        self.warnings = [] if own is None else list(custom.overruled_settings(own, groups))
+        self.parameters: list[Any] = []
+        self.names: list[str] = []
+        self._scales: list[float] = []
+        for group in self._inner.param_groups:
+            self._take_in(group)
         if self.on_device:
-            for group in self.groups:
-                group["lr"] = torch.zeros((), device=self.parameters[0].device)
-                if "capturable" in group:
-                    group["capturable"] = self.parameters[0].is_cuda
             self._cancelled = torch.zeros((), device=self.parameters[0].device)
             self._inner.found_inf = self._cancelled  # type: ignore[attr-defined]
             silence_uncaptured_warning(self._inner)
+
+    def _take_in(self, group: dict[str, Any]) -> None:
+        self.parameters += group["params"]
+        self.names.append(str(group.get("name", len(self.names))))
+        self._scales.append(custom.peak_of(self._inner, group) / self._peak if self._peak else 0.0)
+        if self.built_in:
+            built_in.make_state(self._inner, group)
+        if self.on_device:
+            group["lr"] = torch.zeros((), device=self.parameters[0].device)
+            if "capturable" in group:
+                group["capturable"] = self.parameters[0].is_cuda
+
+    def add_unfrozen(self) -> list[nn.Parameter]:
+        """Train the parameters that have just been unfrozen, in groups of their own."""
+        if not (unfrozen := self.freezing.take_unfrozen()):
+            return []
+        new = set(unfrozen.values()) - set(self.parameters)
+        can_grow = not custom.wraps_others(self._inner)
+        for group in _groups(self._task, self._peak) if can_grow else ():
+            if parameters := [p for p in group["params"] if p in new]:
+                self._inner.add_param_group({**group, "params": parameters})
+                self._take_in(self._inner.param_groups[-1])
+        self.set_learning_rate(self._rate)
+        trained = set(self.parameters)
+        if left := [name for name, parameter in unfrozen.items() if parameter not in trained]:
+            log.warning(
+                f"{len(left)} unfrozen tensor(s), such as {left[0]}, will not be updated. List "
+                "them in parameter_groups(), or in the optimiser that make_optimizer() builds."
+            )
+        return list(unfrozen.values())
 
     def learning_rates(self, rate: float) -> list[float]:
         """Of each group, when the schedule gives `rate`."""
@@ -50,10 +91,12 @@ class TaskOptimizer:
 
     def learning_rate_tensors(self, rate: float) -> list[tuple[Tensor, float]]:
         """With `on_device`: the tensors to fill in place, since a graph reads their addresses."""
-        return list(zip((g["lr"] for g in self.groups), self.learning_rates(rate), strict=True))
+        self._rate, groups = rate, self._inner.param_groups
+        return list(zip((g["lr"] for g in groups), self.learning_rates(rate), strict=True))
 
     def set_learning_rate(self, rate: float) -> None:
-        for group, scaled in zip(self.groups, self.learning_rates(rate), strict=True):
+        self._rate = rate
+        for group, scaled in zip(self._inner.param_groups, self.learning_rates(rate), strict=True):
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(scaled)
             else:
@@ -80,32 +123,22 @@ class TaskOptimizer:
         self._inner.step()
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._inner.state_dict()
-        return {"state": state["state"]} if self.built_in else state
+        state = (built_in if self.built_in else custom).state_of(self._inner)
+        frozen = [*self.freezing.history, self.freezing.frozen]
+        return {**state, _FREEZING: frozen} if any(frozen) else state
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if not self.built_in:
-            self._replace_state(saved)
-            return
-        current = self._inner.state_dict()["state"]
-        if _shapes(current) != _shapes(saved["state"]):
-            raise ValueError("the optimiser's parameters differ from those that were saved")
-        for number, state in current.items():
-            for name, tensor in state.items():
-                tensor.copy_(saved["state"][number][name])
-
-    def _replace_state(self, saved: dict[str, Any]) -> None:
-        self._inner.load_state_dict(copy.deepcopy(saved))
-        self.groups = self._inner.param_groups
-        for parameter, state in self._inner.state.items():
-            for name, value in state.items():
-                # Fused kernels assume that state is laid out like its parameter.
-                if isinstance(value, Tensor) and value.ndim > 3 and value.shape == parameter.shape:
-                    state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def _shapes(state: dict[int, dict[str, Tensor]]) -> dict[tuple[int, str], torch.Size]:
-    return {(i, name): t.shape for i, tensors in state.items() for name, t in tensors.items()}
+        first = self.freezing.history[0]
+        *history, frozen = saved.get(_FREEZING, [first, first])
+        if history != self.freezing.history:
+            self.freezing.freeze_only(history[0])
+            self._build()
+            for never_trained in history[1:]:
+                self.freezing.freeze_only(never_trained)
+                self.add_unfrozen()
+        self.freezing.freeze_only(frozen)
+        state = {key: value for key, value in saved.items() if key != _FREEZING}
+        (built_in if self.built_in else custom).load_state(self._inner, state)
 
 
 def _groups(task: Task, peak: float) -> list[dict[str, Any]]:
@@ -122,50 +155,4 @@ def _groups(task: Task, peak: float) -> list[dict[str, Any]]:
         group["lr"] = peak * group.pop("lr_scale", 1.0)
         if group["params"]:
             groups.append(group)
-    if not groups:
-        raise InputError(
-            f"{type(task).__name__} has no parameter to train. Make its layers in __init__, as "
-            "attributes, and leave some of them unfrozen."
-        )
     return groups
-
-
-def _build(
-    settings: OptimizerSettings, groups: list[dict[str, Any]], peak: float, on_device: bool
-) -> torch.optim.Optimizer:
-    parameters = [p for group in groups for p in group["params"]]
-    if settings.name == "lars":
-        return Lars(groups, peak, settings.momentum, settings.weight_decay, settings.trust)
-    if settings.name == "sgd":
-        sgd = torch.optim.SGD(groups, peak, momentum=settings.momentum, fused=True)
-        for parameter in parameters if settings.momentum else ():
-            # Left to itself, fused SGD keeps uninitialised memory here if step 1 is skipped.
-            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        return sgd
-    fused, decoupled = all(p.is_floating_point() for p in parameters), settings.name == "adamw"
-    kind = HostAdam if fused and parameters[0].is_cpu and not on_device else torch.optim.Adam
-    adam = kind(
-        groups, peak, settings.betas, settings.eps, fused=fused, decoupled_weight_decay=decoupled
-    )
-    for parameter in parameters:
-        adam.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device if fused else "cpu"),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return adam
-
-
-def _checked(optimizer: Any) -> torch.optim.Optimizer:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(
-            f"make_optimizer() returned a {type(optimizer).__name__}. Return one optimiser: a step "
-            "is one gradient and one update, so alternating optimisers (GANs) are not supported."
-        )
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise InputError(
-            f"{type(optimizer).__name__} needs a closure, which is not supported: a step computes "
-            "its gradient before the update. Choose another optimiser."
-        )
-    return optimizer

@@ -91,7 +91,8 @@ class Checkpoint:
     def weights(self) -> dict[str, Any]:
         """The model's checked state, with the moving average where the run keeps one."""
         parts = self.verify(["model", "ema"]).read(["model", "ema"])
-        return {**parts["model"], **parts.get("ema", {})}
+        model, average = parts["model"], parts.get("ema", {})
+        return model | {key: tensor.to(model[key].dtype) for key, tensor in average.items()}
 
     def _damaged(self, name: str, cause: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {name} {cause}.")
@@ -156,7 +157,7 @@ class Saver:
         if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             self._copies[part, name] = copy
-        return copy.copy_(tensor.detach().to_dense(), non_blocking=tensor.is_cuda)
+        return copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
 
     def wait(self) -> None:
         """Let the save in hand finish, and raise its error if it failed."""

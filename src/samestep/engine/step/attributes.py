@@ -30,8 +30,12 @@ def attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
 def plain_tensors(model: nn.Module) -> list[Tensor]:
     """Those that are neither parameters nor buffers, which `model.to(device)` leaves behind."""
     moved = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    leaves = tree_leaves([value for _, value in attributes(model)])
-    return [x for x in leaves if isinstance(x, Tensor) and id(x) not in moved]
+    return [t for _, value in attributes(model) for t in held_tensors(value) if id(t) not in moved]
+
+
+def held_tensors(value: Any) -> list[Tensor]:
+    """In plain containers only: an object that a model holds may be a whole dataset."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def snapshot(model: nn.Module, tensors: bool = True) -> dict[str, Any]:
@@ -44,7 +48,9 @@ def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 
 def digest(tensor: Tensor) -> int:
-    flat = tensor.detach().to_dense().flatten().cpu().clone(memory_format=torch.contiguous_format)
+    if tensor.layout != torch.strided:
+        tensor = tensor.detach().to_sparse_coo().coalesce().values()
+    flat = tensor.detach().flatten().cpu().clone(memory_format=torch.contiguous_format)
     return xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy().data)
 
 

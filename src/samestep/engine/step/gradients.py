@@ -1,21 +1,23 @@
 """The gradient of the global batch's loss, however the batch is divided."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep._torch import tree_map_only
-from samestep.engine.batches import BatchJoiner, detached, tensors_in
+from samestep._torch import stored_values
+from samestep.engine.joining import BatchJoiner
 from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
-from samestep.engine.step.losses import Loss, read_loss, weighted_means
+from samestep.engine.step.losses import Loss, NoGradUnlessNeeded, read_loss, weighted_means
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
 from samestep.loading.reading import LocalBatch
+from samestep.nested import copied, detached, map_tensors, tensors_in
 from samestep.task import overrides
 
 
@@ -41,6 +43,9 @@ class Gradients:
         self._couples_samples = task.whole_batch_loss
         self._keeps_outputs = overrides(task, "after_step")
         self._uses_sam = task.config.optimizer.sam_rho > 0
+        self._without_gradients = NoGradUnlessNeeded()
+        self._hooks = ExitStack()
+        """On the parameters, for one backward pass."""
 
     def wrap_model(self, wrapper: Callable[[Any], Any]) -> None:
         """Call the task through `wrapper`, such as `torch.compile`, in place of any earlier one."""
@@ -54,18 +59,21 @@ class Gradients:
             parameter.grad = None
 
     def compute(self, batch: LocalBatch) -> BatchLoss:
+        state, divisor = self._state, None
+        state.add_unfrozen()
         self.clear()
-        divisor = None
+        self.parallel.begin(state.optimizer.freezing.trained)
         if not self._couples_samples:
             loss, divisor = self._mean_over_microbatches(batch)
         elif len(batch.sizes) == 1:
             loss = self._whole_batch(batch)
         else:
             loss = self._whole_batch_in_two_stages(batch)
-        if (scale := self._state.loss_scale) is not None:
+        self.parallel.end(unfrozen=state.add_unfrozen())
+        if (scale := state.loss_scale) is not None:
             divisor = scale.value * (1.0 if divisor is None else divisor)
         if divisor is not None:
-            torch._foreach_div_(self._state.optimizer.gradients(), divisor)
+            torch._foreach_div_(state.optimizer.gradients(), divisor)
         return loss
 
     def joiner(self, batch: LocalBatch) -> BatchJoiner:
@@ -88,8 +96,7 @@ class Gradients:
                 share = size * ranks / self.parallel.batch_size
                 return self._scaled(loss.value if share == 1 else loss.value * share)
             parts.append((loss.weight, loss.metrics))
-            self._silence_if_weightless(output, loss.weight)
-            return self._scaled(loss.value if is_whole else loss.value * loss.weight)
+            return self._scaled(self._weighted(loss.value, loss.weight, is_whole))
 
         self._accumulate(objective, batch)
         if is_whole:
@@ -101,12 +108,19 @@ class Gradients:
         divisor = total / ranks if isinstance(weight, Tensor) else None
         return BatchLoss(loss_sum / total, weight, metrics, outputs), divisor
 
-    def _silence_if_weightless(self, output: Any, weight: Tensor) -> None:
-        """A microbatch whose mean is 0/0 must not spoil the gradient of the others."""
-        if self._state.optimizer.on_device or weight == 0:
-            for tensor in tensors_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(partial(_zero_where, weight == 0))
+    def _weighted(self, mean: Tensor, weight: Tensor, is_whole: bool) -> Tensor:
+        """What to differentiate, so that the parameters get `weight` times the mean's gradient.
+
+        A mean over nothing is 0/0, and must add nothing. In fp16, a weight of many pixels would
+        overflow on its way back. Both are dealt with where the gradient reaches the parameters.
+        """
+        factor = weight if self._state.loss_scale is not None and not is_whole else None
+        if factor is not None or self._state.optimizer.on_device or weight == 0:
+            hook = partial(_weighed, weight == 0, factor)
+            for parameter in self._parameters:
+                if parameter.requires_grad:
+                    self._hooks.enter_context(parameter.register_hook(hook))
+        return mean if is_whole or factor is not None else mean * weight
 
     def _whole_batch(self, batch: LocalBatch) -> BatchLoss:
         """Every rank computes the whole loss, and carries back the gradient of its own rows."""
@@ -124,13 +138,16 @@ class Gradients:
     def _whole_batch_in_two_stages(self, batch: LocalBatch) -> BatchLoss:
         """Find the loss's gradient at the outputs, then carry it back a microbatch at a time."""
         before = self._state.buffers.save()
-        with torch.no_grad():
-            outputs = [self._forward(batch, i, repeated=True) for i in range(len(batch.sizes))]
+
+        def first_stage() -> tuple[LocalBatch, list[Any]]:
+            own = copy_of(batch)
+            passes = range(len(batch.sizes))
+            return own, [detached(self._forward(own, index, repeated=True)) for index in passes]
+
+        first, outputs = self._without_gradients(first_stage)
         self._state.buffers.restore(before)  # The second stage updates them.
-        leaves = tree_map_only(
-            Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), outputs
-        )
-        loss = self._whole_loss(leaves, batch)
+        leaves = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), outputs)
+        loss = self._whole_loss(leaves, first)
         self._scaled(loss.value).backward()  # Reaches the parameters that only `loss` uses, too.
 
         def objective(index: int) -> Any:
@@ -150,7 +167,8 @@ class Gradients:
 
     def _accumulate(self, objective: Callable[[int], Tensor], batch: LocalBatch) -> None:
         for index in range(count := len(batch.sizes)):
-            self.parallel.backward(partial(objective, index), last=index == count - 1)
+            with self._hooks:
+                self.parallel.backward(partial(objective, index), last=index == count - 1)
 
     def _forward(self, batch: LocalBatch, index: int, repeated: bool) -> Any:
         if repeated:
@@ -171,5 +189,16 @@ class Gradients:
         return loss if self._state.loss_scale is None else loss * self._state.loss_scale.value
 
 
-def _zero_where(condition: Tensor, gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else torch.where(condition, 0.0, gradient)
+def copy_of(batch: LocalBatch) -> LocalBatch:
+    """For a pass that will be repeated, since `forward` may change its batch in place."""
+    return batch._replace(microbatches=copied(batch.microbatches))
+
+
+def _weighed(is_empty: Tensor, factor: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if gradient.is_sparse:
+        gradient = gradient.clone()
+        stored_values(gradient).copy_(_weighed(is_empty, factor, stored_values(gradient)))  # type: ignore[arg-type]
+        return gradient
+    return torch.where(is_empty, 0, gradient if factor is None else gradient * factor)

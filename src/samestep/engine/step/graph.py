@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._torch import tree_flatten, tree_unflatten
-from samestep.engine.batches import copy_stream, tensors_in
+from samestep.engine.batches import copy_stream
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.seeds import Seeds
 from samestep.loading.reading import LocalBatch
+from samestep.nested import map_tensors, tensors_in, walk
 
 Scalars = list[tuple[Tensor, float]]
 
@@ -78,9 +78,10 @@ def _waits_forbidden() -> Iterator[None]:
 
 def _signature(batch: LocalBatch) -> Any:
     """All of a batch that a step could branch on, but for the values of its tensors and text."""
-    leaves, structure = tree_flatten(batch.microbatches)
-    kinds = [(type(x), x.shape, x.dtype) if isinstance(x, Tensor) else type(x) for x in leaves]
-    return structure, kinds
+    return [
+        (type(node), node.shape, node.dtype) if isinstance(node, Tensor) else (type(node), keys)
+        for node, keys in walk(batch.microbatches)
+    ]
 
 
 class _Inputs:
@@ -95,9 +96,8 @@ class _Inputs:
         device = self._scalars[0].device
         self._format = "q" + "".join("d" if t.is_floating_point() else "q" for t in self._scalars)
         self._words = torch.zeros(len(self._format), dtype=torch.int64, device=device)
-        leaves, self._structure = tree_flatten(batch.microbatches)
-        self._leaves = [_Slots(x, device) if isinstance(x, Tensor) else x for x in leaves]
-        self._batch, self._slot = batch._replace(microbatches=[]), 0
+        self._places = [_Slots(tensor, device) for tensor in tensors_in(batch.microbatches)]
+        self._batch, self._slot = batch, 0
         self._slot_is_free = torch.cuda.current_stream().record_event()
 
     def send(self, batch: LocalBatch, scalars: Scalars) -> None:
@@ -108,9 +108,8 @@ class _Inputs:
         if any(tensor.is_cuda for tensor in tensors):
             copier.wait_stream(compute)
         with torch.cuda.stream(copier), torch.no_grad():
-            targets = (leaf for leaf in self._leaves if isinstance(leaf, _Slots))
-            for target, tensor in zip(targets, tensors, strict=True):
-                target.slots[self._slot].copy_(tensor, non_blocking=True)
+            for place, tensor in zip(self._places, tensors, strict=True):
+                place.slots[self._slot].copy_(tensor, non_blocking=True)
         words = bytearray(struct.pack(self._format, self._slot, *(value for _, value in scalars)))
         pinned = torch.frombuffer(words, dtype=torch.int64).pin_memory()
         self._words.copy_(pinned, non_blocking=True)
@@ -120,8 +119,9 @@ class _Inputs:
         """The graph's first kernels."""
         for tensor, word in zip(self._scalars, self._words[1:], strict=True):
             tensor.copy_(word.view(torch.float64) if tensor.is_floating_point() else word)
-        leaves = [x.take(self._words[:1]) if isinstance(x, _Slots) else x for x in self._leaves]
-        return self._batch._replace(microbatches=tree_unflatten(leaves, self._structure))
+        taken = (place.take(self._words[:1]) for place in self._places)
+        microbatches = map_tensors(lambda _: next(taken), self._batch.microbatches)
+        return self._batch._replace(microbatches=microbatches)
 
 
 class _Slots:

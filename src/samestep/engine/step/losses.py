@@ -1,12 +1,39 @@
-"""Reads what a task's `loss` returns."""
+"""Calls a task's `loss` outside training, and reads what it returns."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from samestep.errors import InputError
+
+Value = TypeVar("Value")
+
+
+class NoGradUnlessNeeded:
+    """`no_grad`, until the task turns out to take gradients itself, as a PINN or a penalty does."""
+
+    def __init__(self) -> None:
+        self._is_needed = False
+
+    def __call__(self, work: Callable[[], Value]) -> Value:
+        """`work` may be done twice."""
+        if not self._is_needed:
+            try:
+                with torch.no_grad():
+                    return work()
+            except RuntimeError as error:
+                if not self.is_to_blame(error):
+                    raise
+            self._is_needed = True
+        with torch.enable_grad():
+            return work()
+
+    def is_to_blame(self, error: Exception) -> bool:
+        lacks = isinstance(error, RuntimeError) and re.search("requires?[ _]grad", str(error))
+        return bool(lacks) and not self._is_needed
 
 
 class Loss(NamedTuple):
@@ -27,7 +54,7 @@ def read_loss(returned: Any) -> Loss:
         raise InputError(
             f'loss() returned {found}. Return a scalar tensor, or a dict with one under "loss".'
         )
-    metrics = {name: _scalar(name, item, value.device) for name, item in named.items()}
+    metrics = {k: _scalar(k, item, value.device) for k, item in named.items() if item is not None}
     weight = metrics.pop("weight", None)
     if weight is not None:  # A mean over nothing is 0/0, but it adds nothing to the whole.
         metrics = {name: torch.where(weight == 0, 0.0, item) for name, item in metrics.items()}
@@ -36,7 +63,13 @@ def read_loss(returned: Any) -> Loss:
 
 def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
-        return torch.full((), float(value), device=device)
+        try:
+            return torch.full((), float(value), device=device)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"loss() returned a {type(value).__name__} as {name!r}. Beside the loss, return "
+                "only single numbers to log."
+            ) from None
     if value.numel() != 1:
         raise InputError(
             f"loss() returned {name!r} with shape {tuple(value.shape)}. Return its mean over the "

@@ -11,15 +11,16 @@ from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from samestep._torch import tree_leaves, tree_map_only
-from samestep.engine.batches import tensors_in
-from samestep.engine.step.attributes import attributes, changed, snapshot
+from samestep.engine.batches import moves_itself
+from samestep.engine.step.attributes import attributes, changed, held_tensors, snapshot
 from samestep.engine.step.step import Step
 from samestep.engine.step.tracing import Trace, place_in_task
 from samestep.loading.feed import Feed
 from samestep.loading.reading import LocalBatch
+from samestep.nested import leaves, map_leaves
 
 _READS_TEXT = "reads text of the batch, which a graph would never renew; make it a tensor"
 
@@ -31,8 +32,13 @@ def find_obstacle(step: Step, feed: Feed, first: int, on_host: Iterable[Tensor] 
     """
     if not step.state.optimizer.built_in:
         return "the task's own optimiser may keep state on the host; optimizer.name's do not"
-    for leaf in tree_leaves(feed.peek(first).microbatches):
-        if not (leaf is None or isinstance(leaf, Tensor | str | Path)):
+    if any(parameter.is_complex() for parameter in step.state.task.parameters()):
+        return "the fused optimisers take no complex weights"
+    if any(buffer.layout != torch.strided for buffer in step.state.task.buffers()):
+        return "the model has a sparse buffer"
+    for leaf in leaves(feed.peek(first).microbatches, moves_itself):
+        is_empty = leaf is None or (isinstance(leaf, dict | list | tuple) and not leaf)
+        if not (is_empty or isinstance(leaf, Tensor | str | Path)):
             return (
                 f"the batch holds a Python {type(leaf).__name__}, which a graph would never "
                 "renew; make it a tensor"
@@ -55,32 +61,40 @@ def find_obstacle(step: Step, feed: Feed, first: int, on_host: Iterable[Tensor] 
 def _traced(step: Step, batch: LocalBatch, trace: Trace) -> str | None:
     task = step.state.task
     before, held = snapshot(task, tensors=False), dict(attributes(task))
+    addresses = _addresses(task)
     with trace.recording(), step.seeds.watching() as draws:
         step.compute(batch)
     if trace.problem:
         return trace.problem
+    if moved := changed(addresses, _addresses(task)):
+        return f"the step gives {moved[0]} new memory, as `.data =` does; change it with copy_()"
     # A graph would go on reading the old tensor. One that is only written does no harm.
     replaced = [n for n, v in attributes(task) if v is not held.get(n) and trace.read(held.get(n))]
     if names := changed(before, snapshot(task, tensors=False)) + replaced:
         return f"the step changes the Python attribute {names[0]}; keep it in a buffer"
     for name, value in attributes(task):
         # Its autograd nodes would tie the capture to the stream of an earlier step.
-        if any(tensor.grad_fn is not None for tensor in tensors_in(value)):
+        if any(tensor.grad_fn is not None for tensor in held_tensors(value)):
             return f"the step keeps a tensor with its autograd history in {name}; detach() it"
     if any(draws):
         return "the step draws from Python's or NumPy's generator; use torch's, or augment's rng"
     return None
 
 
+def _addresses(task: nn.Module) -> dict[str, int]:
+    return {name: t.data_ptr() for name, t in (*task.named_parameters(), *task.named_buffers())}
+
+
 def _traced_without_text(step: Step, batch: LocalBatch, trace: Trace) -> str | None:
     """Comparing two steps would miss a use of text whose values happen to be the same in both."""
-    if not any(isinstance(leaf, str | PurePath) for leaf in tree_leaves(batch.microbatches)):
+    if not any(isinstance(leaf, str | PurePath) for leaf in leaves(batch.microbatches)):
         return _traced(step, batch, trace)
 
-    def hidden(text: str | PurePath) -> _HiddenText:
-        return _HiddenText(type(text), lambda: trace.report(_READS_TEXT))
+    def hidden(leaf: Any) -> Any:
+        is_text = isinstance(leaf, str | PurePath)
+        return _HiddenText(type(leaf), lambda: trace.report(_READS_TEXT)) if is_text else leaf
 
-    microbatches = tree_map_only((str, PurePath), hidden, batch.microbatches)
+    microbatches = map_leaves(hidden, batch.microbatches)
     try:
         return _traced(step, batch._replace(microbatches=microbatches), trace)
     except (TypeError, ValueError) as error:  # Code in C asks an object for nothing but its type.

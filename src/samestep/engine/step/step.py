@@ -1,15 +1,19 @@
 """One training step: from this rank's batch to the updated weights."""
 
+import logging
 import math
+from collections.abc import Callable
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.engine.batches import to_device
+from samestep.engine.buffers import SavedBuffers, TensorGroups
 from samestep.engine.runtime import Runtime
-from samestep.engine.state import Buffers, State
-from samestep.engine.step.gradients import BatchLoss, Gradients
+from samestep.engine.state import State
+from samestep.engine.step.gradients import BatchLoss, Gradients, copy_of
 from samestep.engine.step.graph import Graph, Scalars
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.result import StepResult
@@ -19,6 +23,8 @@ from samestep.optim.sam import perturbed
 from samestep.optim.schedules import Schedule
 from samestep.randomness import Rng, Stream, derive
 from samestep.task import overrides
+
+log = logging.getLogger(__name__)
 
 
 class Step:
@@ -41,16 +47,35 @@ class Step:
         self._augments = overrides(task, "augment")
         self._has_after_step = overrides(task, "after_step")
         self._augment_key = torch.zeros((), dtype=torch.int64, device=runtime.device)
-        self._undo = state.buffers
-        if self._has_after_step and self._optimizer.on_device:  # There it runs on a bad step too.
-            self._undo = Buffers(task, [p for p in task.parameters() if not p.requires_grad])
+        self._buffers, self._parameters = state.buffers, list(task.parameters())
+        self._captured_with: Any = None
+        self.before_first_replay: Callable[[], None] | None = None
+        """If set, the next step runs eagerly, and this is called after it."""
+        # On the device, `after_step` runs in a bad step too, and may write to a momentum encoder.
+        undone = self._has_after_step and self._optimizer.on_device
+        self._frozen = TensorGroups(p for p in self._parameters if undone and not p.requires_grad)
 
     def run(self, number: int, batch: LocalBatch) -> StepResult:
         """Take the step `number`, from 1, on a batch that is still on the host."""
-        if self.graph is not None and self.graph.fits(batch):
+        if self.graph is not None and self._structure() != self._captured_with:
+            log.warning(
+                f"From step {number} on, the step runs without a CUDA graph, because the task "
+                "freezes or unfreezes weights, or resizes a buffer."
+            )
+            self.drop_graph()
+        if self.graph is not None and self.graph.fits(batch) and not self.before_first_replay:
             self.seeds.begin(number)
             return self.graph.replay(batch, self._scalars(number))
-        return self.compute(self.prepare(number, batch))
+        result = self.compute(self.prepare(number, batch))
+        if self.before_first_replay:
+            self.before_first_replay()
+            self.before_first_replay = None
+        return result
+
+    def _structure(self) -> Any:
+        """What a graph takes to be fixed, beside the batch's shapes."""
+        trains = [parameter.requires_grad for parameter in self._parameters]
+        return self._buffers.layout, id(self._optimizer.freezing.trained), trains
 
     def prepare(self, number: int, batch: LocalBatch) -> LocalBatch:
         """Set all that depends on the step's number, and return the batch on the device."""
@@ -59,19 +84,20 @@ class Step:
         if not self._optimizer.on_device:
             self._optimizer.set_learning_rate(self.schedule(number))
         self.seeds.begin(number)
-        return to_device(batch, self._device)
+        return batch._replace(microbatches=to_device(batch.microbatches, self._device))
 
     def compute(self, batch: LocalBatch) -> StepResult:
-        before = self._undo.save()
+        before, frozen = self._buffers.save(), self._frozen.save()
         try:
             batch = self.augment(batch)
-            loss = self.gradients.compute(batch)
+            loss = self.gradients.compute(copy_of(batch) if self._settings.sam_rho else batch)
             if self._settings.sam_rho:
                 self._gradient_nearby(batch, before)
         except BaseException:
-            self._undo.restore(before)  # So that the step can be tried again in smaller parts.
+            self._buffers.restore(before)  # So that the step can be tried again in smaller parts.
+            self._frozen.restore(frozen)
             raise
-        return self._update(batch, loss, before).packed()
+        return self._update(batch, loss, before, frozen).packed()
 
     def augment(self, batch: LocalBatch) -> LocalBatch:
         if not self._augments:
@@ -82,16 +108,18 @@ class Step:
             augmented = list(map(self._task.augment, batch.microbatches, map(Rng, keys)))
         return batch._replace(microbatches=augmented)
 
-    def _gradient_nearby(self, batch: LocalBatch, before: list[Tensor]) -> None:
+    def _gradient_nearby(self, batch: LocalBatch, before: SavedBuffers) -> None:
         """SAM's second pass. It starts from the same buffers as the first, and leaves no trace."""
-        after = self._undo.save()
-        self._undo.restore(before)
+        after = self._buffers.save()
+        self._buffers.restore(before)
         with perturbed(self._optimizer.parameters, self._settings.sam_rho):
             self.gradients.compute(batch)
-        self._undo.restore(after)
+        self._buffers.restore(after)
 
     @torch.no_grad()
-    def _update(self, batch: LocalBatch, loss: BatchLoss, before: list[Tensor]) -> StepResult:
+    def _update(
+        self, batch: LocalBatch, loss: BatchLoss, before: SavedBuffers, frozen: list[Tensor]
+    ) -> StepResult:
         gradients, scale = self._optimizer.gradients(), self.state.loss_scale
         norm = self._parallel.norm(gradients)
         if self._settings.clip_norm is not None:
@@ -100,20 +128,21 @@ class Step:
         if self._optimizer.on_device:
             self._optimizer.step(unless=~applied)
             self._after_update(batch, loss, applied)
-            self._undo.restore(before, only_if=~applied)
+            self._buffers.restore(before, only_if=~applied)
+            self._frozen.restore(frozen, only_if=~applied)
         elif applied:
             self._optimizer.step()
             self._after_update(batch, loss, applied)
         else:
-            self._undo.restore(before)
+            self._buffers.restore(before)
         scale_search = scale.update(loss.value.isfinite(), applied) if scale else False
         return StepResult(loss.value, norm, applied, scale_search, loss.weight, loss.metrics)
 
     def _after_update(self, batch: LocalBatch, loss: BatchLoss, applied: Tensor) -> None:
         if self._has_after_step:
             self._task.after_step(self.gradients.joiner(batch).outputs(loss.outputs, strict=False))
-        self.state.buffers.settle()
-        self._parallel.agree_on(self.state.buffers)
+        self._buffers.settle()
+        self._parallel.agree_on(self._buffers)
         if self.state.average is not None:
             self.state.average.update(applied)
 
@@ -133,10 +162,11 @@ class Step:
     def capture(self, number: int, batch: LocalBatch) -> None:
         """Run as a CUDA graph from now on. This takes real steps, which the caller must undo."""
         self.graph = Graph(self.compute, self.seeds, number, batch, self._scalars(number))
+        self._captured_with = self._structure()
 
     def drop_graph(self) -> None:
         """Run eagerly from now on, and give the graph's memory back."""
         if self._device.type == "cuda":
-            self.graph = None
+            self.graph = self.before_first_replay = None
             self.gradients.clear()
             torch.cuda.empty_cache()

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from samestep._torch import TorchDispatchMode, is_in_place, tree_leaves
-from samestep.engine.batches import tensors_in
-from samestep.engine.step.attributes import attributes
+from samestep.engine.step.attributes import attributes, held_tensors
 from samestep.task import Task
 
 _READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "_pack_padded_sequence"}
@@ -66,7 +65,7 @@ class Trace:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self._held = {id(t): t for t in tensors_in([value for _, value in attributes(self._task)])}
+        self._held = {id(t): t for _, value in attributes(self._task) for t in held_tensors(value)}
         with _Operators(self), _Calls(self):
             yield
 
@@ -90,7 +89,7 @@ class Trace:
         return tensor.is_cpu if self._on_gpu else id(tensor) in self._on_host
 
     def put_on_host(self, tensors: Any) -> None:
-        self._on_host |= {id(tensor): tensor for tensor in tensors_in(tensors)}
+        self._on_host |= {id(tensor): tensor for tensor in held_tensors(tensors)}
 
 
 def _describe(value: Any) -> Any:
@@ -149,7 +148,7 @@ class _Calls(TorchFunctionMode):
     ) -> Any:
         trace, kwargs = self._trace, kwargs or {}
         given = (*args, *kwargs.values())
-        on_host = [trace.is_on_host(tensor) for tensor in tensors_in(given)]
+        on_host = [trace.is_on_host(tensor) for tensor in held_tensors(given)]
         targets = [x for x in given if func is Tensor.to and isinstance(x, torch.device | str)]
         names_a_device = kwargs.get("device") is not None or func is Tensor.cuda or bool(targets)
         to_device = func is Tensor.new_tensor or (func in _FROM_HOST and names_a_device)

@@ -1,0 +1,34 @@
+"""Warnings about a run that does what it was told, which is probably not what was meant."""
+
+from collections.abc import Iterator
+
+from samestep._torch import BatchNorm
+from samestep.data.messages import some
+from samestep.engine.step.step import Step
+from samestep.loading.feed import Feed
+
+_INITIAL_SHARE = 0.1
+
+
+def cautions(step: Step, feed: Feed) -> Iterator[str]:
+    state, task = step.state, step.state.task
+    yield from state.optimizer.warnings
+    if state.woken:
+        yield (
+            f"{some(state.woken)} was put in eval mode, but training calls train(), which turns "
+            "its dropout and batch statistics on again. To keep it in eval mode, override train()."
+        )
+    decay, steps = task.config.optimizer.ema, step.schedule.total
+    if decay and decay**steps > _INITIAL_SHARE:
+        yield (
+            f"With optimizer.ema={decay}, the average that is evaluated and exported will still be "
+            f"{decay**steps:.0%} the initial weights after {steps} steps. Train longer, or set "
+            f"optimizer.ema={max(0.0, 1 - 10 / steps):.6g}."
+        )
+    spans = feed.split.of_microbatches(0)
+    if len(spans) > 1 and any(isinstance(m, BatchNorm) and m.training for m in task.modules()):
+        samples = spans[0][1] * (step.world.size if task.sync_batch_norm else 1)
+        yield (
+            f"With microbatches, BatchNorm takes its statistics over about {samples} samples at a "
+            f"time, not over the batch of {feed.split.batch_size}."
+        )
