@@ -18,6 +18,7 @@ from samestep.configuration.values import absolute, computed
 from samestep.engine.weights import find_checkpoint
 from samestep.errors import InputError, RunError, require
 from samestep.nested import tensors_in
+from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import write_tensors
 from samestep.run.folder import RunFolder
@@ -54,7 +55,7 @@ def export(
         raise InputError(f"{out} is a folder. Name a file.")
     if path.is_relative_to(folder.checkpoints):
         raise InputError(f"{out} is inside the run's checkpoints. Name a file elsewhere.")
-    with messages(), drafting(path, inputs_of(folder, path)) as draft:
+    with borrowing_generators(), messages(), drafting(path, inputs_of(folder, path)) as draft:
         if suffix == ".onnx":
             _to_onnx(folder, draft.path, weights)
         else:

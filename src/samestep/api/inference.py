@@ -10,14 +10,16 @@ from typing import Any
 from samestep.api.inputs import inputs_of
 from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.api.targets import allowed_during_import
-from samestep.cluster.world import World
+from samestep.cluster.rendezvous import join
 from samestep.configuration.values import absolute, map_paths
+from samestep.durations import to_seconds
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
 from samestep.engine.evaluation.predictions import write_pictures, write_predictions
 from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError
 from samestep.loading.datasets import check_dataset, dataset_of, source_of
+from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages, shortened
 from samestep.task import Task, overrides
 
@@ -55,7 +57,7 @@ def evaluate(
     """
     if split not in SPLITS:
         raise InputError(f"There is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
-    with messages():
+    with borrowing_generators(), messages():
         asked = saved_request(run, layers_of(words, settings))
         task = trained(asked, weights)
         if (dataset := dataset_of(task, split)) is None:
@@ -111,7 +113,7 @@ def predict(
         raise InputError(
             "Nothing to predict. " + ("; ".join(missing) or "Name a file or a folder") + "."
         )
-    with messages():
+    with borrowing_generators(), messages():
         asked = saved_request(run, layers_of(words, settings))
         if out is not None:
             out = absolute(Path(out))
@@ -143,12 +145,13 @@ def _files_of(dataset: Any) -> Iterator[Path]:
 def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
     """With the choices of the training run, so that its scores come out again."""
     runtime = single_process_runtime(task, asked.folder.read_record().choices)
-    with runtime.applied():
+    timeout = to_seconds(task.config.faults.timeout)
+    with runtime.applied(), join(None, runtime.device, asked.folder.path, timeout) as world:
         task.to(runtime.device)
         while True:
             set_memory_format(task, runtime.channels_last)
             try:
-                evaluation = Evaluator(task, dataset, runtime, World(), scored).run()
+                evaluation = Evaluator(task, dataset, runtime, world, scored).run()
             except RuntimeError as error:
                 if not (runtime.channels_last and needs_plain_layout(error)):
                     raise

@@ -9,6 +9,7 @@ from samestep.cluster import sbatch
 from samestep.configuration.config_file import to_yaml
 from samestep.configuration.grid import Grid
 from samestep.errors import InputError
+from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run import snapshot
 from samestep.run.files import write_text
@@ -30,7 +31,7 @@ def submit(
     sweep: a grid as for `samestep.sweep`, which becomes one job array.
     dry_run: return the script instead, and write nothing.
     """
-    with messages():
+    with borrowing_generators(), messages():
         layers = layers_of(words, settings)
         requests = expand(target, sweep, layers) if sweep else [request(target, layers)]
         requests = [each.changed(run=each.folder.path) for each in requests]

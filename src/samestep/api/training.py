@@ -11,7 +11,7 @@ from typing import Any, Literal
 from samestep.api.changes import describe_finished
 from samestep.api.claiming import claim
 from samestep.api.inference import load
-from samestep.api.launching import launch_ranks
+from samestep.api.launching import is_continuing, launch_ranks
 from samestep.api.opening import DEMO_DATA, describe_start, open_run
 from samestep.api.resolution import Request, TargetLike, expand, layers_of, request
 from samestep.cluster import slurm
@@ -25,6 +25,7 @@ from samestep.engine.trainer import fit
 from samestep.engine.weights import build
 from samestep.errors import InputError, RunError
 from samestep.processes import StopToken, listening
+from samestep.randomness import borrowing_generators
 from samestep.reporting.html import write_report
 from samestep.reporting.terminal import messages
 from samestep.run.folder import RunFolder, Summary
@@ -62,7 +63,7 @@ def train(target: TargetLike, /, *words: str, fresh: bool = False, **settings: A
     words, settings: "optimizer.lr=0.1", or `optimizer={"lr": 0.1}`.
     fresh: move the existing run aside and start again.
     """
-    with listening() as stop, messages(is_main_process()):
+    with borrowing_generators(), listening() as stop, messages(is_main_process()):
         return _train(
             request(target, layers_of(words, settings)), fresh, isinstance(target, type), stop
         )
@@ -77,7 +78,7 @@ def sweep(
     an `InputError` that only its start could find is raised after them. A signal or `time_limit`
     ends the sweep, and the same call continues it.
     """
-    with listening() as stop, messages(is_main_process()):
+    with borrowing_generators(), listening() as stop, messages(is_main_process()):
         requests, results = expand(target, grid, layers_of(words, settings)), []
         for each in requests:
             if not fresh and each.folder.exists() and each.folder.has_trained():
@@ -107,7 +108,7 @@ def sweep(
 
 def demo(recipe: TargetLike = "audio", /, *words: str, **settings: Any) -> Result:
     """Train on data that the task generates. The data stays in the run folder."""
-    with listening() as stop, messages(is_main_process()):
+    with borrowing_generators(), listening() as stop, messages(is_main_process()):
         layers = layers_of(words, settings)
         first = request(recipe, layers, complete=False)
         if "data" not in type(first.config).model_fields:
@@ -129,7 +130,7 @@ def _train(asked: Request, fresh: bool, given_class: bool, stop: StopToken) -> R
     asked, fresh = asked.changed(run=folder.path), fresh and not is_restart()
     if given_class:
         asked.remember_class()
-    stop.defers_interrupt = False
+    stop.begin(folder.path)
     try:
         count = 1 if placement() else count_processes(asked.config)
         if count > 1 and asked.config.processes == "auto":
@@ -170,6 +171,7 @@ def _ranks_for(gpus: int, asked: Request, fresh: bool) -> int:
         return min(most, gpus)
 
 
+@borrowing_generators()
 def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, Task | None]:
     """Train in this process: alone, or as one rank of a job that a launcher has started.
 
@@ -179,6 +181,8 @@ def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, T
     device = pick_device(asked.config, place)
     timeout = to_seconds(asked.config.faults.timeout)
     with join(place, device, folder.path, timeout) as world, ExitStack() as stack:
+        # One node alone may know that this is a restart.
+        fresh = all(world.all_gather(fresh and not is_continuing(folder)))
         lock = None
 
         def open_folder() -> dict | None:

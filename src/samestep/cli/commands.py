@@ -193,10 +193,14 @@ def check(
     ] = None,
 ) -> None:
     """Find a task's faults before a long job."""
-    findings = samestep.check(target, *settings or [], overfit=overfit)
-    for finding in findings:
-        print(f"{finding.level:8}{finding.name}: {finding.message}")
-    if faults := [finding.name for finding in findings if finding.level == "fault"]:
+    from samestep.api.checking import findings_of
+
+    faults = []
+    for finding in findings_of(target, settings or [], {}, overfit):
+        print(f"{finding.level:8}{finding.name}: {finding.message}", flush=True)
+        if finding.level == "fault":
+            faults.append(finding.name)
+    if faults:
         raise InputError(f"The check found faults: {', '.join(faults)}.")
 
 

@@ -38,7 +38,8 @@ class Checkpointer:
 
     def is_overdue(self) -> bool:
         """By this rank's clock."""
-        return time.monotonic() - self._saved_at > self._seconds
+        unsaved = self._state.step != self._saved_step
+        return unsaved and time.monotonic() - self._saved_at > self._seconds
 
     def save(self) -> None:
         """Copy the state, and write it in the background."""

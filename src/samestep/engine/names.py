@@ -1,6 +1,9 @@
 """Refuses attributes of a task that clash with the members of `Task`."""
 
 import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -15,6 +18,20 @@ _ALWAYS_CALLED = (
     *("dataset", "forward", "loss", "sample_weights"),
     *("parameter_groups", "make_optimizer", "initialize"),
 )
+
+
+@contextmanager
+def explaining_clashes(kind: type[Task]) -> Iterator[None]:
+    """Around `__init__`, where PyTorch refuses `self.step = 0`."""
+    try:
+        yield
+    except TypeError as error:
+        if not (found := re.search("as buffer '(step|progress)'", str(error))):
+            raise
+        raise InputError(
+            f"{kind.__name__} sets self.{found[1]}, where samestep keeps a tensor. Read that one, "
+            "or give the attribute another name."
+        ) from error
 
 
 def check_members(task: Task) -> None:

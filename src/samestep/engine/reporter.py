@@ -95,7 +95,7 @@ class MetricsReporter:
                 self._log = MetricsLog(self._folder.metrics, step, progress.validated == step)
                 self._sinks = [stack.enter_context(closing(self._log))]
                 trackers = Trackers(self._folder, self._config, step)
-                self._sinks.append(stack.enter_context(closing(trackers)))
+                self._sinks.append(stack.enter_context(trackers))
                 self._display = ProgressDisplay(
                     step, progress.steps, order.steps_per_epoch, order.batch_size
                 )

@@ -14,6 +14,7 @@ from samestep.durations import describe_seconds, to_steps
 from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.evaluation.rehearsal import rehearse_validation
 from samestep.engine.memory import release_graph
+from samestep.engine.probing import probed_datasets
 from samestep.engine.progress import Criterion, Progress
 from samestep.engine.rehearsal import rehearse
 from samestep.engine.runtime import Runtime, choose_runtime, hardware_of, needs_plain_layout
@@ -22,7 +23,7 @@ from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
 from samestep.engine.weights import give_first_weights, misfit, set_clock, share_first_weights
 from samestep.errors import InputError
-from samestep.loading.datasets import dataset_of, identity_of
+from samestep.loading.datasets import identity_of
 from samestep.loading.feed import Feed
 from samestep.optim.schedules import Schedule
 from samestep.run.checkpoints import Checkpoint, newest_sound
@@ -62,7 +63,8 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
     runtime = choose_runtime(task, device, world, chosen)
     with runtime.applied(), ExitStack() as stack:
         with world.patient():
-            train, val = world.main_first(lambda: [dataset_of(task, s) for s in ("train", "val")])
+            has_trained = world.from_main(folder.has_trained)
+            train, val = world.main_first(lambda: probed_datasets(task, runtime, has_trained))
             world.from_main(lambda: _compare_data(folder, record, train))
             record.validation = world.from_main(lambda: validation_identity(val))
             feed = stack.enter_context(closing(Feed(task, train, world.rank, world.size)))

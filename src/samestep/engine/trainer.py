@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
 import torch
@@ -18,7 +18,7 @@ from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup, set_up
 from samestep.engine.step.result import StepInFlight
 from samestep.engine.time_limit import TimeLimit
-from samestep.processes import StopToken
+from samestep.processes import StopToken, WaitEnded
 from samestep.run.folder import RunFolder, Summary
 from samestep.run.lock import Lock
 from samestep.task import Task
@@ -109,17 +109,22 @@ class Trainer:
             votes = self._take_step()
 
     def _take_step(self) -> SimpleNamespace:
-        """Returns whether any rank wants to `stop`, or finds that it is time to `save`."""
+        """Unless some rank wants to `stop`, or finds that it is time to `save`. Returns which."""
         step, feed, number = self._step, self._feed, self._progress.step + 1
         in_flight = StepInFlight(number, self._setup.runtime.device)
-        unreadable = feed.peek(number).unreadable
-        in_flight.mark()
-        in_flight.download(within_memory(step, feed, lambda: step.run(number, feed.pop(number))))
+        unreadable = []
+        with suppress(WaitEnded):
+            unreadable = [] if self._stop.reasons else feed.peek(number).unreadable
+        # Before the step, so that a rank which has no batch can keep the others from taking it.
         votes = self._world.vote(
             stop=self._should_stop(), save=self._checkpointer.is_overdue(), misread=bool(unreadable)
         )
+        if votes.stop or votes.save:
+            return votes
         if votes.misread:
             count_unreadable(self._state, self._world.all_gather(unreadable))
+        in_flight.mark()
+        in_flight.download(within_memory(step, feed, lambda: step.run(number, feed.pop(number))))
         in_flight.mark()
         self._progress.step, self._validated = number, None
         self._collect_result()  # Of the step before, while a GPU works on this one.

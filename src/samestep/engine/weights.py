@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep._torch import as_if_alone
 from samestep.cluster.world import World
-from samestep.engine.names import check_members, check_nothing_is_hidden
+from samestep.engine.names import check_members, check_nothing_is_hidden, explaining_clashes
 from samestep.engine.progress import Progress
 from samestep.errors import InputError
 from samestep.optim.freezing import Freezing
@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 def build(kind: type[Task], config: Config) -> Task:
     seed_host(derive(config.seed, Stream.BUILD))
     torch.manual_seed(config.seed)  # As a plain script would, so that it gets the same weights.
-    check_members(task := kind(config))
+    with explaining_clashes(kind):
+        task = kind(config)
+    check_members(task)
     return task
 
 

@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from samestep._torch import forget_weights, shut_down_workers, workers_of
+from samestep.loading.inheritance import reopen_inherited_files
 from samestep.loading.reading import Collate, LocalBatch
 from samestep.processes import die_with_parent, stop_signals_blocked
 from samestep.task import Task, overrides
@@ -199,6 +200,7 @@ def _unpacked(pickled: bytes) -> Any:
 
 def _start_worker(parent: int, _worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # For Windows, which cannot block signals.
+    reopen_inherited_files()
     if _start_method() == "forkserver":  # Its parent is the server, which waits for its workers.
         threading.Thread(target=_die_with_trainer, name="trainer watch", daemon=True).start()
     else:

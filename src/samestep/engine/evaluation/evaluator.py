@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from samestep.errors import InputError
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import EvaluationReader, LocalBatch, Unreadable
 from samestep.nested import copied
+from samestep.processes import WaitEnded
 from samestep.randomness import Stream, derive, seed_all
 from samestep.task import Task, overrides
 
@@ -172,7 +173,7 @@ class Evaluator:
             left = numbers[len(parts) :]
             batches = load(reader, left, runtime.workers, pin=runtime.device.type == "cuda")
             try:
-                with closing(batches):
+                with closing(batches), suppress(WaitEnded):
                     for number, local in zip(left, batches, strict=True):
                         if interrupted():
                             break

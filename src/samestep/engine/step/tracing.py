@@ -110,9 +110,15 @@ class _Operators(TorchDispatchMode):
         inputs = tree_leaves((args, kwargs))
         on_host = [trace.is_on_host(x) for x in inputs if isinstance(x, Tensor)]
         if name in _READS:
-            trace.report("reads a tensor on the host, as item() and `if` do; keep it a tensor")
+            trace.report(
+                "reads a tensor on the host, as item() and `if` do; keep it a tensor, give "
+                "one_hot its num_classes, and mask sequences instead of packing them"
+            )
         elif name in _CHECKED:
-            trace.report("checks a factorisation on the host; use an _ex form, as linalg.inv_ex")
+            trace.report(
+                "checks a factorisation on the host; use an _ex form, as linalg.inv_ex, or for "
+                "svd and eig, which have none, set cuda_graph=false"
+            )
         elif _is_shaped_by_data(name, args, kwargs):
             trace.report(
                 "makes a tensor whose shape depends on the data; multiply by a mask instead"
