@@ -1,7 +1,6 @@
 """A hand-written training loop, against which the engine's is checked."""
 
 import torch
-from torch.utils.data import default_collate
 
 from samestep.loading.order import Order
 
@@ -10,7 +9,7 @@ def batches(task):
     dataset, config = task.dataset("train"), task.config
     order = Order(len(dataset), config.batch_size, config.seed)
     for step in range(1, config.steps + 1):
-        yield default_collate([dataset[index] for index in order.indices(step)])
+        yield task.collate([dataset[index] for index in order.indices(step)])
 
 
 def fresh(kind, **settings):
@@ -31,7 +30,8 @@ def train_by_hand(task, optimizer, rho=0.0, clip=None, after_update=lambda: None
         return output, loss.item()
 
     losses = []
-    for batch in batches(task):
+    for step, batch in enumerate(batches(task), 1):
+        task.step.fill_(step)
         output, loss = gradient(batch)
         if rho:
             saved = {name: tensor.clone() for name, tensor in task.state_dict().items()}

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import samestep
 
@@ -253,6 +254,91 @@ class Counting(Plain):
         size = [[sum(p.numel() for p in self.parameters())]]
         found = [e for e in self.profiler.events() if e.name == "gloo:all_reduce"]
         self.exchanges[self.step - 1] = sum(e.input_shapes == size for e in found)
+
+
+class Recomputing(Plain):
+    def forward(self, batch):
+        hidden = self.net[:2](batch["x"])
+        return checkpoint(self.net[2], hidden, use_reentrant=True)
+
+
+class Embedded(Plain):
+    """Has a sparse gradient, a sparse buffer and a buffer that `initialize` fills."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table = nn.Embedding(128, 5, sparse=True)
+        self.register_buffer("links", torch.eye(5).flip(0).to_sparse())
+        self.register_buffer("shift", None)
+
+    def initialize(self):
+        self.shift = torch.randn(5)
+
+    def forward(self, batch):
+        output = self.net(batch["x"]) + self.table(batch["index"]) + self.shift
+        return (self.links @ output.T).T
+
+    def predict(self, batch):
+        return super().predict(batch) | {"logits": self(batch)}
+
+
+class Thawing(Plain):
+    """Its first weight trains from step 4, and that layer's bias from step 7 to step 9."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.net[0].requires_grad_(False)
+
+    def forward(self, batch):
+        if self.training and self.step == 7:
+            self.net[0].bias.requires_grad_(True)
+        return super().forward(batch)
+
+    def after_step(self, output):
+        if self.step == 3:
+            self.net[0].weight.requires_grad_(True)
+        if self.step == 9:
+            self.net[0].bias.requires_grad_(False)
+
+
+class Reducing(Plain):
+    """Sums over the processes when there are several, as torchmetrics and DETR's loss do."""
+
+    def total(self, count):
+        total = torch.tensor(count)
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(total)
+        return total
+
+    def initialize(self):
+        self.total(1)
+
+    def predict(self, batch):
+        return super().predict(batch) | {"size": self.total(1).expand(len(batch["x"]))}
+
+    def score(self, rows):
+        return {"count": self.total(len(rows["index"])), "size": rows["size"].max()}
+
+
+class Accumulating(Plain):
+    seen = 0
+
+    def predict(self, batch):
+        self.seen += len(batch["x"])
+        return super().predict(batch)
+
+    def score(self, rows):
+        seen, self.seen = self.seen, 0
+        return {"seen": seen}
+
+
+class Unlabelled(Plain):
+    """Validation sample 9 has no label."""
+
+    def loss(self, output, batch):
+        if not self.training and 9 in batch["index"]:
+            raise ValueError("label out of range")
+        return super().loss(output, batch)
 
 
 class Typed(Plain):

@@ -47,7 +47,7 @@ def load_foreign(model: nn.Module, state: Mapping[str, Any]) -> None:
         if isinstance(own[keys[0]], Tensor) and (given := [k for k in keys if k in fitted]):
             fitted |= {key: fitted[given[0]] for key in keys if key not in fitted}
     for key, (module, name) in buffer_slots(model).items():
-        if key in fitted and key not in own:
+        if key in fitted and (key not in own or own[key].shape == (0,)):  # Not filled yet.
             own_buffers(module)[name] = fitted[key].clone()
     # A module that misses a key may be able to fill it in, as it would for an old release's file.
     incomplete = {key.rpartition(".")[0] for key in own if key not in fitted}

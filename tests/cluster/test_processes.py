@@ -24,6 +24,10 @@ CASES = {
     "unused": ["Gated", *SGD, "microbatch=2"],
     "batch-norm": ["Normed", *SGD, "optimizer.sam_rho=0.1"],
     "groups": ["Mixing", *SGD],
+    "reentrant": ["Recomputing", *SGD, "microbatch=2"],
+    "sparse": ["Embedded", *SGD],
+    "unfrozen": ["Thawing", *SGD, "optimizer.ema=0.9"],
+    "own-collectives": ["Reducing", *SGD],
     "untrained": ["Plain", "optimizer.lr=0", "val_samples=101"],
 }
 # One job trains every case, since starting the processes takes longer than any of them.
@@ -80,6 +84,7 @@ def trained(tmp_path_factory):
             "unreadable": ["Plain", *SGD, "TOY_UNREADABLE=[3,17,30,41]", "faults.bad_samples=4"],
             "damaged": ["Busy", "stop_after=6", "checkpoint.every=3"],
             "sound": ["Busy"],
+            "unlabelled": ["Unlabelled", "evaluate.best=last"],
             "exchanges": ["Counting", "microbatch=1", "steps=3", "optimizer.sam_rho=0.1"],
         }
         output = under_torchrun(
@@ -89,6 +94,8 @@ def trained(tmp_path_factory):
         three = {
             "moving": ["Plain", *SGD],
             "damaged": ["Busy"],
+            "thawed": ["Thawing", *SGD, "optimizer.ema=0.9", "stop_after=7"],
+            "thawed#again": ["Thawing", *SGD, "optimizer.ema=0.9", "TOY_INIT=5"],
             "straight": BUCKETS,
             "resumed": [*BUCKETS, "stop_after=3"],
             "resumed#again": [*BUCKETS, "TOY_INIT=5"],
@@ -130,6 +137,20 @@ def test_a_run_resumes_on_another_number_of_processes(trained):
 def test_three_processes_resume_bit_for_bit_with_several_buckets(trained):
     assert [start["step"] for start in summary(trained / "resumed")["starts"]] == [0, 3]
     assert_same_run(trained / "straight", trained / "resumed")
+
+
+def test_three_processes_resume_bit_for_bit_after_unfreezing(trained):
+    assert_same_run(trained / "3/unfrozen", trained / "thawed")
+
+
+def test_a_loss_that_fails_on_another_rank_s_validation_batch_is_named(trained):
+    assert "label out of range" in (trained / "unlabelled/log.txt").read_text()
+    assert "loss" not in summary(trained / "unlabelled")["val"]
+
+
+def test_a_metric_that_each_process_would_accumulate_for_itself_is_refused():
+    with pytest.raises(samestep.InputError, match=r"predict\(\) adds to seen"):
+        samestep.train(f"{TASKS}:Accumulating", processes=2)
 
 
 def test_validation_scores_the_statistics_that_are_saved(trained):

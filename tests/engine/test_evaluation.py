@@ -1,10 +1,12 @@
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import records, summary
-from tasks import Masked, Plain, Points
+import torch.nn.functional as F
+from helpers import records, start, summary
+from tasks import Accumulating, Masked, Plain, Points
 from torch.utils.data import default_collate
 
 import samestep
@@ -94,3 +96,131 @@ def test_predict_writes_the_readable_files_and_names_the_rest(toy):
         samestep.predict("a", [".", ".", "gone", "."], out="out/rows.npz")
     with np.load("out/rows.npz") as saved:
         assert saved["indices"].tolist() == [0, 2]
+
+
+def task_with(base=Plain, **members):
+    return type("Task", (base,), members | {"__qualname__": "test.<locals>.Task"})
+
+
+def test_predict_gets_the_batch_as_it_was_before_the_loss():
+    class InPlace(Plain):
+        def forward(self, batch):
+            batch["x"] /= 255
+            return self.net(batch.pop("x"))
+
+        def predict(self, batch):
+            return {"loss": F.cross_entropy(self(batch), batch["label"], reduction="none")}
+
+        def score(self, rows):
+            return {"again": rows["loss"].mean()}
+
+    metrics = samestep.train(InPlace).metrics
+    assert metrics["again"] == pytest.approx(metrics["loss"])
+
+
+@pytest.mark.parametrize(
+    ("name", "indices"), [("file", "indices"), ("allow_pickle", "indices"), ("indices", "_indices")]
+)
+def test_an_entry_may_have_any_name(name, indices):
+    kind = task_with(
+        predict=lambda self, batch: {name: [Path("a")] * len(batch["x"])},
+        score=samestep.Task.score,
+    )
+    with np.load(samestep.train(kind).run / "predictions/val.npz") as saved:
+        assert saved[name].tolist() == ["a"] * 21 and saved[indices].tolist() == list(range(21))
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_the_rehearsal_does_not_count_into_the_first_validation(resets):
+    members = {} if resets else {"score": lambda self, rows: {"seen": self.seen}}
+    run = samestep.train(task_with(Accumulating, **members), "evaluate.every=6").run
+    assert records(run, "val")[0]["seen"] == 21
+
+
+def misspelt(self, *arguments):
+    return undefined_name  # noqa: F821
+
+
+def misspelt_in_validation(self, output, batch):
+    return Plain.loss(self, output, batch) if self.training else misspelt(self)
+
+
+@pytest.mark.parametrize(
+    ("members", "words", "error", "message"),
+    [
+        ({}, ["evaluate.best=max:acuracy"], samestep.InputError, "scores are loss, size, accuracy"),
+        ({"score": lambda self, rows: {"a": rows["logit"]}}, [], KeyError, "logit"),
+        ({"score": lambda self, rows: {"a": rows["logits"]}}, [], samestep.InputError, "numbers"),
+        ({"write_predictions": misspelt}, [], NameError, "undefined_name"),
+        ({"write_pictures": misspelt}, [], NameError, "undefined_name"),
+        ({"loss": misspelt_in_validation}, [], NameError, "undefined_name"),
+    ],
+    ids=["criterion", "row", "score", "predictions", "pictures", "loss"],
+)
+def test_a_mistake_in_validating_shows_before_the_first_step(members, words, error, message):
+    with pytest.raises(error, match=message):
+        samestep.train(task_with(**members), *words, run="a")
+    assert records("a") == []
+
+
+@pytest.mark.parametrize(
+    ("score", "warns"),
+    [
+        (lambda self, rows: {"last": rows["index"].tolist().index(20)}, False),
+        (lambda self, rows: {"last": 20 / (int(self.step) // 12)}, True),
+    ],
+    ids=["all samples", "trained weights"],
+)
+def test_a_score_that_needs_more_than_a_rehearsal_has_still_trains(capsys, score, warns):
+    assert samestep.train(task_with(score=score)).metrics["last"] == 20
+    assert ("validation fails with ZeroDivisionError" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("settings", [{}, {"whole_batch_loss": True}])
+def test_a_task_that_takes_gradients_itself_validates(settings):
+    class Slope(Plain):
+        def forward(self, batch):
+            x = batch["x"].requires_grad_()
+            return torch.autograd.grad(self.net(x).sum(), x, create_graph=True)[0]
+
+        def loss(self, output, batch):
+            return (output - 1).square().mean()
+
+        def predict(self, batch):
+            return {"slope": self(batch)}
+
+        def score(self, rows):
+            return {"again": (rows["slope"] - 1).square().mean()}
+
+    result = samestep.train(task_with(Slope, **settings), microbatch=4)
+    batch = whole(result.task.dataset("val"))
+    expected = result.task.loss(result.task(batch), batch).item()
+    assert result.metrics == pytest.approx({"loss": expected, "again": expected})
+
+
+KEEPING = """
+import resource
+import samestep, tasks
+
+class Keeping(tasks.Plain):
+    kept = []
+
+    def predict(self, batch):
+        self.kept.append(batch)
+        return {"x": batch["x"].numpy(), "rows": list(batch["mask"].numpy())}
+
+    def score(self, rows):
+        return {"count": len(rows["x"])}
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+settings = "val_samples=400", "evaluate.batch_size=1", "workers=1", "steps=1"
+assert samestep.train(Keeping, *settings).metrics["count"] == 400
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs forked workers")
+def test_an_evaluation_keeps_no_file_open_for_a_batch_that_predict_keeps():
+    Path("keeping.py").write_text(KEEPING)
+    job = start("keeping.py", command=[sys.executable])
+    assert job.wait() == 0, job.output()

@@ -162,10 +162,12 @@ def test_the_tasks_own_error_comes_through_and_marks_the_run(toy):
     assert [step for step, _ in losses("a")] == list(range(1, 13))
 
 
-def test_a_fault_in_scoring_does_not_cost_the_training():
-    with pytest.raises(samestep.InputError, match="the scores are loss, size, accuracy"):
-        samestep.train(Plain, "evaluate.best=max:acuracy", run="a")
-    assert samestep.train("a", "evaluate.best=max:accuracy").status == "finished"
+def test_a_fault_in_scoring_does_not_cost_the_training(toy):
+    toy(SCORES={"12": "high"})
+    with pytest.raises(samestep.InputError, match="single numbers"):
+        samestep.train(Plain, run="a")
+    toy()
+    assert samestep.train("a").status == "finished"
     assert summary("a")["starts"][-1]["step"] == 12
 
 

@@ -246,3 +246,65 @@ def test_adam_on_channels_last_weights_is_pytorchs_on_plain_ones():
     result = samestep.train(Image, schedule={"name": "constant"})
     assert not result.task.net[1].weight.is_contiguous()
     assert_matches(result.run, task, expected)
+
+
+@pytest.mark.parametrize("where", ["loss", "forward"])
+def test_a_microbatch_with_an_empty_mask_adds_nothing_to_any_parameter(where):
+    class Task(Plain):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gain = nn.Parameter(torch.ones(()))
+
+        def mean(self, output, batch):
+            return ((output * self.gain - 1).square() * batch["mask"]).sum() / batch["mask"].sum()
+
+        def forward(self, batch):
+            output = self.net(batch["x"])
+            return self.mean(output, batch) if where == "forward" else output
+
+        def loss(self, output, batch):
+            loss = output if where == "forward" else self.mean(output, batch)
+            return {"loss": loss, "weight": batch["mask"].sum()}
+
+    task = fresh(Task)
+    assert not task.dataset("train").mask.any(1).all()
+    expected = train_by_hand(task, torch.optim.SGD(task.parameters(), 0.1, 0.9))
+    assert_matches(samestep.train(Task, microbatch=1, **SGD).run, task, expected)
+
+
+def test_a_weight_of_many_pixels_does_not_overflow_in_fp16():
+    class Pixels(Plain):
+        def loss(self, output, batch):
+            return {"loss": super().loss(output, batch)["loss"], "weight": len(output) * 512**2}
+
+    task = fresh(Plain)
+    expected = train_by_hand(task, torch.optim.SGD(task.parameters(), 0.1, 0.9))
+    run = samestep.train(Pixels, precision="fp16", microbatch=4, **SGD).run
+    assert_matches(run, task, expected, tolerance=0.02)
+
+
+def test_a_weight_that_is_used_many_times_is_cast_once():
+    kept = set()
+
+    class Looped(Plain):
+        def forward(self, batch):
+            def note(tensor):
+                if tensor.numel() == 6 * 16:
+                    kept.add((int(self.step), tensor.data_ptr()))
+                return tensor
+
+            kept.clear()
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                return sum(self.net(batch["x"].requires_grad_()) for _ in range(10))
+
+    samestep.train(Looped, precision="bf16", steps=1, val_samples=0)
+    assert len(kept) == 1
+
+
+def test_a_term_that_is_none_is_not_logged_and_one_that_is_text_is_refused():
+    def task_with(term):
+        return type("Task", (Plain,), {"loss": lambda s, o, b: Plain.loss(s, o, b) | {"aux": term}})
+
+    assert "aux" not in records(samestep.train(task_with(None), run="a").run)[0]
+    with pytest.raises(samestep.InputError, match="a str as 'aux'"):
+        samestep.train(task_with("high"), run="b")

@@ -36,7 +36,7 @@ def load(run: PathLike, /, weights: str | int = "best", *, task: type[Task] | No
     weights: "best", "last" or a step. With `optimizer.ema`, they are the averaged ones.
     task: its class, where that cannot be imported (it was defined in a notebook).
     """
-    with messages(), allowed_during_import():
+    with borrowing_generators(), messages(), allowed_during_import():
         return trained(saved_request(run, task=task), weights)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -120,5 +121,6 @@ def host_budget(processes: int) -> Iterator[None]:
         if _resident() > limit:
             raise MemoryError("the forward pass would fill this machine's memory")
 
-    with torch.nn.modules.module.register_module_forward_hook(check):
+    with torch.nn.modules.module.register_module_forward_hook(check), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* global hooks on modules")  # For compiled ones.
         yield

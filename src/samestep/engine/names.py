@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -22,15 +21,16 @@ _ALWAYS_CALLED = (
 
 @contextmanager
 def explaining_clashes(kind: type[Task]) -> Iterator[None]:
-    """Around `__init__`, where PyTorch refuses `self.step = 0`."""
+    """Around `__init__`, where PyTorch refuses `self.step = 0`, or weights called `score`."""
     try:
         yield
-    except TypeError as error:
-        if not (found := re.search("as buffer '(step|progress)'", str(error))):
+    except (TypeError, KeyError) as error:
+        found = re.search(r"(?:as buffer|attribute) '(\w+)'(?: \(torch| already exists)", str(error))
+        if not (found and (hasattr(Task, found[1]) or found[1] in ("step", "progress"))):
             raise
         raise InputError(
-            f"{kind.__name__} sets self.{found[1]}, where samestep keeps a tensor. Read that one, "
-            "or give the attribute another name."
+            f"{kind.__name__} sets self.{found[1]}, which is a member of Task. Give the attribute "
+            "another name."
         ) from error
 
 
@@ -49,9 +49,8 @@ def check_members(task: Task) -> None:
 
 
 def check_nothing_is_hidden(task: Task) -> None:
-    """`nn.Module` keeps layers and weights where a method of the same name is found first."""
-    tensors = chain(task.named_parameters(recurse=False), task.named_buffers(recurse=False))
-    for name, value in chain(task.named_children(), tensors):
+    """`nn.Module` keeps its layers where a method of the same name is found first."""
+    for name, value in task.named_children():
         if inspect.isroutine(getattr(Task, name, None)):
             _refuse(task, name, value, f"is hidden by the method Task.{name}, and never used")
 

@@ -72,7 +72,7 @@ def put_together(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"csr": parts}:
             return torch.sparse_csr_tensor(*put_together(parts, tensors), check_invariants=True)
         case {"complex": tensor}:
-            return torch.view_as_complex(put_together(tensor, tensors))
+            return torch.complex(*put_together(tensor, tensors).unbind(-1))
         case {"dtype": name}:
             return getattr(torch, name)
         case {"array": tensor}:

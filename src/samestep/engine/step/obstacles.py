@@ -71,13 +71,16 @@ def _traced(step: Step, batch: LocalBatch, trace: Trace) -> str | None:
     # A graph would go on reading the old tensor. One that is only written does no harm.
     replaced = [n for n, v in attributes(task) if v is not held.get(n) and trace.read(held.get(n))]
     if names := changed(before, snapshot(task, tensors=False)) + replaced:
-        return f"the step changes the Python attribute {names[0]}; keep it in a buffer"
+        return (
+            f"the step changes the Python attribute {names[0]}; keep it in a buffer, or in place "
+            "of a generator use torch's global one"
+        )
     for name, value in attributes(task):
         # Its autograd nodes would tie the capture to the stream of an earlier step.
         if any(tensor.grad_fn is not None for tensor in held_tensors(value)):
             return f"the step keeps a tensor with its autograd history in {name}; detach() it"
     if any(draws):
-        return "the step draws from Python's or NumPy's generator; use torch's, or augment's rng"
+        return "the step draws from Python's or NumPy's generator; use torch's, with device="
     return None
 
 
