@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from samestep.api import definitions
 from samestep.api.claiming import mark_failed
 from samestep.api.resolution import Request
 from samestep.configuration.values import absolute, map_paths
@@ -46,6 +47,7 @@ def launch_ranks(asked: Request, fresh: bool, count: int, stop: StopToken) -> Su
         "task": asked.target.reference,
         "snapshot": asked.folder.code,
         "config": map_paths(asked.config, absolute),
+        "definitions": definitions.digests(asked.target),
         "saved": asked.saved,
         "fresh": fresh,
         "launcher": os.getpid(),

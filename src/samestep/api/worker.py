@@ -16,7 +16,7 @@ def main(job_file: Path) -> None:
         stop.started, sys.argv = job["started"], job["command"]
         sys.path[:] = job["path"]  # PYTHONPATH cannot name a folder with a colon.
 
-        from samestep.api import targets
+        from samestep.api import definitions, targets
         from samestep.api.resolution import Request
         from samestep.api.training import train_rank
         from samestep.cluster.exits import RankExit, record
@@ -27,6 +27,8 @@ def main(job_file: Path) -> None:
         try:
             with messages(is_main_process()):
                 target = targets.find(job["task"], job["snapshot"])
+                if is_main_process():
+                    definitions.warn_if_imported_otherwise(target, job["definitions"])
                 config = target.kind.Config.model_validate(job["config"])
                 train_rank(Request(target, config, job["saved"]), job["fresh"], stop)
             ending = RankExit("done", " ".join(stop.reasons))
