@@ -151,6 +151,13 @@ def test_the_split_is_saved_and_is_the_one_that_is_scored(trained):
     assert subjects_in(trained.run / "predictions" / "val.csv") == val
 
 
+def test_another_split_seed_does_not_bring_training_subjects_into_the_test(trained, tmp_path):
+    run = shutil.copytree(trained.run, tmp_path / "copy")
+    samestep.evaluate(run, split="test", split_seed=1)
+    (scored,) = run.glob("predictions/*/test.csv")
+    assert subjects_in(scored) == subjects_in(run / "split.csv", "test")
+
+
 def test_a_grown_and_renamed_study_never_tests_on_a_training_subject(
     trained, write_study, tmp_path
 ):

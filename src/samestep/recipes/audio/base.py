@@ -74,6 +74,7 @@ class AudioTask(EncoderTask):
         return data.Recordings(files, self.classes)
 
     def initialize(self) -> None:
+        super().initialize()
         self.features.fit(self.typical_windows())
 
     def typical_windows(self) -> Tensor:

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common.datasets import TrainingFiles
-from samestep.recipes.common.splits import is_other_data
+from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
 from samestep.recipes.common.transfer import load_part
 
 
@@ -74,11 +74,31 @@ class EncoderTask(samestep.Task):
         return self._open("train")
 
     def _open(self, split: str) -> Any:
+        files, splits = self._divided
+        chosen = [index for index, own in enumerate(splits) if own in (split, None)]
+        return self.open_files(files.take(chosen)) if chosen else None
+
+    @cached_property
+    def _divided(self) -> tuple[Collection, Sequence[str | None]]:
         files = self.list_files(self.config)
-        # Other data without splits needs none held out, so it stays whole.
-        is_whole = files.splits is None and is_other_data(self.config, files.fingerprint)
-        chosen = files if is_whole else self.divide(files, self.config).split(split)
-        return self.open_files(chosen) if chosen else None
+        splits: Sequence[str | None] = [None] * len(files)
+        # Other data without splits needs none held out.
+        if files.splits or not is_other_data(self, files.fingerprint):
+            files = self.divide(files, self.config)
+            splits = list(files.splits or ["train"] * len(files))
+        if run := trained_run(self):
+            training = (files.split("train") or files).fingerprint
+            kept = _division(files, splits).kept(run, training, f"{self.noun}s")
+            splits = self.choose_splits(kept, splits)
+        return files, splits
+
+    def choose_splits(self, kept: Sequence[Any], anew: Sequence[Any]) -> Sequence[Any]:
+        """For a trained task: the run's own splits, or those of dividing the data anew."""
+        return kept
+
+    def initialize(self) -> None:
+        if self.config.run is not None:
+            _division(*self._divided).save(self.config.run)
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -89,3 +109,9 @@ class EncoderTask(samestep.Task):
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         load_part(self.get_submodule(self.encoder_name), state, f"{self.encoder_name}.")
+
+
+def _division(files: Collection, splits: Sequence[str | None]) -> Division:
+    groups = files.groups or [""] * len(files)
+    subjects = [group or name for group, name in zip(groups, files.files.names, strict=True)]
+    return Division(files.files, subjects, files.labels, splits, content_digests(files.files))

@@ -1,9 +1,13 @@
-"""Turning a library's failure on a user's file into an `InputError`."""
+"""Wording what is wrong with a user's files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import samestep
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Scoring a pre-trained encoder: queries are compared with a gallery of labelled training files."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.metrics import number_labels
 from samestep.recipes.common.pictures import draw_embedding_maps
 
+log = logging.getLogger(__name__)
+
 Rows = Mapping[str, Any]
 
 
@@ -23,6 +26,16 @@ class Pretraining(EncoderTask):
 
     draw_unlabelled = True
     """Whether the map of embeddings also shows the queries without a label."""
+
+    def choose_splits(self, kept: Sequence[Any], anew: Sequence[Any]) -> Sequence[Any]:
+        """Scoring needs queries and a gallery, as when labels came only after pre-training."""
+        if len(set(kept)) > 1 or len(set(anew)) == 1:
+            return kept
+        log.warning(
+            f"Every {self.noun} here is in the run's {kept[0]} split, so they are divided anew. "
+            "Scores on files that the encoder was pre-trained on may be too high."
+        )
+        return anew
 
     def write_predictions(self, rows: Rows, samples: Subset, out: Path) -> None:
         """Write the queries' "labels", "paths" and float32 "embeddings", to load without pickle."""

@@ -1,7 +1,159 @@
-"""Whether a run's data is what it started with."""
+"""A run keeps its split, so that no later evaluation scores the files that it trained on.
 
+Training always divides the data itself, and the engine refuses to resume on other training files.
+Only a trained task, whose data may have changed or be other data, consults the saved split.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 
-def is_other_data(config: Any, fingerprint: str) -> bool:
-    return getattr(config, "trained_on", None) not in (None, fingerprint)
+import samestep
+from samestep.data import Files, fingerprint, prepare, read_json, read_table, write_csv
+from samestep.recipes.common.errors import some_of
+
+log = logging.getLogger(__name__)
+
+SPLIT_FILE = "split.csv"
+_COLUMNS = ("path", "subject", "label", "split", "digest")
+_BLOCK_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Division:
+    """Files, each with the split that it has if the run does not know it."""
+
+    paths: Iterable[object]
+    subjects: Sequence[str]
+    """What stays in one split: a person, a group, or else the file's name."""
+    labels: Sequence[str] | None
+    splits: Sequence[str | None]
+    """None is a file that belongs to any split asked for, and "" one that belongs to none."""
+    digests: Sequence[str]
+    """Of the content, to know a file under any name. "" where it cannot be read."""
+
+    def save(self, run: Path | None) -> None:
+        """For `initialize`, which `replay` also calls: a run that has trained keeps its file."""
+        if run is None or any(run.glob("checkpoints/step-*")):
+            return
+        if (path := run / SPLIT_FILE).exists() and not _has_split(run):
+            raise samestep.InputError(
+                f"The run would overwrite {path}. Name another folder with run=."
+            )
+        labels = self.labels or [""] * len(self.splits)
+        rows = zip(self.paths, self.subjects, labels, self.splits, self.digests, strict=True)
+        write_csv(path, _COLUMNS, (row for row in rows if row[3]))
+
+    def kept(self, run: Path, training: str, nouns: str) -> Sequence[str | None]:
+        """`splits`, except that the files and subjects which `run` knows stay where it put them.
+
+        training: the fingerprint of the training set that `splits` gives. nouns: the subjects.
+        """
+        path = run / SPLIT_FILE
+        if not _has_split(run):
+            if _record(run).get("fingerprint") != training:
+                log.warning(
+                    f"The run has no {path}, and this data may not be what it started with. If "
+                    "the scored files include some that it trained on, these scores are too high."
+                )
+            return self.splits
+        table = read_table(path, _COLUMNS)
+        saved = list(zip(table["subject"], table["digest"], table["split"], strict=True))
+        if saved == [r for r in zip(self.subjects, self.digests, self.splits, strict=True) if r[2]]:
+            return self.splits
+        known = _look_up(saved, self.subjects, self.digests)
+        if not any(known):
+            # With no file in common this is other data, and every study has a sub-01 or a 001.wav.
+            if same := {name for name, _, split in saved if split == "train"} & {*self.subjects}:
+                log.warning(
+                    f"The run trained on other files under the names {some_of(sorted(same))}. If "
+                    f"those are the same {nouns}, these scores are too high."
+                )
+            return self.splits
+        if set(known) <= {"test", None}:  # Test files have shaped nothing, under any split's name.
+            return self.splits
+        log.warning(
+            f"{sum(map(bool, known))} of {len(known)} files are known from {path} and keep their "
+            f"split; {known.count('train')} of them are training files."
+        )
+        return [old or new for old, new in zip(known, self.splits, strict=True)]
+
+
+def trained_run(task: samestep.Task) -> Path | None:
+    """The run whose weights `task` has. None for a task that is about to train or resume."""
+    return task.config.run if task.step else None
+
+
+def is_other_data(task: samestep.Task, fingerprint: str) -> bool:
+    """Whether a trained task is given data that needs nothing held out, if its recipe can tell.
+
+    The changed folder of a run without a saved split is not: dividing it is the best guess.
+    """
+    config, run = task.config, trained_run(task)
+    if run is None or getattr(config, "trained_on", None) in (None, fingerprint):
+        return False
+    return _has_split(run) or _record(run)["requested"].get("data") != str(config.data)
+
+
+def content_digests(files: Files) -> list[str]:
+    """Of each file's size, start, middle and end; for a folder, those of the file in its middle."""
+    blocks = prepare(files, _digest_blocks, name="digests", settings={"version": 1})
+    found = ((blocks[index], size) for index, size in enumerate(files.sizes))
+    return [fingerprint(digest, size)[:16] if len(digest) else "" for digest, size in found]
+
+
+def _digest_blocks(path: Path) -> np.ndarray:
+    blocks = []
+    with suppress(OSError):  # The recipe's own reader names a file that cannot be read.
+        if path.is_dir() and (inside := sorted(path.iterdir())):
+            path = inside[len(inside) // 2]
+        last = max(0, path.stat().st_size - _BLOCK_BYTES)
+        with path.open("rb") as file:
+            for start in (0, last // 2, last):
+                file.seek(start)
+                blocks.append(file.read(_BLOCK_BYTES))
+    content = np.frombuffer(b"".join(blocks), np.uint8)
+    return np.frombuffer(fingerprint(content).encode() if len(content) else b"", np.uint8)
+
+
+def _look_up(
+    saved: list[tuple[str, str, str]], subjects: Sequence[str], digests: Sequence[str]
+) -> list[str | None]:
+    """Each file's saved split, by content and then by subject. In doubt it is "train".
+
+    Names count only if some content is known.
+    """
+    by_name, by_content, by_both, found = (defaultdict[Any, set[str]](set) for _ in range(4))
+    for subject, digest, split in saved:
+        by_name[subject].add(split)
+        if digest:
+            by_content[digest].add(split)
+            by_both[subject, digest].add(split)
+    own = [by_both[s, d] or by_content[d] for s, d in zip(subjects, digests, strict=True)]
+    if not any(own):
+        return [None] * len(own)
+    for subject, splits in zip(subjects, own, strict=True):
+        found[subject] |= splits
+    # The data's own splits may have divided a subject. Each of its files then stands alone.
+    sides = (
+        splits if len(by_name[subject]) > 1 else found[subject] or by_name[subject]
+        for subject, splits in zip(subjects, own, strict=True)
+    )
+    return [next((s for s in ("train", "val", "test") if s in side), None) for side in sides]
+
+
+def _has_split(run: Path) -> bool:
+    """A file of that name with another header is the user's."""
+    with suppress(FileNotFoundError), (run / SPLIT_FILE).open("rb") as file:
+        return file.readline().strip() == ",".join(_COLUMNS).encode()
+    return False
+
+
+def _record(run: Path) -> Any:
+    return read_json(run / "run.json")

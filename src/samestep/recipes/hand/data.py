@@ -10,9 +10,10 @@ from pydantic import Field
 from torch import Tensor
 
 import samestep
-from samestep.data import Files, read_json
+from samestep.data import Files, fingerprint, read_json
 from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.images import read_image
+from samestep.recipes.common.splits import Division
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
 from samestep.recipes.hand.labels import as_label
 from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
@@ -65,14 +66,17 @@ class Crops(FileDataset):
         return inputs(photo, crop) | labels
 
 
-def hold_out(photos: Photos, share: float) -> tuple[Photos, Photos]:
-    """The photos to train on and to validate on. All versions of a sample stay together."""
+def divide(photos: Photos, share: float | None) -> Division:
+    """Hold a share out as "val". A sample is known by its joints, so its versions stay together."""
+    assert photos.joints is not None
     sample_of = photos.sample_numbers()
     numbers = np.unique(sample_of)
     count = min(max(round(share * len(numbers)), 1), len(numbers) - 1) if share else 0
     # The same for every seed, so that runs can be compared.
     held = np.isin(sample_of, np.random.RandomState(0).permutation(numbers)[:count])
-    return photos.take(np.flatnonzero(~held)), photos.take(np.flatnonzero(held))
+    splits = ["val" if is_held else "train" for is_held in held]
+    digests = [fingerprint(joints)[:16] for joints in photos.joints[photos.rows]]
+    return Division(photos.files, photos.files.names, None, splits, digests)
 
 
 def evenly_spaced(count: int, limit: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from torch.utils.data import Subset
 import samestep
 from samestep.data import find_files
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
-from samestep.recipes.common.splits import is_other_data
+from samestep.recipes.common.splits import is_other_data, trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.hand import data, demo, outputs
 from samestep.recipes.hand.data import MARGIN, Augment, change_colours
@@ -138,14 +139,14 @@ class Hand(samestep.Task):
         if share is None:
             labelled = "val" in splits and splits["val"]().joints is not None
             share = 0.0 if labelled else DEFAULT_HOLDOUT
-        training, held = data.hold_out(photos, share)
-        if len(held):
-            log.info("%d of %d photos are held out for validation.", len(held), len(photos))
+        if held := data.divide(photos, share).splits.count("val"):
+            log.info("%d of %d photos are held out for validation.", held, len(photos))
         config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
         _faces(config)
-        return config if config.with_replacement else fit_batch(config, len(training), "photo")
+        return config if config.with_replacement else fit_batch(config, len(photos) - held, "photo")
 
     def initialize(self) -> None:
+        data.divide(_training_photos(self.config.data), self.config.holdout).save(self.config.run)
         pretrained = self.config.pretrained
         if pretrained and self.config.init_from is None:
             self.net.backbone.load_pretrained(None if pretrained is True else pretrained)
@@ -187,7 +188,7 @@ class Hand(samestep.Task):
     def _photos(self, split: str) -> Photos | None:
         config = self.config
         if split == "train":
-            return data.hold_out(_training_photos(config.data), config.holdout or 0)[0]
+            return self._part(_training_photos(config.data), "train")
         splits = find_splits(config.data)
         if split == "test":
             read = splits.get("test") or splits.get("val")
@@ -195,11 +196,21 @@ class Hand(samestep.Task):
         if "val" in splits and not config.holdout:
             return splits["val"]()
         photos = splits["train"]() if "train" in splits else None
-        if photos and not is_other_data(config, photos.fingerprint):
-            return data.hold_out(photos, config.holdout or 0)[1]
-        # The run never saw this data, so none of it need be held back.
+        held = self._part(photos, "val") if photos and photos.joints is not None else photos
+        # Where the run never saw this data, its evaluation set comes first.
         read = splits.get("val") or splits.get("test")
-        return read() if read else photos
+        return read() if read and len(held or ()) == len(photos or ()) else held
+
+    def _part(self, photos: Photos, split: str) -> Photos:
+        """The training photos that are in "train", or held out as "val"."""
+        division = data.divide(photos, self.config.holdout)
+        splits = division.splits
+        if run := trained_run(self):
+            training = photos.take(np.flatnonzero([own == "train" for own in splits]))
+            if is_other_data(self, photos.fingerprint):
+                division = replace(division, splits=[None] * len(photos))
+            splits = division.kept(run, training.fingerprint, "photos")
+        return photos.take(np.flatnonzero([own in (split, None) for own in splits]))
 
     def sample_weights(self) -> np.ndarray | None:
         return np.ones(len(self.dataset("train"))) if self.config.with_replacement else None

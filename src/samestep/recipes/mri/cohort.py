@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import samestep
 from samestep.data import Collection, Files, Table, is_missing, read_collection, read_table
+from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri.scans import one_per_scan
 from samestep.recipes.mri.settings import Config
 
@@ -47,10 +47,6 @@ def bids_scans(root: Path, modality: str) -> list[str]:
     ending = re.compile(rf"sub-.*_{re.escape(modality)}\.nii(\.gz)?")
     places = (path for level in ("", "ses-*/") for path in root.glob(f"sub-*/{level}anat/*"))
     return sorted(p.relative_to(root).as_posix() for p in places if ending.fullmatch(p.name))
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def _subject_in_path(name: str, label: str, data: Path) -> str:

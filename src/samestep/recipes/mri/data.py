@@ -10,15 +10,15 @@ import torch
 import samestep
 from samestep.data import Collection, Files, Prepared, find_files, fingerprint, prepare
 from samestep.recipes.common.datasets import FileDataset
-from samestep.recipes.common.splits import is_other_data
+from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.splits import Division, is_other_data, trained_run
 from samestep.recipes.mri import grid, labels, splits
-from samestep.recipes.mri.cohort import bids_scans, read_cohort, some_of
+from samestep.recipes.mri.cohort import bids_scans, read_cohort
 from samestep.recipes.mri.scans import Scan, files_of, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
 
-SPLIT_FILE = "split.csv"
 _BIDS_FILES = ("participants.tsv", "dataset_description.json")
 _MAX_MISFIT = 4
 _AVERAGED_SCANS = 256
@@ -57,8 +57,8 @@ class Scans(FileDataset):
 class Study:
     """All labelled scans of `config.data`, prepared and divided."""
 
-    def __init__(self, config: Any) -> None:
-        self.config = config
+    def __init__(self, task: samestep.Task) -> None:
+        self.config = config = task.config
         self.cohort = read_cohort(config)
         self.fingerprint = splits.cohort_fingerprint(self.cohort)
         self.volumes = _prepare(self.cohort.files, config)
@@ -69,17 +69,17 @@ class Study:
                 f"{failures[min(failures)]} To go on without them, "
                 f"set faults.bad_samples={len(failures)}."
             )
-        self.digests = [
+        digests = [
             "" if index in failures else self.volumes.meta(index)["digest"]
             for index in range(len(self.cohort))
         ]
-        self.splits: list[Any]
-        is_saved = config.run and (config.run / SPLIT_FILE).exists()
-        if is_saved and is_other_data(config, self.fingerprint):
-            self.splits = splits.from_saved(config.run / SPLIT_FILE, self.cohort, self.digests)
-        else:
-            self.splits = splits.divide(self.cohort, config)
-        splits.warn_of_copies(self.cohort, self.splits, self.digests)
+        cohort, is_other = self.cohort, is_other_data(task, self.fingerprint)
+        self.splits = splits.as_given(cohort) if is_other else splits.divide(cohort, config)
+        subjects = list(cohort.groups or ())
+        self.division = Division(cohort.files, subjects, cohort.labels, self.splits, digests)
+        if run := trained_run(task):
+            self.splits = self.division.kept(run, fingerprint(self.fingerprint, "train"), "people")
+        splits.warn_of_copies(cohort, self.splits, digests)
 
     def dataset(self, split: str) -> Scans | None:
         chosen = [index for index, name in enumerate(self.splits) if name in (split, None)]
@@ -89,9 +89,6 @@ class Study:
         # A change in any split could move subjects between the splits, so a resume must see it.
         scans.fingerprint = fingerprint(self.fingerprint, split)
         return scans
-
-    def save_split(self, run: Path) -> None:
-        splits.save(run / SPLIT_FILE, self.cohort, self.splits, self.digests)
 
 
 def new_scans(inputs: list[Path], config: Config) -> Scans:

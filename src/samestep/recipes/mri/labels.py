@@ -9,7 +9,7 @@ from torch import Tensor
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.mri.cohort import some_of
+from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)

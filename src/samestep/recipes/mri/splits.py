@@ -3,11 +3,10 @@
 import copy
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import samestep
-from samestep.data import Collection, Strings, fingerprint, read_table, write_csv
-from samestep.recipes.mri.cohort import some_of
+from samestep.data import Collection, Strings, fingerprint
+from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -43,43 +42,10 @@ def divide(cohort: Collection, config: Config) -> list[str]:
     return splits
 
 
-def save(path: Path, cohort: Collection, splits: Sequence[str], digests: Sequence[str]) -> None:
-    columns = cohort.files, cohort.groups or (), cohort.labels or (), splits, digests
-    rows = [row for row in zip(*columns, strict=True) if row[3]]
-    write_csv(path, ["path", "subject", "label", "split", "digest"], rows)
-
-
-def from_saved(path: Path, cohort: Collection, digests: Sequence[str]) -> list[str | None]:
-    """The splits of other data than the run's. None is a scan that belongs to any split asked for.
-
-    Subjects that the run knows stay where its saved split put them, so that a study which has grown
-    or been renamed cannot move a training subject into the test.
-    """
-    saved = read_table(path, ["path", "subject", "split"])
-    by_name = dict(zip(saved["subject"], saved["split"], strict=True))
-    by_content = dict(zip(saved["digest"], saved["split"], strict=True))
-    subjects = list(cohort.groups or ())
-    scans = zip(subjects, digests, strict=True)
-    known = {subject: by_content[d] for subject, d in scans if d and d in by_content}
-    trained = sorted({subject for subject in subjects if by_name.get(subject) == "train"})
-    if known:
-        known = {subject: by_name[subject] for subject in subjects if subject in by_name} | known
-        log.warning(
-            "%d subjects are known from %s and keep their split; the run trained on %d of them.",
-            len(known),
-            path,
-            list(known.values()).count("train"),
-        )
-    elif trained:
-        # With no scan in common this is another study, and every BIDS tree has a sub-01.
-        log.warning(
-            "The run trained on other scans of subjects named %s. If those are the same people, "
-            "these scores are too high.",
-            some_of(trained),
-        )
+def as_given(cohort: Collection) -> Sequence[str | None]:
+    """The splits of other data than the run's. Without a column, a scan is in any split."""
     _refuse_shared(cohort, cohort.splits, "split")
-    given = cohort.splits or [None] * len(cohort)
-    return [known.get(subject, split) for subject, split in zip(subjects, given, strict=True)]
+    return list(cohort.splits or [None] * len(cohort))
 
 
 def warn_of_copies(

@@ -66,8 +66,7 @@ class Mri(samestep.Task):
 
     def initialize(self) -> None:
         self.reference.copy_(self.dataset("train").average())
-        if self.config.run is not None:
-            self._study.save_split(self.config.run)
+        self._study.division.save(self.config.run)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take another run's network, but not a head for another number of outputs."""
@@ -81,7 +80,7 @@ class Mri(samestep.Task):
 
     @cached_property
     def _study(self) -> Study:
-        return Study(self.config)
+        return Study(self)
 
     def dataset(self, split: str) -> Any:
         return self._study.dataset(split)
