@@ -91,13 +91,15 @@ def trained_run(task: samestep.Task) -> Path | None:
 
 
 def is_other_data(task: samestep.Task, fingerprint: str) -> bool:
-    """Whether a trained task is given data that needs nothing held out, if its recipe can tell.
+    """Whether data is not the run's own, and so needs nothing held out, if the recipe can tell.
 
-    The changed folder of a run without a saved split is not: dividing it is the best guess.
+    Data to train on is always divided. So is the changed folder of a run without a saved split.
     """
-    config, run = task.config, trained_run(task)
-    if run is None or getattr(config, "trained_on", None) in (None, fingerprint):
+    config, run = task.config, task.config.run
+    if getattr(config, "trained_on", None) in (None, fingerprint):
         return False
+    if run is None or not task.step:
+        return run is None
     return _has_split(run) or _record(run)["requested"].get("data") != str(config.data)
 
 

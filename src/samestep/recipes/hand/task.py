@@ -204,12 +204,11 @@ class Hand(samestep.Task):
     def _part(self, photos: Photos, split: str) -> Photos:
         """The training photos that are in "train", or held out as "val"."""
         division = data.divide(photos, self.config.holdout)
-        splits = division.splits
-        if run := trained_run(self):
-            training = photos.take(np.flatnonzero([own == "train" for own in splits]))
-            if is_other_data(self, photos.fingerprint):
-                division = replace(division, splits=[None] * len(photos))
-            splits = division.kept(run, training.fingerprint, "photos")
+        training = photos.take(np.flatnonzero([own == "train" for own in division.splits]))
+        if is_other_data(self, photos.fingerprint):
+            division = replace(division, splits=[None] * len(photos))
+        run = trained_run(self)
+        splits = division.kept(run, training.fingerprint, "photos") if run else division.splits
         return photos.take(np.flatnonzero([own in (split, None) for own in splits]))
 
     def sample_weights(self) -> np.ndarray | None:
