@@ -70,7 +70,9 @@ class Division:
         known = _look_up(saved, self.subjects, self.digests)
         if not any(known):
             # With no file in common this is other data, and every study has a sub-01 or a 001.wav.
-            if same := {name for name, _, split in saved if split == "train"} & {*self.subjects}:
+            rows = zip(self.subjects, self.splits, strict=True)
+            scored = {name for name, split in rows if split != "train"}
+            if same := scored & {name for name, _, split in saved if split == "train"}:
                 log.warning(
                     f"The run trained on other files under the names {some_of(sorted(same))}. If "
                     f"those are the same {nouns}, these scores are too high."
