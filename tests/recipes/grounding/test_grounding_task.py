@@ -163,3 +163,15 @@ def test_the_onnx_network_gives_the_scores_of_predict(trained):
     (scores,) = onnxruntime.InferenceSession("grounding.onnx").run(None, inputs)
     with torch.no_grad():
         np.testing.assert_allclose(scores.max(-1), task.predict(batch)["score"][:, :, 0], atol=1e-5)
+
+
+def test_a_training_clip_that_has_since_moved_to_val_is_not_scored(small_folder):
+    small_folder.queries[2]["split"] = "val"
+    small_folder.write()
+    run = samestep.train("grounding", data=small_folder.path, setting="svsq", steps=1, **TINY).run
+    small_folder.write_clip("d")
+    small_folder.queries[0]["split"] = "val"
+    small_folder.queries.append(small_folder.query("d") | {"split": "val"})
+    small_folder.write()
+    samestep.evaluate(run)
+    assert [row["id"] for row in read(run / "predictions" / "val.jsonl")] == ["qc", "qd"]

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 import samestep
-from samestep.data import Strings, find_files, fingerprint, prepare
+from samestep.data import Files, Strings, find_files, fingerprint, prepare
+from samestep.recipes.common.splits import Division, content_digests
 from samestep.recipes.common.video import probe
 from samestep.recipes.grounding.clips import Clip, clip_names, clip_path, read_clip
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
@@ -91,6 +92,11 @@ class DataFolder(Corpus):
 
     def fingerprint(self, indices: np.ndarray) -> str:
         return fingerprint(self.packed.take(indices), self.clip_bytes[indices])
+
+    def division(self) -> Division:
+        """Each query's clip and split."""
+        clips = Files("", (self._file(index).as_posix() for index in range(len(self))))
+        return Division(clips, self.clip_names, None, self.splits.tolist(), content_digests(clips))
 
     def _file(self, index: int) -> Path:
         return clip_path(self.path.parent, self.clip_names[index])

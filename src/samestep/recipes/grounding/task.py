@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common.settings import fit_batch
+from samestep.recipes.common.splits import trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.grounding import outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet
@@ -110,7 +111,14 @@ class Grounding(samestep.Task):
         self._require_same_features(folder)
         if folder.info.oracle:
             log.warning("These proposals were chosen from the annotations: scores are an oracle's.")
+        if run := trained_run(self):  # Preparing more videos moves some between the splits.
+            training = folder.fingerprint(np.flatnonzero(folder.splits == "train"))
+            folder.splits = np.array(folder.division().kept(run, training, "clips"))
         return folder
+
+    def initialize(self) -> None:
+        if self.config.run is not None:
+            self.folder.division().save(self.config.run)
 
     def dataset(self, split: str) -> QueryDataset | None:
         members = _members(self.folder, split, self.config)
