@@ -111,8 +111,12 @@ def _examine_steps(task: Task, overfit: int | None) -> Iterator[Finding]:
         yield examine("gradients", checks.gradients)
         if not checks.runs:
             return
-        if (validation := examine("validation", checks.validation)).level != "ok":
-            yield validation
+        for finding in (
+            examine("settings", lambda: checks.settings(task.config)),
+            examine("validation", checks.validation),
+        ):
+            if finding.level != "ok":
+                yield finding
         yield examine("splitting", checks.splitting)
         yield examine("resume", lambda: examine_resume(type(task), config, runtime))
         yield examine("capture", checks.capture, on_error="warning")

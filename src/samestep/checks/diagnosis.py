@@ -10,9 +10,9 @@ import torch
 
 from samestep._torch import BatchNorm
 from samestep.checks.sandbox import StepSandbox
-from samestep.engine.batches import tensors_in
 from samestep.engine.step.losses import read_loss
 from samestep.loading.order import Span
+from samestep.nested import tensors_in
 
 _Place = tuple[str, str, Any]  # The stage, the layer, and what tells it from other places there.
 

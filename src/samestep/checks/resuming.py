@@ -11,11 +11,11 @@ from torch import Tensor
 from samestep.checks.finding import Verdict, explain
 from samestep.checks.sandbox import StepSandbox, differing, holdings, with_data
 from samestep.data.messages import some
-from samestep.engine.batches import tensors_in
 from samestep.engine.probing import content
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import attributes, digest
 from samestep.engine.weights import give_first_weights
+from samestep.nested import tensors_in
 from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
 from samestep.task import Task

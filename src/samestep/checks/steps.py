@@ -11,19 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep._torch import BatchNorm, Dropout, tree_leaves, tree_map
+from samestep._torch import BatchNorm, Dropout, tree_leaves
 from samestep.checks.diagnosis import diagnose
 from samestep.checks.finding import Verdict, explain
 from samestep.checks.repeating import collates_randomly
 from samestep.checks.sandbox import FirstStarts, StepSandbox
 from samestep.cluster.world import World
 from samestep.data.messages import progress, some
+from samestep.engine.cautions import cautions
 from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.evaluation.rehearsal import rehearse_validation
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import attributes, plain_tensors
 from samestep.engine.step.obstacles import find_obstacle
 from samestep.loading.reading import LocalBatch
+from samestep.nested import leaves, map_tensors
 from samestep.settings import Config
 from samestep.task import Task, overrides
 
@@ -114,17 +117,27 @@ class StepChecks:
         task, train, val = self._start(self._config)
         if val is None:
             return "ok", "There is no validation data."
-        try:
-            with StepSandbox(task, train, self._runtime).state.evaluating():
-                Evaluator(task, val, replace(self._runtime, workers=0), World()).rehearse()
-        except Exception as error:
-            if is_out_of_memory(error) or not overrides(task, "augment"):
-                raise
-            return "fault", (
-                f"{explain(error, 'Fix that.')} Note that validation does not run augment. "
-                f"{_NOISE_FROM_THE_DATASET}"
-            )
-        return "ok", "A validation batch runs."
+        evaluator = Evaluator(task, val, replace(self._runtime, workers=0), World())
+        with StepSandbox(task, train, self._runtime).state.evaluating():
+            try:
+                evaluator.predict_alone(evaluator.batch_size)
+            except Exception as error:
+                if is_out_of_memory(error) or not overrides(task, "augment"):
+                    raise
+                return "fault", (
+                    f"{explain(error, 'Fix that.')} Note that validation does not run augment. "
+                    f"{_NOISE_FROM_THE_DATASET}"
+                )
+            rehearse_validation(task, evaluator, World())
+        return "ok", "A validation batch is predicted, scored and written."
+
+    def settings(self, of_the_run: Config) -> Verdict:
+        """What `train` would warn of."""
+        task, train, _ = self._start(of_the_run)
+        microbatch = None if of_the_run.microbatch == "auto" else of_the_run.microbatch
+        sandbox = StepSandbox(task, train, replace(self._runtime, microbatch=microbatch))
+        found = " ".join(cautions(sandbox.step, sandbox.feed))
+        return ("warning", found) if found else ("ok", "No setting is overruled.")
 
     def splitting(self) -> Verdict:
         task, train, _ = self._start(self._config)
@@ -179,7 +192,7 @@ class StepChecks:
         batch = sandbox.feed.pop(number)
         if cut:
             spans = sandbox.feed.split.of_microbatches(0)
-            parts = [tree_map(itemgetter(slice(*span)), whole) for span in spans]
+            parts = [map_tensors(itemgetter(slice(*span)), whole) for span in spans]
             batch = batch._replace(microbatches=parts)
         for module in filter(quiet, sandbox.task.modules()):
             module.training = False
@@ -234,8 +247,8 @@ def _within(seconds: float, most: int, least: int = 1) -> Iterator[int]:
 
 
 def _has_only_rows(batch: LocalBatch) -> bool:
-    leaves = tree_leaves(batch.microbatches)
-    return all(isinstance(x, Tensor) and x.shape[:1] == (batch.sizes[0],) for x in leaves)
+    rows = (batch.sizes[0],)
+    return all(isinstance(x, Tensor) and x.shape[:1] == rows for x in leaves(batch.microbatches))
 
 
 def _is_zero(gradient: Tensor) -> bool:
@@ -246,9 +259,9 @@ def _unregistered(task: Task) -> list[str]:
     """Attributes, such as a plain list of layers, with weights that the task does not know of."""
     known, found = set(task.parameters()), []
     for name, value in attributes(task):
-        leaves = tree_leaves(value)
-        weights = [x for x in leaves if isinstance(x, Tensor) and x.is_leaf]
-        weights += [p for x in leaves if isinstance(x, nn.Module) for p in x.parameters()]
+        held = tree_leaves(value)
+        weights = [x for x in held if isinstance(x, Tensor) and x.is_leaf]
+        weights += [p for x in held if isinstance(x, nn.Module) for p in x.parameters()]
         if any(weight.grad is not None and weight not in known for weight in weights):
             found.append(name)
     return found

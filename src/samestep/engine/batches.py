@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from samestep.nested import leaves, map_leaves, map_tensors
-from samestep.nested import tensors_in as tensors_in
 
 
 def moves_itself(node: Any) -> bool:

@@ -25,7 +25,9 @@ def explaining_clashes(kind: type[Task]) -> Iterator[None]:
     try:
         yield
     except (TypeError, KeyError) as error:
-        found = re.search(r"(?:as buffer|attribute) '(\w+)'(?: \(torch| already exists)", str(error))
+        found = re.search(
+            r"(?:as buffer|attribute) '(\w+)'(?: \(torch| already exists)", str(error)
+        )
         if not (found and (hasattr(Task, found[1]) or found[1] in ("step", "progress"))):
             raise
         raise InputError(

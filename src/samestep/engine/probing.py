@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep._torch import tree_leaves
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import digest
 from samestep.errors import InputError
@@ -18,6 +17,7 @@ from samestep.loading.datasets import dataset_and_draws, dataset_of, holder_of, 
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import EvaluationReader, TrainingReader
 from samestep.loading.references import reachable
+from samestep.nested import leaves
 from samestep.optim.schedules import total_steps
 from samestep.randomness import generators_kept
 from samestep.task import Task
@@ -104,10 +104,14 @@ def unaugmented(dataset: Any) -> Any:
 
 def arrays_in(sample: Any) -> list[Tensor]:
     """Its tensors, and its NumPy arrays and pictures as tensors."""
-    leaves = tree_leaves(sample)
-    others = (np.array(x) for x in leaves if hasattr(x, "__array_interface__") and np.ndim(x))
+    found = leaves(sample, keep=_is_array)
+    others = (np.array(x) for x in found if _is_array(x) and np.ndim(x))
     numeric = (x.astype(x.dtype.newbyteorder("=")) for x in others if x.dtype.kind in "biuf")
-    return [*(x for x in leaves if isinstance(x, Tensor)), *map(torch.from_numpy, numeric)]
+    return [*(x for x in found if isinstance(x, Tensor)), *map(torch.from_numpy, numeric)]
+
+
+def _is_array(node: Any) -> bool:
+    return hasattr(type(node), "__array_interface__")
 
 
 def input_digest(sample: Any) -> int | None:
@@ -118,5 +122,5 @@ def input_digest(sample: Any) -> int | None:
 def content(tree: Any) -> list[Any]:
     """Something that is equal for equal samples or batches."""
     scalar = int | float | str | bytes | np.generic
-    plain = [repr(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, scalar)]
+    plain = [repr(leaf) for leaf in leaves(tree, _is_array) if isinstance(leaf, scalar)]
     return [*map(digest, arrays_in(tree)), *plain]
