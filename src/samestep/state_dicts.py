@@ -15,7 +15,7 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         f"{prefix}.{name}".lstrip("."): (module, name)
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for name in own_buffers(module)
+        for name, _ in own_buffers(module).items()  # A TorchScript module's cannot be iterated.
         if name not in unsaved_buffer_names(module)
     }
 

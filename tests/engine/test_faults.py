@@ -183,7 +183,7 @@ class Stream(torch.utils.data.IterableDataset):
         (
             {"dataset": lambda self, split: torch.utils.data.DataLoader(Points(9, 0))},
             {},
-            "map-style",
+            "Return its .dataset",
         ),
         (
             {"make_optimizer": lambda self, groups: torch.optim.LBFGS(self.parameters())},

@@ -109,7 +109,10 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         _load(every[1 + number], state)
     for each, groups in zip(every, shared, strict=True):
         for group, loaded in zip(groups, each.param_groups, strict=True):
-            group.update(loaded)
+            functions = {key: value for key, value in group.items() if callable(value)}
+            options = functions | loaded
+            group.clear()  # Some optimisers count their steps in a key that the first one adds.
+            group.update(options)
     for each, groups in zip(every, shared, strict=True):
         if "param_groups" in vars(each):
             each.param_groups = groups
