@@ -495,3 +495,31 @@ def test_no_run_folder_is_made_or_touched():
     before = files()
     assert complaints("old") == complaints(Busy, run="old") == []
     assert files() == before
+
+
+def test_the_rounding_of_bfloat16_weights_is_no_fault_of_the_loss():
+    class Halved(Plain):
+        def layers(self, width):
+            return super().layers(width).bfloat16()
+
+        def forward(self, batch):
+            return self.net(batch["x"].bfloat16()).float()
+
+        def predict(self, batch):
+            return super().predict(batch | {"x": batch["x"].bfloat16()})
+
+    class Summed(Halved):
+        def loss(self, output, batch):
+            return F.cross_entropy(output, batch["label"], reduction="sum")
+
+    assert complaints(Halved) == []
+    assert_only("splitting", "fault", "make it a mean", Summed)
+
+
+def test_it_gives_the_warnings_of_train():
+    slow_average = {"ema": 0.999}
+    assert_only("settings", "warning", "99% the initial weights", Plain, optimizer=slow_average)
+
+
+def test_a_misspelt_criterion_is_a_fault():
+    assert_only("validation", "fault", "the scores are", Plain, evaluate={"best": "max:acuracy"})

@@ -143,7 +143,7 @@ class StepChecks:
         task, train, _ = self._start(self._config)
         if (groups := self._config.batch_size // task.group_size) < 2:
             return "ok", "A batch is one group, which is never split."
-        microbatch = -(-groups // 3) * task.group_size
+        microbatch, tolerance = -(-groups // 3) * task.group_size, _tolerance(task)
         # Parts that are collated alone would get other draws, whatever the loss.
         cut = collates_randomly(task, train)
         if cut and not _has_only_rows(self._sandbox().feed.pop(1)):
@@ -154,7 +154,7 @@ class StepChecks:
         for quiet in _QUIET:
             with suppress(Exception):  # The model has no loss in this mode.
                 whole = self._gradient(1, quiet)
-                if _distance(whole, self._gradient(1, quiet, masks=2)) <= _SPLIT_TOLERANCE:
+                if _distance(whole, self._gradient(1, quiet, masks=2)) <= tolerance:
                     break
         else:
             return "warning", (
@@ -170,7 +170,7 @@ class StepChecks:
                 in_parts = self._gradient(number, quiet, microbatch, cut=cut)
             except Exception as error:
                 return "fault", explain(error, _PART_FAILS)
-            if (change := max(change, _distance(whole, in_parts))) > _SPLIT_TOLERANCE:
+            if (change := max(change, _distance(whole, in_parts))) > tolerance:
                 return "fault", _split_fault(change, task.whole_batch_loss)
         return "ok", f"Splitting the batch changes the gradient by {change:.0e} of its norm."
 
@@ -249,6 +249,12 @@ def _within(seconds: float, most: int, least: int = 1) -> Iterator[int]:
 def _has_only_rows(batch: LocalBatch) -> bool:
     rows = (batch.sizes[0],)
     return all(isinstance(x, Tensor) and x.shape[:1] == rows for x in leaves(batch.microbatches))
+
+
+def _tolerance(task: Task) -> float:
+    """Weights that are stored in half precision round by more."""
+    types = {p.dtype for p in task.parameters() if p.is_floating_point()}
+    return max([_SPLIT_TOLERANCE, *(4 * torch.finfo(dtype).eps for dtype in types)])
 
 
 def _is_zero(gradient: Tensor) -> bool:
