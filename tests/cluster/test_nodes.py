@@ -71,7 +71,8 @@ def test_a_job_on_two_nodes_restarts_by_itself_after_a_worker_is_killed(nodes, t
     assert_same_run("straight", "a")
 
 
-def test_fresh_applies_once_although_torchrun_does_not_count_a_restart(nodes, toy):
+def test_fresh_applies_once_although_torchrun_does_not_count_a_restart(nodes, toy, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or no node can join late.
     samestep.train(BUSY, *SETTINGS, run="a", stop_after=2)
     Path("slow").touch()
     toy(SLOW={"from": 7, "while": "slow"})

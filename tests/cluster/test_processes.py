@@ -79,13 +79,13 @@ def trained(tmp_path_factory):
         two = {
             "moving": ["Plain", *SGD, "stop_after=6"],
             "nan": ["Busy", "TOY_NAN=[3]", "TOY_RANK=[1]"],
-            "signal": ["Busy", "TOY_SIGNAL=[5]", "TOY_RANK=[1]"],
             "memory": ["Plain", *SGD, "TOY_MEMORY=2"],
             "unreadable": ["Plain", *SGD, "TOY_UNREADABLE=[3,17,30,41]", "faults.bad_samples=4"],
             "damaged": ["Busy", "stop_after=6", "checkpoint.every=3"],
             "sound": ["Busy"],
             "unlabelled": ["Unlabelled", "evaluate.best=last"],
             "exchanges": ["Counting", "microbatch=1", "steps=3", "optimizer.sam_rho=0.1"],
+            "signal": ["Busy", "TOY_SIGNAL=[5]", "TOY_RANK=[1]"],  # Last: it ends the loop.
         }
         output = under_torchrun(
             folder, 2, {f"2/{name}": case for name, case in CASES.items()} | two

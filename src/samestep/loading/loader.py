@@ -115,7 +115,8 @@ def _end_workers(iterator: Any) -> None:
 
     def kill() -> None:
         for worker in workers:
-            worker.kill()
+            if worker.is_alive():
+                worker.kill()
 
     deadline = threading.Timer(_LEAVING_SECONDS, kill)
     deadline.start()
