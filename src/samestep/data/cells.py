@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from samestep.data.messages import shorten
 from samestep.errors import InputError
 
-_MISSING = {"", "n/a", "na", "nan", "null", "<na>", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"}
+_MISSING = {"", "n/a", "na", "nan", "null", "<na>"}
+# A spreadsheet's errors, which a CSV file holds in the spreadsheet's language: #NUM!, #¡VALOR!
+_ERROR = re.compile(r"#[¡¿]?[A-ZÀ-Þ/0]+[!?]|(?i:#(n/[abd]|nv|value!|ref!|div/0!|name\?))|Err:5\d\d")
 
 _SPACING = re.compile(r"(?<=\d)[ '’\xa0\u202f\u2009](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -24,7 +26,8 @@ _READINGS = {
 
 def is_missing(cell: str) -> bool:
     """Whether a cell is empty or says that it has no value, as `n/a` and `#N/A` do."""
-    return cell.strip().lower() in _MISSING
+    text = cell.strip()
+    return text.lower() in _MISSING or (text[0] in "#E" and bool(_ERROR.fullmatch(text)))
 
 
 def to_numbers(cells: list[str], source: Callable[[int], str]) -> NDArray[np.float64]:

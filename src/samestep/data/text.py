@@ -1,11 +1,13 @@
 """Text, lists, JSON and JSONL, in the encodings in which people save them."""
 
+import io
 import json
 import os
 import re
 import stat
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import chardet
@@ -35,7 +37,7 @@ def read_text(path: StrPath, limit: int = MAX_BYTES) -> str:
 def read_lines(path: StrPath, limit: int = MAX_BYTES) -> list[str]:
     """The entries of a list such as a split file: stripped, without blank lines, `\\` as `/`."""
     text = read_text(path, limit).replace("\\", "/")
-    return [line.strip() for _, line in numbered_lines(text, path) if line.strip()]
+    return [line.strip() for line in lines_of(text, path) if line.strip()]
 
 
 def read_json(path: StrPath, limit: int = MAX_BYTES) -> Any:
@@ -45,7 +47,7 @@ def read_json(path: StrPath, limit: int = MAX_BYTES) -> Any:
 
 def read_jsonl(path: StrPath, limit: int = MAX_BYTES) -> Iterator[tuple[int, Any]]:
     """Yield `(line number, value)` for each line that is not blank. Lines count from 1."""
-    for number, line in numbered_lines(read_text(path, limit), path):
+    for number, line in enumerate(lines_of(read_text(path, limit), path), 1):
         if line := line.strip().removeprefix("\ufeff"):
             yield number, _parse(line, path, number)
 
@@ -93,14 +95,16 @@ def decode(data: bytes, path: StrPath) -> str:
     return text.rstrip(_CTRL_Z).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def numbered_lines(text: str, path: StrPath) -> Iterator[tuple[int, str]]:
+def lines_of(text: str, path: StrPath) -> Iterator[str]:
     """The lines of `text` with their ends, one at a time."""
     if (count := text.count("\n")) > MAX_LINES:
         raise InputError(
             f"{path} has {count:,} lines, more than the limit of {MAX_LINES:,}. "
             "Check that it is the right file, or use a part of it."
         )
-    return enumerate((match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text)), 1)
+    # In blocks, because StringIO takes four bytes for each character.
+    blocks = re.finditer(r"(?s).{1,65536}[^\n]*\n?", text)
+    return chain.from_iterable(io.StringIO(block[0]) for block in blocks)
 
 
 def _parse(text: str, path: StrPath, line: int | None) -> Any:
