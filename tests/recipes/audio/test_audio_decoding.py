@@ -12,6 +12,7 @@ from pytest import approx
 from samestep import InputError
 from samestep.recipes.audio import decoding
 from samestep.recipes.audio.decoding import read_audio
+from samestep.recipes.audio.joins import joined_parts
 
 LOSSY = {"vorbis", "mp3", "aac", "opus"}
 
@@ -174,3 +175,51 @@ def test_a_damaged_file_gives_sound_or_a_clear_error(suffix, codec):
         else:
             assert sound.dtype == np.int16 and sound.ndim == 1 and len(sound)
     assert refused
+
+
+def seconds_of_pitch(sound, hertz):
+    """How long that pitch is the strongest, in steps of 0.05 s."""
+    frames = sound[: len(sound) // 800 * 800].reshape(-1, 800)
+    return 0.05 * (np.abs(np.fft.rfft(frames)).argmax(1) * 20 == hertz).sum()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "rate"),
+    [
+        ("mp3", "mp3", 16_000),
+        ("mp3", "mp3", 44_100),
+        ("ogg", "libopus", 48_000),
+        ("flac", "flac", 22_050),
+        ("wav", "pcm_s16le", 8000),
+    ],
+)
+def test_files_joined_end_to_end_are_read_to_the_end(suffix, codec, rate):
+    first = encode(f"first.{suffix}", tone(16_000, 1), 16_000, codec)
+    second = encode(f"second.{suffix}", tone(rate, 2, hertz=1500), rate, codec)
+    (joined := Path("joined")).write_bytes(first.read_bytes() + second.read_bytes() * 2)
+    sound = read_audio(joined)
+    assert len(sound) / 16_000 == approx(5, abs=0.05)
+    assert seconds_of_pitch(sound[:16_000], 440) == approx(1, abs=0.06)
+    assert seconds_of_pitch(sound[16_000:], 1500) == approx(4, abs=0.11)
+    assert [decoding.needs_joining(path) for path in (first, joined)] == [False, True]
+
+
+def test_a_joined_file_with_a_damaged_part_is_refused():
+    first = encode("first.flac", tone(16_000, 1), 16_000, "flac").read_bytes()
+    Path("joined.flac").write_bytes(first + first[:20])
+    with pytest.raises(InputError, match=r"joined\.flac cannot be decoded as audio after 1\.0 s"):
+        read_audio(Path("joined.flac"))
+
+
+def test_more_tags_and_a_second_stream_are_no_join(odd_files):
+    plain = encode("plain.mp3", tone(16_000, 2), 16_000, "mp3").read_bytes()
+    tag = b"ID3\3\0\0\0\0\0\x20" + bytes(32)
+    Path("tagged.mp3").write_bytes(tag + plain)
+    with av.open("two.ogg", "w") as file:
+        streams = [file.add_stream("libopus", rate=16_000, layout="mono") for _ in range(2)]
+        for stream in streams:
+            frame = av.AudioFrame.from_ndarray(np.float32([tone(16_000)]), "flt", "mono")
+            frame.sample_rate = 16_000
+            file.mux([*stream.encode(frame), *stream.encode(None)])
+    for path in (Path("tagged.mp3"), Path("two.ogg"), *odd_files):
+        assert joined_parts(path) == [], path

@@ -4,10 +4,11 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import samestep
-from samestep.recipes.common.images import read_image
+from samestep.data import find_files
+from samestep.recipes.common.images import grey_scales, read_image
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 
@@ -64,3 +65,39 @@ def test_a_damaged_image_is_read_or_refused_by_name(tmp_path, suffix):
             assert path.name in str(error)
             refused += 1
     assert refused >= 10
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_grey_of_fewer_bits_than_its_container_fills_the_range(tmp_path, bits):
+    ramp = np.linspace(0, 1, 256)[None]
+    Image.fromarray(np.uint16((ramp * (2**bits - 1)).round())).save(tmp_path / "a.png")
+    assert read_image(tmp_path / "a.png")[0, :, 0].tolist() == list(range(256))
+
+
+def test_deep_grey_of_which_few_levels_remain_is_named(tmp_path, caplog):
+    for name, (low, high) in {"thermal.png": (7900, 8100), "full.png": (0, 4000)}.items():
+        Image.fromarray(np.uint16([[low, high]])).save(tmp_path / name)
+    Image.fromarray(PICTURE).save(tmp_path / "colour.png")
+    scales = grey_scales(find_files(tmp_path), lambda path: [path])
+    assert {name: s.white for name, s in scales.items()} == {"full.png": 4095, "thermal.png": 16383}
+    assert "few levels of grey remain of thermal.png (4)." in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PICTURE).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(read_image(path), ImageOps.exif_transpose(image))
+
+
+def test_a_turned_photo_with_its_resolution_stored_as_text_is_read(tmp_path):
+    turned = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution + bytes(4)
+    Image.fromarray(PICTURE).save(tmp_path / "odd.jpg", exif=exif)
+    Image.fromarray(PICTURE).save(tmp_path / "plain.jpg")
+    expected = np.rot90(read_image(tmp_path / "plain.jpg"), -1)
+    np.testing.assert_array_equal(read_image(tmp_path / "odd.jpg"), expected)

@@ -182,3 +182,26 @@ def test_a_damaged_file_is_read_repeatably_or_refused(name, tmp_path, write_vide
             assert path.name in str(error)
             refused += 1
     assert 0 < refused < 60
+
+
+def with_matrix(number):
+    return lambda stream: setattr(stream.codec_context, "colorspace", number)
+
+
+def test_a_reserved_colour_matrix_is_read_as_bt601(tmp_path, write_video):
+    path = write_video(tmp_path / "usual.webm", 2, "libvpx-vp9", configure=with_matrix(5))
+    # In VP9, three bits after a keyframe's sync code give the matrix: 1 is BT.601, 6 is reserved.
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x49\x83\x42") + 3] ^= (1 ^ 6) << 5
+    (tmp_path / "reserved.webm").write_bytes(data)
+    usual, reserved = probe(path), probe(tmp_path / "reserved.webm")
+    with av.open(str(reserved.path)) as container:
+        assert next(container.decode(video=0)).colorspace == 3
+    assert np.array_equal(reserved.read([0, 1]), usual.read([0, 1]))
+
+
+@pytest.mark.parametrize(("number", "name"), [(8, "YCgCo"), (10, "BT.2020"), (14, "ICtCp")])
+def test_a_colour_matrix_that_cannot_be_converted_is_named(tmp_path, write_video, number, name):
+    path = write_video(tmp_path / "a.mp4", 2, "libx264", configure=with_matrix(number))
+    with pytest.raises(samestep.InputError, match=rf"a\.mp4 has the colour matrix .*{name}.*BT"):
+        probe(path).read([0])

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data import Collection, prepare
-from samestep.recipes.audio.decoding import read_audio
+from samestep.data import Collection, Files, prepare
+from samestep.recipes.audio.decoding import needs_joining, read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
+from samestep.recipes.common.corrections import with_new_keys
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
 
 MAX_WINDOWS = 1024
@@ -52,9 +53,12 @@ class Recordings(LabelledFiles):
 
     def __init__(self, collection: Collection, classes: Sequence[str] | None = None) -> None:
         settings = {"version": 1, "rate": SAMPLE_RATE}
-        sounds = prepare(collection.files, read_audio, name="audio", settings=settings)
+        files, joined = collection.files, _joined(collection.files)
+        keys = with_new_keys(set(joined))
+        sounds = prepare(files, read_audio, name="audio", settings=settings, companions=keys)
         super().__init__(collection.take(sounds.readable), classes)
         self.sounds = sounds.take(sounds.readable)
+        self.corrections = {"joined recordings are read to their end": list(joined.names)}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {"windows": covering_windows(self.sounds[index]), **self.describe(index)}
@@ -64,6 +68,11 @@ class Recordings(LabelledFiles):
         sound = self.sounds[index]
         start = np.random.randint(max(0, len(sound) - WINDOW_SAMPLES) + 1)
         return {"waveform": cut_window(sound, start)}
+
+
+def _joined(files: Files) -> Files:
+    found = prepare(files, lambda path: np.array(needs_joining(path)), name="audio-joins")
+    return files.take([index for index in found.readable if found[index]])
 
 
 class NewRecordings(FileDataset):

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
+from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.datasets import TrainingFiles
 from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
 from samestep.recipes.common.transfer import load_part
@@ -40,7 +41,10 @@ class EncoderTask(samestep.Task):
         raise NotImplementedError
 
     def open_files(self, files: Collection) -> Any:
-        """The readable ones among `files`, as a dataset to evaluate on, with a `random_part`."""
+        """The readable ones among `files`, as a dataset to evaluate on.
+
+        It also has `random_part`, to train on, and `corrections`.
+        """
         raise NotImplementedError
 
     def embed(self, batch: Any, encoder: Any = None) -> Tensor:
@@ -53,7 +57,12 @@ class EncoderTask(samestep.Task):
 
     def dataset(self, split: str) -> Any:
         files = self.open_split(split)
-        return TrainingFiles(files) if files and split == "train" else files
+        if not files or split != "train":
+            return files
+        training = TrainingFiles(files)
+        mark(training, files.corrections)
+        check_continuation(self, training, files.corrections)
+        return training
 
     def open_split(self, split: str) -> Any:
         """`open_files` of a split, or None where there is none."""

@@ -26,6 +26,11 @@ _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}
 _STAMPED_FORMATS = {"mov", "matroska"}
 _STAMPED_CODECS = {"h264", "hevc", "vp9", "av1", "prores", "mjpeg"}
 _USUAL_FPS = 25.0
+_STEADY_SECONDS = 0.1
+# Colour matrices by their number in ITU-T H.273. FFmpeg's scaler converts only the first set.
+_CONVERTED_MATRICES = {0, 1, 2, 4, 5, 6, 7, 9}
+_RESERVED_MATRIX = 3
+_MATRIX_NAMES = {8: "YCgCo", 10: "constant-luminance BT.2020", 14: "ICtCp"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +57,12 @@ class Video:
         if self._stamps is None:
             return np.arange(self.frames) / self.fps
         return (self._stamps - self._stamps[0]) * self._seconds_per_stamp
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the mean rate tells each frame's time, to within 0.1 s or one frame."""
+        drift = np.abs(self.times - np.arange(self.frames) / self.fps).max()
+        return bool(drift <= max(_STEADY_SECONDS, 1 / self.fps))
 
     def pack(self) -> tuple[np.ndarray, dict[str, Any]]:
         """All but the path, in about 200 bytes, as `samestep.data.prepare` stores results."""
@@ -82,7 +93,8 @@ class Video:
             width, height = height, width
         with _reporting_errors(self.path), contextlib.closing(self._decode(wanted)) as frames:
             for place, frame in zip(range(len(wanted)), frames, strict=False):
-                picture = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+                options = {"threads": 1, "src_colorspace": _matrix_of(self.path, frame)}
+                picture = scaler.reformat(frame, width, height, "rgb24", **options).to_ndarray()
                 picture = picture.swapaxes(0, 1) if swap else picture
                 picture = picture[:: -1 if reverse_rows else 1, :: -1 if reverse_columns else 1]
                 pictures[place] = picture
@@ -209,6 +221,19 @@ def _decode_needed(container: Any, stream: Any, needed: set[int]) -> Iterator[An
         if can_skip:
             decoder.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
         yield from packet.decode()
+
+
+def _matrix_of(path: Path, frame: Any) -> str | None:
+    """The colour matrix to use in the place of the frame's own, if any."""
+    if frame.colorspace == _RESERVED_MATRIX:  # which says as little as no tag
+        return "ITU601"
+    if frame.colorspace in _CONVERTED_MATRICES or frame.format.is_rgb:
+        return None
+    name = _MATRIX_NAMES.get(frame.colorspace, f"number {frame.colorspace}")
+    raise samestep.InputError(
+        f"{path} has the colour matrix {name}, which FFmpeg's scaler cannot turn into RGB. "
+        "Convert it to BT.709, for example with FFmpeg's zscale filter, or leave it out."
+    )
 
 
 def _turn(frame: Any) -> tuple[bool, bool, bool]:

@@ -124,6 +124,7 @@ class VideoTask(EncoderTask):
         size = config.decode_size or catalog.decoding_size(config.image_size)
         config = config.replace(decode_size=size)
         catalog.warn_of_short((length - 1) * config.stride + 1)
+        catalog.warn_of_varying_rates()
         if files.split("val") is None and config.evaluate.best != "last":
             log.info("Without a val split the last weights are kept: test scores choose nothing.")
             config = config.replace(evaluate={"best": "last", "patience": None})

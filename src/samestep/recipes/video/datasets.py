@@ -48,6 +48,7 @@ class Videos(LabelledFiles):
         super().__init__(store.collection, task.classes)
         self.store, self._training = store, task.training_windows()
         self._sampler = WindowSampler(task.config, task.config.clips)
+        self.corrections = store.corrections
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._sampler.spread(self.store[index]) | self.describe(index)

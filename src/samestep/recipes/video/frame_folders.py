@@ -13,7 +13,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files
-from samestep.recipes.common.images import read_image
+from samestep.recipes.common.images import grey_scale, read_image
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,9 @@ class FrameFolder:
 
     fps = None
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.names = path, frame_names(os.listdir(path))
+    def __init__(self, path: Path, white: float | None = None) -> None:
+        """white: that of the frames' `grey_scale`, where it is known already."""
+        self.path, self.names, self._white = path, frame_names(os.listdir(path)), white
         if not self.names:
             raise samestep.InputError(
                 f"{path} is a folder without numbered pictures, such as 001.jpg and 002.jpg. "
@@ -40,6 +41,13 @@ class FrameFolder:
             )
         self.frames = len(self.names)
         self.height, self.width, _ = read_image(path / self.names[0]).shape
+
+    @functools.cached_property
+    def white(self) -> float | None:
+        """One for all frames: scaled by itself, a dark frame of deep grey would flash."""
+        if self._white is None and (scale := grey_scale([self.path / n for n in self.names])):
+            return scale.white
+        return self._white
 
     def pack(self) -> tuple[np.ndarray, dict[str, Any]]:
         return np.zeros(1), {k: getattr(self, k) for k in ("frames", "width", "height", "fps")}
@@ -50,10 +58,14 @@ class FrameFolder:
 
         @functools.cache
         def scaled(index: int) -> np.ndarray:
-            picture = pillow.fromarray(read_image(self.path / self.names[index]))
+            picture = pillow.fromarray(read_image(self.path / self.names[index], self.white))
             return np.asarray(picture.resize(size, pillow.Resampling.BILINEAR))
 
         return np.stack([scaled(int(index)) for index in indices])
+
+
+def frames_in(folder: Path) -> list[Path]:
+    return [folder / name for name in frame_names(os.listdir(folder))]
 
 
 def frame_names(names: Iterable[str]) -> list[str]:

@@ -3,15 +3,19 @@
 import logging
 import math
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from samestep.data import Collection, Prepared, prepare
+from samestep.recipes.common.corrections import MISTAGGED, with_new_keys
+from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.images import grey_scales
 from samestep.recipes.common.video import Video, probe
-from samestep.recipes.video.frame_folders import FrameFolder
-from samestep.recipes.video.windows import at_rate
+from samestep.recipes.video.frame_folders import FrameFolder, frames_in
+from samestep.recipes.video.windows import at_rate, at_times
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +39,15 @@ def open_video(path: Path) -> Video | FrameFolder:
 
 
 def frame_reader(video: Video | FrameFolder, size: Size, fps: float | None) -> FrameReader:
-    shown = at_rate(video.frames, video.fps, fps)
+    shown = _shown(video, fps)
     return FrameReader(len(shown), video.width / video.height, lambda i: video.read(shown[i], size))
+
+
+def _shown(video: Video | FrameFolder, fps: float | None) -> np.ndarray:
+    """The frames that show at the rate `fps`."""
+    if not fps or isinstance(video, FrameFolder) or video.is_steady:
+        return at_rate(video.frames, video.fps, fps)
+    return at_times(video.times, fps)
 
 
 class VideoCatalog:
@@ -49,16 +60,42 @@ class VideoCatalog:
         files, version = collection.files, {"version": 1}
         found = prepare(files, lambda f: open_video(f).pack(), name="video-index", settings=version)
         self.collection, self._found = collection.take(found.readable), found.take(found.readable)
-        self.fps = fps
-        meta = map(self._found.meta, range(len(self._found)))
-        rows = [(len(at_rate(f["frames"], f["fps"], fps)), f["width"], f["height"]) for f in meta]
+        self.fps, files = fps, self.collection.files
+        rows, folders, varying = [], [], []
+        for index in range(len(files)):
+            meta = self._found.meta(index)
+            frames = len(at_rate(meta["frames"], meta["fps"], fps))
+            if meta["fps"] is None:
+                folders.append(index)
+            elif not (video := Video.unpack(files[index], self._found[index], meta)).is_steady:
+                varying.append(index)
+                frames = len(_shown(video, fps))
+            rows.append((frames, meta["width"], meta["height"]))
         self.frames, self._widths, self._heights = np.array(rows).T
+        self._varying = list(files.names.take(varying))
+        self._scales = grey_scales(files.take(folders), frames_in)
+        self.corrections = {
+            "frames are chosen by their time where the rate varies": self._varying if fps else [],
+            "frames of deep grey have one scale, from their bit depth": [
+                name for name, scale in self._scales.items() if scale.is_corrected
+            ],
+            MISTAGGED: [],
+        }
 
     def open(self, index: int, size: Size) -> FrameReader:
-        path, meta = self.collection.files[index], self._found.meta(index)
-        is_folder = meta["fps"] is None
-        video = FrameFolder(path) if is_folder else Video.unpack(path, self._found[index], meta)
-        return frame_reader(video, size, self.fps)
+        files, meta = self.collection.files, self._found.meta(index)
+        if meta["fps"] is None:
+            scale = self._scales.get(files.names[index])
+            return frame_reader(FrameFolder(files[index], scale and scale.white), size, self.fps)
+        return frame_reader(Video.unpack(files[index], self._found[index], meta), size, self.fps)
+
+    def warn_of_varying_rates(self) -> None:
+        if self._varying and not self.fps:
+            log.warning(
+                f"{len(self._varying)} of {len(self.frames)} training videos have a varying frame "
+                f"rate, so their motion is uneven: {some_of(self._varying)}. fps= chooses frames "
+                "by their time."
+            )
 
     def warn_of_short(self, span: int) -> None:
         if short := (self.frames < span).sum():
@@ -80,12 +117,14 @@ class FrameStore:
     """A `FrameReader` for each readable video. Cached frames equal those decoded on demand."""
 
     def __init__(self, catalog: VideoCatalog, size: Size) -> None:
-        self.collection = catalog.collection
+        self.collection, self.corrections = catalog.collection, catalog.corrections
         self._catalog, self._size = catalog, size
         self._cache: Prepared | None = None
         if catalog.frames.sum() * math.prod(size) * 3 <= MAX_CACHED_BYTES:
             settings = {"version": 1, "size": size, "fps": catalog.fps}
-            cache = prepare(self.collection.files, self._decode, name="video", settings=settings)
+            files = self.collection.files
+            keys = with_new_keys({files.root / n for n in chain(*self.corrections.values())})
+            cache = prepare(files, self._decode, name="video", settings=settings, companions=keys)
             self.collection = self.collection.take(cache.readable)
             self._cache = cache.take(cache.readable)
 

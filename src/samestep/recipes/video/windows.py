@@ -33,6 +33,14 @@ def at_rate(count: int, fps: float | None, target_fps: float | None) -> np.ndarr
     return (converted * ratio + 1e-6).astype(np.int64)
 
 
+def at_times(times: np.ndarray, target_fps: float) -> np.ndarray:
+    """`at_rate` for two or more frames that show from these `times`, in seconds from 0."""
+    last_shows = min(times[-1] - times[-2], times[-1] / (len(times) - 1))
+    # The slack covers stamps that a container has rounded to milliseconds.
+    count = max(1, int((times[-1] + last_shows + 1e-3) * target_fps))
+    return times.searchsorted(np.arange(count) / target_fps + 1e-3) - 1
+
+
 def speed_clips(frames: int, speed: int) -> tuple[np.ndarray, np.ndarray]:
     """The frames of a window that its two clips use, and each clip as indices into those.
 
