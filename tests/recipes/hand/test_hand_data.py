@@ -231,3 +231,54 @@ def test_damaged_sidecars_and_lists_of_photos_are_read_or_refused(sidecars, name
                 assert np.isfinite(sample["homography"]).all()
             whole += len(crops) == 6
     assert 0 < whole < 60
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("xyz", lambda x: x * 0 - 1),
+        ("xyz", lambda x: x * 0),
+        ("xyz", lambda x: x * 1000),
+        ("xyz", lambda x: np.where(np.arange(21)[:, None] == 4, -1, x)),
+        ("verts", lambda v: v * 0 - 1),
+    ],
+)
+def test_labels_that_are_no_hand_are_named_and_skipped(hands, own_hands, name, change, caplog):
+    wrong = np.isin(np.arange(24), [0, 7])
+    path = own_hands / f"training_{name}.json"
+    rewrite(path, lambda values: np.where(wrong[:, None, None], change(values), values))
+    assert_has_the_labels(read(own_hands), hands, rows=~wrong)
+    assert "Skipped 2 of 24 photos" in caplog.text
+    assert "00000000.jpg, 00000007.jpg." in caplog.text
+
+
+def test_placeholders_have_no_say_in_the_unit_even_if_they_are_most(hands, own_hands):
+    rewrite(own_hands / "training_xyz.json", lambda x: np.concatenate([x[:4], x[4:] * 0 - 1]))
+    assert_has_the_labels(read(own_hands), hands, rows=slice(4))
+
+
+@pytest.mark.parametrize("layout", ["hands", "sidecars"])
+def test_data_that_is_all_used_gets_no_warning(layout, request, caplog):
+    resolved(request.getfixturevalue(layout))
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_photos_lists_and_splits_that_are_not_used_are_named(sidecars, caplog):
+    names = json.loads((sidecars / "train.json").read_text())
+    (sidecars / "train.json").write_text(json.dumps(names[:20]))
+    (sidecars / "test.json").write_text(json.dumps(names[20:21]))
+    for name in ("val.json", "testing_list.txt", "labels.csv", "README.txt"):
+        (sidecars / name).write_text("[]")
+    resolved(sidecars, holdout=0.1)
+    assert "eval.json is not used: holdout=0.1" in caplog.text
+    assert ": labels.csv, testing_list.txt, val.json. A split is" in caplog.text
+    assert "3 pictures" in caplog.text and "no split: images/training/ (3)." in caplog.text
+
+
+def test_a_folder_beside_freihands_and_entries_without_a_photo_are_named(own_hands, caplog):
+    shutil.copytree(own_hands / "evaluation/rgb", own_hands / "training/mask")
+    shutil.copytree(own_hands / "evaluation/rgb", own_hands / "testing")
+    (own_hands / "training/rgb/00000003.jpg").unlink()
+    resolved(own_hands)
+    assert "no split: testing/ (6)." in caplog.text
+    assert "Skipped 1 of the 24 entries" in caplog.text and "rgb: 3." in caplog.text

@@ -117,6 +117,21 @@ def test_pred_json_is_written_without_labels_and_keeps_every_place(trained, own_
     assert len(vertices[5]) == trained.task.config.vertices
 
 
+def test_pred_json_follows_the_photos_numbers_whatever_the_list(trained, sidecars, tmp_path):
+    run, photos = shutil.copytree(trained.run, tmp_path / "run"), sidecars / "images/evaluation"
+    expected = load(run / "predictions/val/pred.json")[0]
+    (sidecars / "eval.json").write_text(json.dumps(load(sidecars / "eval.json")[::-1]))
+    (photos / "00000001.json").unlink()
+    unlabelled = load(photos / "00000003.json") | {"xyz": [[-1] * 3] * 21}
+    (photos / "00000003.json").write_text(json.dumps(unlabelled))
+    samestep.evaluate(run, split="test", data=sidecars)
+    (file,) = (run / "predictions").rglob("test*/pred.json")
+    joints = load(file)[0]
+    assert [number for number, entry in enumerate(joints) if entry is None] == [1, 3]
+    for number in (0, 2, 4, 5):
+        np.testing.assert_allclose(joints[number], expected[number], atol=1e-5)
+
+
 def test_predict_writes_joints_a_mesh_and_an_overlay_and_says_what_it_assumed(
     trained, photo, hands, capfd
 ):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 import samestep
 from samestep.data import Files, fingerprint, read_json
+from samestep.recipes.common.corrections import Corrections
 from samestep.recipes.common.datasets import FileDataset
-from samestep.recipes.common.images import read_image
+from samestep.recipes.common.images import grey_scales, read_image
 from samestep.recipes.common.splits import Division
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
 from samestep.recipes.hand.labels import as_label
@@ -20,6 +21,8 @@ from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
 
 MARGIN = 1.25
 """Outside training, a crop is this much larger than the box around the joints."""
+
+_JPEG = (".jpg", ".jpeg")
 
 
 class Augment(samestep.Group):
@@ -77,6 +80,14 @@ def divide(photos: Photos, share: float | None) -> Division:
     splits = ["val" if is_held else "train" for is_held in held]
     digests = [fingerprint(joints)[:16] for joints in photos.joints[photos.rows]]
     return Division(photos.files, photos.files.names, None, splits, digests)
+
+
+def check_grey(files: Files) -> Corrections:
+    """Name the photos of deep grey that lose their contrast. A JPEG is never one."""
+    others = [i for i, name in enumerate(files.names) if not name.lower().endswith(_JPEG)]
+    scales = grey_scales(files.take(others), lambda path: [path])
+    names = [name for name, scale in scales.items() if scale.is_corrected]
+    return {"photos of deep grey are scaled by their bit depth": names}
 
 
 def evenly_spaced(count: int, limit: int) -> np.ndarray:

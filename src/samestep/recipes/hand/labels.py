@@ -96,9 +96,14 @@ def _pieces(path: Path, rows: Sized) -> Iterator[bytes]:
                 raise ValueError(f"the limit is {MAX_ENTRY_CHARACTERS:,} characters")
 
 
+def palm_lengths(joints: np.ndarray) -> np.ndarray:
+    """From the wrist to the root joint, for each of (n, 21, 3) joints."""
+    return np.linalg.norm(joints[:, ROOT].astype(float) - joints[:, WRIST], axis=1)
+
+
 def unit_of(joints: np.ndarray, where: object) -> tuple[str, float]:
     """The unit of (n, 21, 3) joints and its length in metres, from the length of the palm."""
-    palm = np.median(np.linalg.norm(joints[:, ROOT].astype(float) - joints[:, WRIST], axis=1))
+    palm = np.median(palm_lengths(joints))
     for name, metres in (("metres", 1.0), ("centimetres", 0.01), ("millimetres", 0.001)):
         if 0.03 <= palm * metres <= 0.2:
             return name, metres

@@ -3,9 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,7 +12,9 @@ import numpy as np
 
 import samestep
 from samestep.data import Files, Prepared, find_files, fingerprint, prepare, read_json
-from samestep.recipes.hand.labels import as_label, read_list, unit_of
+from samestep.recipes.common.errors import some_of
+from samestep.recipes.hand.geometry import ROOT
+from samestep.recipes.hand.labels import as_label, palm_lengths, read_list, unit_of
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,10 @@ VERSIONS = 4
 """FreiHAND shows each training sample on this many backgrounds."""
 
 MAX_SIDECAR_BYTES = 16 * 2**20
+
+PALM_METRES = (0.01, 0.5)
+"""Far around any hand's, so that only placeholders and labels in another unit fall outside."""
+_MESH_METRES = 0.3
 
 # What a split's list file or folder may be called. The first is FreiHAND's own name.
 _NAMES = {
@@ -47,6 +52,10 @@ class Photos:
     mesh_digest: str
     metres: float = 1.0
     """The length of the labels' unit."""
+    listed: Sequence[str] | None = None
+    """The names of a whole split's photos, those that were left out included."""
+    without_hand: Sequence[str] = ()
+    """The names of the photos that were left out because their labels are no hand."""
 
     def __len__(self) -> int:
         return len(self.files)
@@ -71,7 +80,16 @@ class Photos:
         return fingerprint(self.files.fingerprint, *labels)
 
     def take(self, indices: np.ndarray) -> "Photos":
-        return replace(self, files=self.files.take(indices), rows=self.rows[indices])
+        return replace(self, files=self.files.take(indices), rows=self.rows[indices], listed=None)
+
+    def places(self) -> list[int | None]:
+        """Indices in the order of the photos' numbers, if each has its own. None is left out."""
+        names = list(self.listed or self.files.names)
+        stems = [PurePosixPath(name).stem for name in names]
+        if all(map(_is_number, stems)) and len(set(map(int, stems))) == len(set(names)):
+            names.sort(key=lambda name: int(PurePosixPath(name).stem))
+        indices = {name: index for index, name in enumerate(self.files.names)}
+        return [indices.get(name) for name in names]
 
     def sample_numbers(self) -> np.ndarray:
         """A number for each photo, which those that show the very same joints share."""
@@ -80,18 +98,34 @@ class Photos:
         return np.unique(flat, axis=0, return_inverse=True)[1].ravel()[self.rows]
 
 
-def find_splits(data: Path) -> dict[str, Callable[[], Photos]]:
-    """A reader for each of "train", "val" and "test" that `data` has. Undivided is "train"."""
+@dataclass(frozen=True)
+class Split:
+    """One split's place in the data. Calling it reads the photos' labels."""
+
+    source: Path
+    """A JSON list of photos, or their folder."""
+    lists: tuple[Path, Path | None, Path | None] | None = None
+    """In FreiHAND's layout: the files of cameras, joints and meshes."""
+
+    def __call__(self) -> Photos:
+        if self.lists:
+            return _read_freihand(self.source, *self.lists)
+        return _read_sidecars(self.source, self.files())
+
+    def files(self) -> Files:
+        is_folder = self.source.is_dir()
+        return find_files(self.source, "image") if is_folder else _listed_files(self.source)
+
+
+def find_splits(data: Path) -> dict[str, Split]:
+    """Those of "train", "val" and "test" that `data` has. Undivided is "train"."""
     if not data.exists():
         raise samestep.InputError(f"{data} does not exist. {_LAYOUTS}")
-    if not data.is_dir():
-        return {"train": partial(_read_listed, data)}
-    found = {split: _find_split(data, names) for split, names in _NAMES.items()}
-    splits = {split: reader for split, reader in found.items() if reader}
-    return splits or {"train": partial(_read_sidecars, data)}
+    found = {split: _find_split(data, names) for split, names in _NAMES.items() if data.is_dir()}
+    return {name: split for name, split in found.items() if split} or {"train": Split(data)}
 
 
-def _find_split(data: Path, names: tuple[str, ...]) -> Callable[[], Photos] | None:
+def _find_split(data: Path, names: tuple[str, ...]) -> Split | None:
     entries = {path.name.casefold(): path for path in sorted(data.iterdir())}
     # FreiHAND's evaluation labels are a second download, which unpacks to <name>_eval.
     downloads = [path for name, path in entries.items() if name.startswith("freihand")]
@@ -102,20 +136,24 @@ def _find_split(data: Path, names: tuple[str, ...]) -> Callable[[], Photos] | No
 
     if cameras := locate("_K.json"):
         images = locate("/rgb") or cameras.parent / names[0] / "rgb"
-        return partial(_read_freihand, images, cameras, locate("_xyz.json"), locate("_verts.json"))
+        return Split(images, (cameras, locate("_xyz.json"), locate("_verts.json")))
     for name in names:
         if f"{name}.json" in entries:
-            return partial(_read_listed, entries[f"{name}.json"])
+            return Split(entries[f"{name}.json"])
         if name in entries and entries[name].is_dir():
-            return partial(_read_sidecars, entries[name])
+            return Split(entries[name])
     return None
+
+
+def _is_number(stem: str) -> bool:
+    return stem.isdecimal() and len(stem) < 16
 
 
 def _read_freihand(images: Path, cameras: Path, joints: Path | None, meshes: Path | None) -> Photos:
     files = find_files(images, "image")
     stems = [PurePosixPath(name).stem for name in files.names]
     for name, stem in zip(files.names, stems, strict=True):
-        if not (stem.isdecimal() and len(stem) < 16):
+        if not _is_number(stem):
             raise samestep.InputError(
                 f"{images / name} has no labels: photos here are named by their number in "
                 f"{cameras.name}, as in 00000012.jpg. Rename or remove it."
@@ -133,6 +171,11 @@ def _read_freihand(images: Path, cameras: Path, joints: Path | None, meshes: Pat
         raise samestep.InputError(
             f"{files[-1]} has no labels: {cameras} has {count:,} entries, and only training "
             f"photos repeat them, up to {VERSIONS} times. Use the complete label files."
+        )
+    if absent := [str(row) for row in np.setdiff1d(np.arange(count), numbers % count)]:
+        log.warning(
+            f"Skipped {len(absent):,} of the {count:,} entries in {cameras}, which have no photo "
+            f"in {images}: {some_of(absent)}."
         )
     positions = _prepare_list(joints, "xyz", count)[0] if joints else None
     stack = _prepare_list(meshes, "vertices", count) if meshes and joints else None
@@ -154,7 +197,7 @@ def _prepare_list(path: Path, kind: str, count: int | None = None) -> Prepared:
     return prepared
 
 
-def _read_listed(listing: Path) -> Photos:
+def _listed_files(listing: Path) -> Files:
     """The photos that a JSON list names, also when it was written before they were moved."""
     names = read_json(listing) if listing.suffix.lower() == ".json" else None
     if not (names and isinstance(names, list) and all(map(_is_path, names))):
@@ -165,7 +208,7 @@ def _read_listed(listing: Path) -> Photos:
         moved = [root.joinpath(*parts[dropped:]) for parts in paths]
         if any(map(os.path.exists, moved)):
             names = [(p.relative_to(root) if p.is_relative_to(root) else p) for p in moved]
-            return _read_sidecars(listing, Files(root, [name.as_posix() for name in names]))
+            return Files(root, [name.as_posix() for name in names])
     raise samestep.InputError(
         f"None of the photos in {listing} exists, such as {names[0]}. "
         "Give paths that are absolute, or relative to the list's folder."
@@ -177,13 +220,12 @@ def _is_path(name: Any) -> bool:
     return isinstance(name, str) and not re.search(r"^\Z|[\0\ud800-\udfff]|[./\\]$", name)
 
 
-def _read_sidecars(where: Path, listed: Files | None = None) -> Photos:
-    files = listed or find_files(where, "image")
-    sidecars = [file.with_suffix(".json") for file in files]
+def _read_sidecars(where: Path, listed: Files) -> Photos:
+    sidecars = [file.with_suffix(".json") for file in listed]
     if not any(map(os.path.exists, sidecars)):
         raise samestep.InputError(f"Found no labels for the photos of {where}. {_LAYOUTS}")
     prepared = prepare(sidecars, _read_sidecar, name="hand labels", settings={"version": 1})
-    files, prepared = files.take(prepared.readable), prepared.take(prepared.readable)
+    files, prepared = listed.take(prepared.readable), prepared.take(prepared.readable)
     cameras, joints, digests = [], [], []
     for index, file in enumerate(files):
         meta = prepared.meta(index)
@@ -200,7 +242,7 @@ def _read_sidecars(where: Path, listed: Files | None = None) -> Photos:
     meshes = prepared if prepared[0].size else None
     rows = np.arange(len(files))
     photos = Photos(files, rows, np.stack(cameras), positions, meshes, fingerprint(digests))
-    return _checked(photos, where)
+    return _checked(replace(photos, listed=listed.names), where)
 
 
 def _read_sidecar(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
@@ -219,23 +261,50 @@ def _read_sidecar(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
 
 
 def _checked(photos: Photos, where: Path | None) -> Photos:
-    """With their unit, once the labels are seen to be one hand in front of the camera."""
+    """With their unit, and without those whose labels are no hand in front of the camera."""
     if photos.joints is None:
         return photos
-    unit, metres = unit_of(photos.joints, where)
+    palms = palm_lengths(photos.joints)
+    # A placeholder has every joint at one point, and must not have a say in the unit.
+    real = photos.joints[palms > 0] if palms.any() else photos.joints
+    unit, metres = unit_of(real, where)
     if metres != 1:
         log.info("The labels of %s are in %s. They are converted to metres.", where, unit)
-    if np.median(photos.joints[..., 2]) * metres < 0.05:
+    is_hand = (PALM_METRES[0] < palms * metres) & (palms * metres < PALM_METRES[1])
+    is_hand = (is_hand & (photos.joints[..., 2] > 0).all(1))[photos.rows]
+    if np.median(real[..., 2]) * metres < 0.05 or not is_hand.any():
         raise samestep.InputError(
             f"The joints of {where} are not in front of the camera. Give them in the camera's "
             "frame (x right, y down, z forward), not relative to a root joint."
         )
     photos = replace(photos, metres=metres)
-    _, joints, vertices = photos.labels(0)
-    assert joints is not None
-    if vertices is not None and np.linalg.norm(vertices.mean(0) - joints.mean(0)) > 0.1:
+    if photos.meshes is not None:
+        is_hand &= _has_its_mesh(photos, is_hand)
+    if is_hand.all():
+        return photos
+    names = list(photos.files.names.take(np.flatnonzero(~is_hand)))
+    log.warning(
+        f"Skipped {len(names):,} of {len(photos):,} photos in {photos.files.root}, whose labels "
+        f"are placeholders, behind the camera or in another unit: {some_of(names)}."
+    )
+    listed = photos.listed or photos.files.names
+    return replace(photos.take(np.flatnonzero(is_hand)), listed=listed, without_hand=names)
+
+
+def _has_its_mesh(photos: Photos, is_hand: np.ndarray) -> np.ndarray:
+    """For each photo, whether a vertex lies near its joints. Refuses data in which none does."""
+    meshes, joints = photos.meshes, photos.joints
+    assert meshes is not None and joints is not None
+    stacked = meshes[0].ndim == 3
+    vertex = meshes[0][:, 0] if stacked else np.array([meshes[i][0] for i in range(len(meshes))])
+    distances = np.linalg.norm(vertex.astype(float) - joints[:, ROOT], axis=1) * photos.metres
+    is_near = (distances < _MESH_METRES)[photos.rows]
+    first = int((is_hand & is_near).argmax() if (is_hand & is_near).any() else is_hand.argmax())
+    _, own, vertices = photos.labels(first)
+    assert own is not None and vertices is not None
+    if not is_near[first] or np.linalg.norm(vertices.mean(0) - own.mean(0)) > 0.1:
         raise samestep.InputError(
-            f"The mesh of {photos.files[0]} is not where its joints are. Give both in the same "
+            f"The mesh of {photos.files[first]} is not where its joints are. Give both in the same "
             "unit and in the camera's frame."
         )
-    return photos
+    return is_near

@@ -29,14 +29,14 @@ _ENDINGS = (".json", ".obj", ".overlay.jpg")
 
 
 def write_pred_json(rows: Rows, samples: Any, out: Path) -> None:
-    """`[joints, vertices]`, with one entry in each for every photo of the dataset, in its order.
+    """`[joints, vertices]`, with one entry in each for every photo, in the order of numbers.
 
-    FreiHAND's scorer goes by position, so a photo that could not be read keeps its place, as null.
+    FreiHAND's scorer goes by position, so a photo that was left out keeps its place, as null.
     """
-    columns = []
+    columns, places = [], samples.dataset.photos.places()
     for name in ("joints", "vertices"):
         found = dict(zip(samples.indices, rows.get(name, repeat([])), strict=False))
-        columns.append([found.get(index) for index in range(len(samples.dataset))])
+        columns.append([found.get(index) for index in places])
     with replacing(out) as temporary, temporary.open("w") as file:
         json.dump(columns, file, default=_rounded, separators=(",", ":"))
 

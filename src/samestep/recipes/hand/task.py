@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import find_files
+from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import is_other_data, trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
@@ -25,6 +26,7 @@ from samestep.recipes.hand.meshes import FACES_FILE, read_faces
 from samestep.recipes.hand.metrics import score_points
 from samestep.recipes.hand.model import MANO_VERTICES, SimpleHand, TimmBackbone
 from samestep.recipes.hand.regressor import fit_regressor
+from samestep.recipes.hand.unused import name_unused
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +141,7 @@ class Hand(samestep.Task):
         if share is None:
             labelled = "val" in splits and splits["val"]().joints is not None
             share = 0.0 if labelled else DEFAULT_HOLDOUT
+        name_unused(config.data, splits, share)
         if held := data.divide(photos, share).splits.count("val"):
             log.info("%d of %d photos are held out for validation.", held, len(photos))
         config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
@@ -183,7 +186,12 @@ class Hand(samestep.Task):
         elif self.net.vertices and not mesh:
             log.warning("The %s photos lack the model's mesh, so only joints count.", split)
         augment = self.config.augment if split == "train" else None
-        return data.Crops(photos, self.config.image_size, mesh, augment)
+        crops = data.Crops(photos, self.config.image_size, mesh, augment)
+        mark(crops, rescaled := data.check_grey(photos.files))
+        if split == "train":
+            skipped = {"photos whose labels are no hand are left out": photos.without_hand}
+            check_continuation(self, crops, {**rescaled, **skipped})
+        return crops
 
     def _photos(self, split: str) -> Photos | None:
         config = self.config
@@ -267,7 +275,8 @@ class Hand(samestep.Task):
         config = self.config
         _faces(config)
         camera = pinhole(*config.intrinsics) if config.intrinsics else None
-        return data.NewPhotos(find_files(inputs, "image"), config.image_size, config.box, camera)
+        data.check_grey(files := find_files(inputs, "image"))
+        return data.NewPhotos(files, config.image_size, config.box, camera)
 
     def prediction_name(self, split: str) -> str:
         return f"{split}/pred.json"
