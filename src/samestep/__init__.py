@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 # `as` tells type checkers and editors that a name is public. Ruff would give each its own line.
 if TYPE_CHECKING:
-    from samestep.api.checking import check as check  # noqa: I001
+    from samestep.api.caching import cache as cache  # noqa: I001
+    from samestep.api.checking import check as check
     from samestep.api.exporting import export as export
     from samestep.api.inference import evaluate as evaluate, load as load, predict as predict
     from samestep.api.replaying import Replay as Replay, replay as replay
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `samestep --help` does not wait for torch.
 _HOMES = {
+    "api.caching": ("cache",),
     "api.checking": ("check",),
     "api.exporting": ("export",),
     "api.inference": ("evaluate", "load", "predict"),

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import start, wait_until
 
 
 @pytest.fixture
@@ -32,3 +33,24 @@ def run_python():
         return done.stdout.decode().strip()
 
     return run
+
+
+@pytest.fixture
+def job(tree):
+    """A function that starts cache_job.py on some of the files `data/0` to `data/9`.
+
+    With `until`, it returns once the job has printed that, or has reached that file and is held.
+    """
+    for number in range(10):
+        tree(str(number), content=b"%d" % number)
+    (decoded := Path("decoded")).touch()
+
+    def begin(names, until=None):
+        if isinstance(until, int):
+            Path(f"hold-{until}").touch()
+        process = start(*names, command=[sys.executable, Path(__file__).with_name("cache_job.py")])
+        seen = decoded.read_text if isinstance(until, int) else process.output
+        wait_until(lambda: until is None or str(until) in seen(), process)
+        return process
+
+    return begin

@@ -15,17 +15,17 @@ import samestep
 from samestep.data import cache_folder, find_files, messages, prepare, progress
 
 BUILDER = """
-import os, signal, sys, time
+import os, signal, sys
 import numpy as np
-from samestep.data import cache, find_files, prepare
+from samestep.data import find_files, prepare
+from samestep.data.cache import shards
 
 def decode(path):
     if path.name == sys.argv[1]:
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(0.02)
     return np.frombuffer(path.read_bytes(), np.uint8)
 
-cache.SECONDS_BETWEEN_COMMITS = 0
+shards.SECONDS_BETWEEN_COMMITS = 0
 prepare(find_files("data"), decode, name="test", workers=1)
 """
 
@@ -118,12 +118,6 @@ def test_a_killed_builder_keeps_what_it_had_finished(files):
     killed = subprocess.run([sys.executable, "-c", BUILDER, "6"])
     assert killed.returncode == -signal.SIGKILL
     assert work_done(files) == list("6789")
-
-
-def test_several_builders_may_work_at_once(files):
-    builders = [subprocess.Popen([sys.executable, "-c", BUILDER, "never"]) for _ in range(3)]
-    assert [builder.wait() for builder in builders] == [0, 0, 0]
-    assert work_done(files) == []
 
 
 @pytest.mark.parametrize(

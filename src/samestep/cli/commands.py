@@ -246,6 +246,26 @@ def runs(
         print_runs(rows)
 
 
+@app.command()
+def cache(
+    prune: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Remove what no job has used for so long, as in 30d."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the cache's size, or prune it. Safe beside running jobs."""
+    from samestep.reporting.table import print_cache
+
+    with messages():
+        rows = samestep.cache(prune=prune, dry_run=dry_run)
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        print_cache(rows, None if prune is None else "would be pruned" if dry_run else "pruned")
+
+
 @_command_with_settings
 def config(target: TargetArgument, settings: SettingsArgument = None) -> None:
     """Print the settings, as commented YAML that `train` takes."""

@@ -1,13 +1,18 @@
-"""The table that `samestep runs` prints."""
+"""The tables that `samestep runs` and `samestep cache` print."""
 
 import re
 import sys
+from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from samestep.data.files import cache_folder
+from samestep.data.messages import some
+from samestep.durations import describe_seconds
 from samestep.reporting.overview import Comparison, Row, compare
 
 _STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow"}
@@ -17,7 +22,7 @@ _LONGEST_SETTING = 40
 
 def print_runs(rows: list[Row]) -> None:
     """Print what `samestep.runs` returned. A pipe gets every column, and no wrapped line."""
-    console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+    console = _console()
     if not rows:
         print("There are no runs here yet. `samestep demo` makes one.", file=sys.stderr)
     for place, comparison in enumerate(compare(rows)):
@@ -30,6 +35,37 @@ def print_runs(rows: list[Row]) -> None:
         if row["error"]:
             cause = row["error"].strip().partition("\n")[0]
             console.print(_text(f"{row['name']}: {cause}", "red"))
+
+
+def print_cache(rows: list[Row], pruned: str | None) -> None:
+    """Print what `samestep.cache` returned. After pruning, `pruned` heads one more column."""
+    console, table = _console(), _table()
+    for name in ("folder", "size", *([pruned] if pruned else []), "last used"):
+        table.add_column(
+            name, overflow="fold", justify="right" if name in ("size", pruned) else "left"
+        )
+    for row in rows:
+        sizes = [row["bytes"], *([row["pruned_bytes"]] if pruned else [])]
+        table.add_row(_text(Path(row["folder"]).name), *map(decimal, sizes), _text(_last_use(row)))
+    if rows:
+        console.print(table)
+    size, freed = (decimal(sum(row[key] for row in rows)) for key in ("bytes", "pruned_bytes"))
+    total = f"{freed} {pruned}, leaving {size}" if pruned else size
+    console.print(_text(f"{total} in {cache_folder()}"), soft_wrap=True)
+
+
+def _last_use(row: Row) -> str:
+    if row["used_by"]:
+        return f"now, by {some(row['used_by'], 2)}"
+    return "" if row["unused_seconds"] is None else f"{describe_seconds(row['unused_seconds'])} ago"
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+
+
+def _table() -> Table:
+    return Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="dim")
 
 
 def _fitted(comparison: Comparison, width: int) -> tuple[Table, list[str]]:
@@ -45,7 +81,7 @@ def _fitted(comparison: Comparison, width: int) -> tuple[Table, list[str]]:
     while shown > first_score + 1 and sum(widths[:shown]) - _GAP > width:
         shown -= 1
 
-    table = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="dim")
+    table = _table()
     for at, name in enumerate(header[:shown]):
         table.add_column(_text(name), overflow="fold", no_wrap=at in (1, 2, first_score))
     for (row, _), cells in zip(comparison.lines, lines, strict=True):
