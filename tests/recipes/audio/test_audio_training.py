@@ -57,6 +57,26 @@ def embeddings(run, *inputs):
         return dict(zip(map(Path, saved["paths"]), saved["embeddings"], strict=True))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_classifier_of_the_same_classes_keeps_its_head(classifier_run, tiny, frozen):
+    settings = tiny | {"steps": 1, "seed": 1, "optimizer": {"lr": 0}, "frozen": frozen}
+    new = samestep.train("audio.classify", **settings, init_from=classifier_run.run).task
+    expected = samestep.load(classifier_run.run).head.state_dict()
+    torch.testing.assert_close(new.head.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_head_for_other_classes_is_said_to_start_anew(classifier_run, tiny, tones, capfd):
+    shutil.copytree(tones / "train", "other")
+    Path("other/low").rename("other/deep")
+    settings = tiny | {"data": "other", "steps": 1, "init_from": classifier_run.run}
+    new = samestep.train("audio.classify", **settings, optimizer={"lr": 0}).task
+    assert not torch.equal(new.head.weight, samestep.load(classifier_run.run).head.weight)
+    assert "head of init_from is not taken" in capfd.readouterr().err
+    shutil.rmtree("other/deep")
+    with pytest.raises(samestep.InputError, match=r"no head for 2 classes.*keep_head=false"):
+        samestep.train("audio.classify", **settings, keep_head=True)
+
+
 def test_the_reported_knn_accuracy_is_that_of_the_predicted_embeddings(encoder_run, tones):
     train, val = (embeddings(encoder_run.run, tones / split) for split in ("train", "val"))
     oracle = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07))

@@ -1,4 +1,5 @@
 import csv
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -44,12 +45,15 @@ def test_classification_scores_equal_scikit_learns():
         1,
     )
     matrix = sklearn.metrics.confusion_matrix(labels, predicted, labels=range(7))
-    assert metrics.confusion_matrix(logits.numpy(), labels.numpy()).tolist() == matrix.tolist()
+    assert np.array_equal(
+        list(metrics.confusion_rows(predicted.numpy(), labels.numpy(), 7)), matrix
+    )
 
 
 @pytest.mark.parametrize("size", [200, 7])
 def test_knn_equals_scikit_learns_also_in_parts(blobs, size, monkeypatch):
     monkeypatch.setattr(metrics, "_SIMILARITIES_AT_ONCE", 1000)
+    monkeypatch.setattr(metrics, "_LOGITS_AT_ONCE", 150)
     queries, _, gallery, labels = blobs
     oracle = neighbors.KNeighborsClassifier(
         min(20, size), metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
@@ -58,7 +62,11 @@ def test_knn_equals_scikit_learns_also_in_parts(blobs, size, monkeypatch):
     assert metrics.knn_predict(queries, gallery[:size], labels[:size]).tolist() == expected.tolist()
 
 
-def test_the_probe_minimises_penalised_cross_entropy_on_the_standardised_gallery(blobs):
+@pytest.mark.parametrize("at_once", [10**6, 120], ids=["whole", "in parts"])
+def test_the_probe_minimises_penalised_cross_entropy_on_the_standardised_gallery(
+    blobs, at_once, monkeypatch
+):
+    monkeypatch.setattr(metrics, "_LOGITS_AT_ONCE", at_once)
     queries, _, gallery, labels = blobs
     deviation, mean = torch.std_mean(gallery[:, :-1].double(), dim=0, correction=0)
     known, asked = ((rows[:, :-1] - mean) / deviation for rows in (gallery, queries))
@@ -107,12 +115,25 @@ def test_a_label_file_has_distinct_columns_and_no_formula():
 def test_pictures_take_any_class_name_and_collapsed_embeddings(blobs):
     classes = ["$\\broken{$", "_private", "unused", "猫", "long " * 40]
     points, labels = blobs[0][:20], blobs[1][:20]
-    counts = metrics.confusion_matrix(np.eye(5)[labels.roll(1)], labels.numpy())
-    pictures.draw_confusion_matrix(Path("confusion.png"), counts, classes)
+    answers = labels.roll(1).numpy(), labels.numpy()
+    pictures.draw_confusion_matrix(Path("confusion.png"), *answers, classes)
     maps = {"Spread": points, "Collapsed": torch.zeros(20, 3)}
     pictures.draw_embedding_maps(Path("maps.png"), maps, labels.where(labels != 0, -1), classes)
     for name in ("confusion.png", "maps.png"):
         assert len(Image.open(name).getcolors(2**20)) > 100
+
+
+def test_a_confusion_matrix_of_many_classes_is_drawn_in_little_memory():
+    labels = np.arange(20_000)
+    pictures.draw_confusion_matrix(Path("first.png"), labels[:2], labels[:2], ["a", "b"])
+    tracemalloc.start()
+    pictures.draw_confusion_matrix(Path("many.png"), labels, labels, list(map(str, labels)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200e6  # the counts alone would be 3,200 MB
+    dark = np.asarray(Image.open("many.png").convert("RGB"))
+    rows, columns = np.nonzero((dark[..., 2] > 90) & (dark[..., 0] < 60))
+    assert np.corrcoef(rows, columns)[0, 1] > 0.99
 
 
 def test_the_random_encoder_follows_its_seed_alone_and_embeds_a_sample_once():

@@ -9,7 +9,7 @@ import torch
 
 import samestep
 from samestep.data import write_csv
-from samestep.recipes.mri import Mri, data
+from samestep.recipes.mri import Mri, data, preparation
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.splits import divide
 
@@ -201,7 +201,7 @@ def test_data_without_two_classes_is_refused(table, tmp_path):
 
 def test_each_class_weighs_the_same_in_the_draw(study):
     balanced = task(study)
-    targets = balanced.dataset("train").targets
+    targets = np.stack([sample["target"] for sample in balanced.dataset("train")])
     assert targets.sum(0)[0] > 1.5 * targets.sum(0)[1]
     assert balanced.sample_weights() @ targets == pytest.approx([1, 1])
     assert task(study, balance=False).sample_weights() is None
@@ -213,8 +213,10 @@ def test_a_scan_is_read_once_and_again_when_its_file_changes(tmp_path, monkeypat
         nibabel.Nifti1Pair(voxels, np.diag([50, 50, 50, 1])).to_filename(tmp_path / f"{seed}.img")
 
     save_pair(0), save_pair(1), save_scan(tmp_path / "b.nii")
-    read, read_scan = [], data.read_scan
-    monkeypatch.setattr(data, "read_scan", lambda path: read.append(path.name) or read_scan(path))
+    read, read_scan = [], preparation.read_scan
+    monkeypatch.setattr(
+        preparation, "read_scan", lambda path, mm: read.append(path.name) or read_scan(path, mm)
+    )
     inputs = [tmp_path / "0.hdr", tmp_path / "b.nii"]
     before = data.new_scans(inputs, config("."))
     os.replace(tmp_path / "1.img", tmp_path / "0.img")
@@ -225,7 +227,7 @@ def test_a_scan_is_read_once_and_again_when_its_file_changes(tmp_path, monkeypat
 
 def test_a_scan_far_from_the_grids_size_is_named(tmp_path, save_scan, caplog):
     save_scan(tmp_path / "head.nii")
-    nibabel.Nifti1Image(np.ones((9, 9, 9)), np.eye(4)).to_filename(tmp_path / "mouse.nii")
+    nibabel.Nifti1Image(np.ones((9, 9, 9)).cumsum(0), np.eye(4)).to_filename(tmp_path / "mouse.nii")
     data.new_scans([tmp_path], config("."))
     assert "little of them: mouse.nii (9 mm). " in caplog.text
 
@@ -247,3 +249,70 @@ def test_a_copy_of_a_training_scan_among_the_held_out_is_named(tmp_path, write_s
     task(path).dataset("val")
     assert "same scan is in two splits" in caplog.text
     assert held.name in caplog.text
+
+
+def test_phase_images_are_named_and_left_out_unless_they_are_asked_for(bids, save_scan, caplog):
+    for part in ("mag", "phase", "real"):
+        save_scan(bids / f"sub-3/anat/sub-3_part-{part}_T1w.nii")
+    assert listed(bids, label="sex")[-1] == ("sub-3/anat/sub-3_part-mag_T1w.nii", "sub-3", "F")
+    assert "Skipped 2 phase, real or imaginary images: sub-3/anat/sub-3_part-phase" in caplog.text
+    assert len(data.new_scans([bids], config(bids))) == 6
+    (phase,) = listed(bids, label="sex", modality="part-phase_T1w")
+    assert "part-phase" in phase[0]
+
+
+def test_a_bids_tree_names_the_scans_and_tables_that_it_does_not_use(bids, caplog):
+    caplog.set_level("INFO")
+    for name in ("phenotype/mmse.tsv", "sub-10/sub-10_sessions.tsv", "test_ids.txt", "README.txt"):
+        (bids / name).parent.mkdir(exist_ok=True)
+        (bids / name).write_text("sub-1\n")
+    listed(bids, label="sex")
+    assert "not 1 other scans: T2w (1)." in caplog.text
+    assert ": phenotype/mmse.tsv, sub-10/sub-10_sessions.tsv, test_ids.txt. Labels" in caplog.text
+
+
+def test_a_bids_tree_without_participants_does_not_make_each_subject_a_class(tmp_path, save_scan):
+    for subject in ("sub-1", "sub-2", "sub-3"):
+        save_scan(tmp_path / f"{subject}/anat/{subject}_T1w.nii")
+    with pytest.raises(samestep.InputError, match=r"participants\.tsv"):
+        task(tmp_path)
+
+
+@pytest.mark.parametrize(("form", "last"), [("{}", "89+"), ("{}", "unknown"), ("0{}Y", ">89")])
+def test_ages_are_a_quantity_whatever_some_cells_say(table, form, last):
+    path = table(["label"], [[form.format(age)] for age in range(40, 52)] + [[last]])
+    with pytest.raises(samestep.InputError, match=r"regression=true.*plain number in the place of"):
+        task(path)
+    with pytest.raises(samestep.InputError, match="is not a number"):
+        task(path, regression=True)
+    assert len(task(path, regression=False).config.classes) == 13
+
+
+def test_a_blank_subject_is_refused_but_a_run_that_has_begun_keeps_its_split(table, caplog):
+    path = table(["subject", "label"], [["s1", "a"], ["", "a"], ["s2", "b"], ["n/a", "b"]])
+    with pytest.raises(samestep.InputError, match=r"2 of 4 scans have a blank.*1\.nii, 3\.nii"):
+        task(path)
+    assert [row[1] for row in listed(path, trained_on="begun")] == ["s1", "1.nii", "s2", "3.nii"]
+    assert "have a blank for their subject" in caplog.text
+
+
+def test_a_path_fills_a_blank_subject_only_if_it_names_people_as_the_column_does(tmp_path):
+    names = ["sub-1_a.nii", "sub-1_b.nii", "sub-2_a.nii"]
+    for name in names:
+        (tmp_path / name).touch()
+    path, columns = tmp_path / "labels.csv", ["file", "subject", "label"]
+    write_csv(path, columns, zip(names, ["sub-1", "", "sub-2"], "aab", strict=True))
+    assert [row[1] for row in listed(path)] == ["sub-1", "sub-1", "sub-2"]
+    write_csv(path, columns, zip(names, ["1", "", "2"], "aab", strict=True))
+    with pytest.raises(samestep.InputError, match=r"blank for their subject.*sub-1_b\.nii"):
+        listed(path)
+
+
+def test_scans_that_no_fold_tests_are_counted(table, caplog):
+    caplog.set_level("INFO")
+    rows = [[n, "ab"[n % 2], "train" if n < 18 else "test", n % 3 if n else ""] for n in range(20)]
+    task(path := table(["subject", "label", "split", "fold"], rows), fold=1)
+    assert "2 test scans stay out of every fold: 18.nii, 19.nii." in caplog.text
+    assert "1 scans have no fold, so they are never tested: 0.nii." in caplog.text
+    task(path)
+    assert "folds are not used" in caplog.text

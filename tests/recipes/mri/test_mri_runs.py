@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -209,6 +210,20 @@ def test_predict_writes_a_csv_and_maps_on_each_scans_own_voxels(trained, tmp_pat
     assert upright[0].std() > 0.01
     assert maps[2].shape == source.shape
     assert len(list(tmp_path.glob("out-attention/*.png"))) == 3
+
+
+@pytest.mark.parametrize("codes", [(1, 4), (1, 0), (0, 0)])
+def test_a_map_has_both_forms_of_its_scan(trained, save_scan, codes):
+    source = nibabel.Nifti1Image(nibabel.load(save_scan(Path("first.nii"))).get_fdata(), None)
+    turned = nibabel.affines.from_matvec(20 * nibabel.eulerangles.euler2mat(0.3), [5, 6, 7])
+    source.set_qform(turned, codes[0])
+    source.set_sform(np.diag([-20, 20, 20, 1]), codes[1])
+    source.to_filename("a.nii")
+    samestep.predict(trained.run, ["a.nii"], out="out.csv", attention=True)
+    written, original = nibabel.load("out-attention/a.nii.gz"), nibabel.load("a.nii")
+    np.testing.assert_array_equal(written.affine, original.affine)
+    np.testing.assert_equal(written.get_qform(coded=True), original.get_qform(coded=True))
+    np.testing.assert_equal(written.get_sform(coded=True), original.get_sform(coded=True))
 
 
 def test_predict_names_what_it_refuses_and_writes_the_rest(trained, real_data):

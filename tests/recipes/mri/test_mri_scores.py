@@ -3,7 +3,6 @@ import pytest
 import sklearn.metrics
 from scipy.stats import binomtest, norm
 
-from samestep.recipes.common.metrics import confusion_matrix
 from samestep.recipes.mri import metrics
 
 LABELS = np.array([0, 0, 0, 0, 0, 1, 1, 1])
@@ -19,7 +18,6 @@ def plain(found):
 
 
 def test_two_classes_give_the_known_scores():
-    assert confusion_matrix(both(POSITIVE), LABELS).tolist() == [[3, 2], [1, 2]]
     assert plain(metrics.classification(both(POSITIVE), LABELS, 1)) == pytest.approx(
         {
             "accuracy": 0.625,

@@ -39,6 +39,7 @@ class Classify(Classifier, base.AudioTask):
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config, files = cls.read_classes(inherit(config, source, base.ENCODER_SETTINGS))
+        config = cls.choose_head(config, source)
         if files.split("val") is None:
             config = config.replace(evaluate={"best": "last"})
         return fit_batch(config, cls.count_training(files, config), cls.noun, minimum=2)
@@ -50,7 +51,8 @@ class Classify(Classifier, base.AudioTask):
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         super().load_weights(state)
-        self._fit_head()
+        if not self.config.keep_head:
+            self._fit_head()
 
     @torch.no_grad()
     def _fit_head(self) -> None:

@@ -14,6 +14,7 @@ import samestep
 from samestep.data import Collection
 from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.transfer import differences, load_part
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,8 @@ class ClassifierConfig(samestep.Group):
     """Set from the data."""
     trained_on: str | None = None
     """Set from the data: a fingerprint of the files that the run was started with."""
+    keep_head: bool | None = None
+    """Take the linear layer of init_from too. null does so from a run with the same classes."""
 
 
 class Classifier(EncoderTask):
@@ -68,6 +71,31 @@ class Classifier(EncoderTask):
         config = config.replace(classes=files.classes, trained_on=files.fingerprint)
         return config, cls.divide(files, config)
 
+    def load_weights(self, state: dict[str, Tensor]) -> None:
+        super().load_weights(state)
+        head = {key: value for key, value in state.items() if key.startswith("head.")}
+        if self.config.keep_head and differences(self.head, head, "head."):
+            raise samestep.InputError(
+                f"init_from={self.config.init_from} has no head for {len(self.config.classes)} "
+                "classes. Give keep_head=false to start a new one."
+            )
+        if self.config.keep_head:
+            load_part(self.head, head, "head.")
+            log.info("Taking the head of init_from too. keep_head=false starts a new one.")
+        elif "head.weight" in head:
+            log.info(
+                "The head of init_from is not taken, so the classifier starts anew. "
+                "keep_head=true takes it, if its classes are these in this order."
+            )
+
+    @staticmethod
+    def choose_head(config: Any, source: Any) -> Any:
+        """For `resolve`, once the classes are known."""
+        if config.keep_head is not None or source is None:
+            return config
+        old = [name.casefold() for name in getattr(source, "classes", ())]
+        return config.replace(keep_head=old == [name.casefold() for name in config.classes])
+
     def loss(self, output: Tensor, batch: Any) -> dict[str, Tensor]:
         return {
             "loss": F.cross_entropy(output, batch["target"]),
@@ -96,8 +124,8 @@ class Classifier(EncoderTask):
         outputs.write_labels(out, rows["path"], probabilities, self.config.classes, truth)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        counts = metrics.confusion_matrix(rows["logits"].numpy(), rows["target"].numpy())
-        pictures.draw_confusion_matrix(folder / "confusion.png", counts, self.config.classes)
+        answers = rows["logits"].argmax(1).numpy(), rows["target"].numpy()
+        pictures.draw_confusion_matrix(folder / "confusion.png", *answers, self.config.classes)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         names = json.dumps(self.config.classes, ensure_ascii=False)

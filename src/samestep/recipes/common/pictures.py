@@ -1,5 +1,6 @@
 """Pictures for the report: a confusion matrix and a map of embeddings."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import samestep
+from samestep.recipes.common.metrics import confusion_rows
 
+_MAX_CELLS = 400
 _MAX_NAMES = 40
 _MAX_COUNTS = 20
 _MAX_POINTS = 600
@@ -32,15 +35,22 @@ def figure(out: Path, width: float, height: float) -> Iterator[Any]:
         canvas.savefig(out, dpi=110)
 
 
-def draw_confusion_matrix(out: Path, counts: np.ndarray, classes: Sequence[str]) -> None:
-    """Shade each cell by its share of the true class. counts: (true, predicted)."""
+def draw_confusion_matrix(
+    out: Path, predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]
+) -> None:
+    """Shade each cell by its share of the true class. Of many classes, neighbours share a cell."""
+    block = math.ceil(len(classes) / _MAX_CELLS)
+    cells = math.ceil(len(classes) / block)
+    counts = np.stack(list(confusion_rows(predicted // block, labels // block, cells)))
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    pooled = f", in blocks of {block} classes" if block > 1 else ""
     side = min(10.0, 3.5 + 0.25 * len(classes))
     with figure(out, side, side) as canvas:
         axes = canvas.subplots()
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        edge = cells * block - 0.5
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, edge, edge, -0.5))
         axes.set(xlabel="Predicted", ylabel="True")
-        axes.set_title(f"{counts.trace()} of {counts.sum()} correct")
+        axes.set_title(f"{(predicted == labels).sum()} of {len(labels)} correct{pooled}")
         if len(classes) <= _MAX_NAMES:
             names = [_shorten(name) for name in classes]
             slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}

@@ -3,6 +3,8 @@
 import csv
 import statistics
 import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -85,24 +87,27 @@ def _summary(folds: list[dict[str, float]]) -> list[list[Any]]:
 
 def _pool_predictions(runs: list[Path], folder: Path) -> None:
     """Join the folds' test predictions, and add up their confusion matrices."""
-    tables = [_rows(run / "predictions" / "test.csv") for run in runs]
-    joined = [[*row, fold] for fold, table in enumerate(tables) for row in table[1:]]
-    _write_rows(folder / "predictions.csv", [[*tables[0][0], "fold"], *joined])
+    tables = [run / "predictions" / "test.csv" for run in runs]
+    joined = (
+        [*row, fold] for fold, path in enumerate(tables) for row in islice(_rows(path), 1, None)
+    )
+    _write_rows(folder / "predictions.csv", [*next(_rows(tables[0])), "fold"], joined)
     matrices = [run / "predictions" / "test-confusion.csv" for run in runs]
     if matrices[0].exists():
-        cells = np.array([_rows(path) for path in matrices], dtype=object)
-        cells[0, 1:, 1:] = cells[:, 1:, 1:].astype(int).sum(0)
-        _write_rows(folder / "confusion.csv", cells[0].tolist())
+        lines = zip(*map(_rows, matrices), strict=True)
+        header = next(lines)[0]
+        sums = ([rows[0][0], *np.array([row[1:] for row in rows], int).sum(0)] for rows in lines)
+        _write_rows(folder / "confusion.csv", header, sums)
 
 
 # Cells are copied as they stand: `write_csv` has already made them safe for a spreadsheet.
 
 
-def _rows(path: Path) -> list[list[str]]:
+def _rows(path: Path) -> Iterator[list[str]]:
     with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.reader(file))
+        yield from csv.reader(file)
 
 
-def _write_rows(path: Path, rows: list[list[Any]]) -> None:
+def _write_rows(path: Path, header: list[str], rows: Iterable[list[Any]]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(rows)
+        csv.writer(file).writerows(chain([header], rows))

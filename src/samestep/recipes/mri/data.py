@@ -1,6 +1,5 @@
 """Datasets of prepared scans."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +7,17 @@ import numpy as np
 import torch
 
 import samestep
-from samestep.data import Collection, Files, Prepared, find_files, fingerprint, prepare
+from samestep.data import Collection, Prepared, find_files, fingerprint
+from samestep.recipes.common.corrections import Corrections, mark
 from samestep.recipes.common.datasets import FileDataset
-from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.splits import Division, is_other_data, trained_run
-from samestep.recipes.mri import grid, labels, splits
-from samestep.recipes.mri.cohort import bids_scans, read_cohort
-from samestep.recipes.mri.scans import Scan, files_of, one_per_scan, read_scan
+from samestep.recipes.mri import bids, grid, labels, splits
+from samestep.recipes.mri.cohort import read_cohort
+from samestep.recipes.mri.preparation import prepare_scans
+from samestep.recipes.mri.scans import Scan, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
 
-log = logging.getLogger(__name__)
-
 _BIDS_FILES = ("participants.tsv", "dataset_description.json")
-_MAX_MISFIT = 4
 _AVERAGED_SCANS = 256
 
 
@@ -29,7 +26,8 @@ class Scans(FileDataset):
 
     def __init__(self, scans: Collection, volumes: Prepared, config: Config) -> None:
         super().__init__(scans.files)
-        self.scans, self.volumes = scans, volumes
+        self.scans, self.volumes, self.config = scans, volumes, config
+        self.corrections: Corrections = {}
         self.fingerprint = scans.fingerprint
         self.targets = labels.encode(scans, config) if scans.labels else None
         self._subjects = np.unique(list(scans.groups or ()), return_inverse=True)[1]
@@ -37,7 +35,7 @@ class Scans(FileDataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample: dict[str, Any] = {"volume": torch.tensor(self.volumes[index])}
         if self.targets is not None:
-            sample["target"] = torch.tensor(self.targets[index])
+            sample["target"] = labels.as_target(self.targets[index], self.config)
             sample["subject"] = int(self._subjects[index])
         return sample
 
@@ -61,7 +59,7 @@ class Study:
         self.config = config = task.config
         self.cohort = read_cohort(config)
         self.fingerprint = splits.cohort_fingerprint(self.cohort)
-        self.volumes = _prepare(self.cohort.files, config)
+        self.volumes, self.corrections = prepare_scans(self.cohort.files, config)
         failures = self.volumes.failures
         if len(failures) > config.faults.bad_samples:
             raise samestep.InputError(
@@ -88,6 +86,12 @@ class Study:
         scans = Scans(self.cohort.take(chosen), self.volumes.take(chosen), self.config)
         # A change in any split could move subjects between the splits, so a resume must see it.
         scans.fingerprint = fingerprint(self.fingerprint, split)
+        own = set(scans.files.names)
+        scans.corrections = {
+            what: [name for name in names if name in own]
+            for what, names in self.corrections.items()
+        }
+        mark(scans, scans.corrections)
         return scans
 
 
@@ -96,33 +100,7 @@ def new_scans(inputs: list[Path], config: Config) -> Scans:
     paths = []
     for path in inputs:
         is_bids = any((path / name).exists() for name in _BIDS_FILES)
-        names = bids_scans(path, config.modality) if is_bids else []
+        names = bids.find_scans(path, config.modality) if is_bids else []
         paths += [path / name for name in names] or [path]
     files = one_per_scan(find_files(paths, "volume"))
-    return Scans(Collection(files), _prepare(files, config), config)
-
-
-def _prepare(files: Files, config: Config) -> Prepared:
-    def convert(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
-        scan = read_scan(path)
-        volume, affine = grid.to_grid(scan, config.grid_size, config.span_mm)
-        volume = volume.astype(np.float16)
-        meta = {"affine": affine, "digest": fingerprint(volume)[:16], "extent_mm": scan.extent_mm}
-        return volume, meta
-
-    settings = {"version": 2, "grid_size": config.grid_size, "span_mm": config.span_mm}
-    volumes = prepare(files, convert, name="scans", settings=settings, companions=files_of)
-    extents = ((index, volumes.meta(index)["extent_mm"]) for index in volumes.readable)
-    misfits = [
-        f"{files.names[index]} ({mm:.4g} mm)"
-        for index, mm in extents
-        if mm and not 1 / _MAX_MISFIT < mm / config.span_mm < _MAX_MISFIT
-    ]
-    if misfits:
-        log.warning(
-            "These scans are far from span_mm=%g in size, so the network sees little of them: %s. "
-            "Check the voxel size and unit in their headers, or change span_mm.",
-            config.span_mm,
-            some_of(misfits),
-        )
-    return volumes
+    return Scans(Collection(files), prepare_scans(files, config)[0], config)

@@ -3,10 +3,12 @@
 import numpy as np
 
 import samestep
-from samestep.recipes.mri.scans import MM_PER_UNIT, Scan
+from samestep.recipes.mri.scans import MAX_VOXELS, MM_PER_UNIT, UNUSABLE, Scan
 
 _MAX_SIGMA = 16
 """In voxels. Enough for a grid 33 times coarser than the scan; it bounds the work for any file."""
+_RARE = 10_000
+"""At most one voxel in this many can be wild, at either end."""
 
 
 def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarray]:
@@ -16,6 +18,8 @@ def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarr
     a cube and resized, and the affine returned leads to its voxel indices.
     """
     voxels = np.nan_to_num(scan.voxels, nan=0, posinf=0, neginf=0)
+    if bounds := tame_range(voxels):
+        voxels.clip(*bounds, out=voxels)
     voxels /= np.abs(voxels).max() or 1
     voxels -= voxels.min()  # so that what lies outside the scan is as dark as its background
     if scan.affine is None:
@@ -26,6 +30,25 @@ def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarr
     affine = np.diag([step, step, step, 1.0])
     affine[:3, 3] = centre - step * (size - 1) / 2
     return _standardise(_resample(voxels, source, affine, size)), affine
+
+
+def tame_range(voxels: np.ndarray) -> tuple[float, float] | None:
+    """What to clip finite voxels to, if wild ones would decide the background or the foreground.
+
+    The darkest voxel is taken for the background, and the mean divides it from the foreground.
+    """
+    flat = voxels.ravel("K")
+    darkest, brightest = float(flat.min()), float(flat.max())
+    if darkest < 0 and len(rest := flat[flat > darkest]):
+        # A value such as -32768 that fills all that lies outside the field of view.
+        second = float(rest.min())
+        if second - darkest > 10 * (brightest - second) > 0:
+            return tame_range(voxels.clip(second)) or (second, brightest)
+    rare = min(1 + len(flat) // _RARE, len(flat) - 1)
+    low, high = np.partition(flat, (rare, -1 - rare))[[rare, -1 - rare]].tolist()
+    excess = (flat[flat > high].astype(np.float64) - high).sum() / len(flat)
+    is_wild = low - darkest > (high - low) / 2 or excess > (high - low) / 20
+    return (low, high) if is_wild and low < high else None
 
 
 def to_scan(cells: np.ndarray, affine: np.ndarray, size: int, scan: Scan) -> np.ndarray:
@@ -64,6 +87,11 @@ def _resample(voxels: np.ndarray, source: np.ndarray, target: np.ndarray, size: 
     sigmas = np.clip((shrinkage - 1) / 2, 0, _MAX_SIGMA)
     # The blur needs room beyond the edges, or a thin slab could fall between the grid's planes.
     margins = np.ceil(2 * sigmas).astype(int)
+    if (voxels.shape + 2 * margins).prod() > 2 * MAX_VOXELS:
+        raise samestep.InputError(
+            f"The scan {UNUSABLE} it is a wide, thin slab of very small voxels, and smoothing it "
+            f"would take more than {2 * MAX_VOXELS:,}. Resample it to larger voxels first."
+        )
     smooth = np.pad(voxels, margins[:, None])
     ndimage.gaussian_filter(smooth, sigmas, output=smooth, mode="constant", truncate=3)
     matrix = np.linalg.inv(source) @ target

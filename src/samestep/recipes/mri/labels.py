@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import samestep
@@ -15,6 +16,11 @@ from samestep.recipes.mri.settings import Config
 log = logging.getLogger(__name__)
 
 _MAX_NUMBERED_CLASSES = 10
+_NUMBER = r"[+-]?[\d.,]+(e[+-]?\d+)?"
+# As ages are capped for privacy (89+, >89), and as DICOM writes them (045Y).
+_QUANTITY = re.compile(
+    rf"[<>≤≥~]?=? ?{_NUMBER} ?(\+|%|y|yo|yrs?|years?|m|mo|months?|w|wks?|weeks?|d|days?)?", re.I
+)
 
 
 def describe(cohort: Collection, train: Collection, config: Config) -> dict[str, Any]:
@@ -29,12 +35,8 @@ def describe(cohort: Collection, train: Collection, config: Config) -> dict[str,
         return {"classes": (), "label_mean": values.mean(), "label_deviation": values.std()}
 
     classes = cohort.classes
-    numbered = all(re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", name, re.I) for name in classes)
-    if config.regression is None and numbered and len(classes) > _MAX_NUMBERED_CLASSES:
-        raise samestep.InputError(
-            f"The labels are {len(classes)} different numbers ({some_of(classes)}). Add "
-            "regression=true to learn them as a quantity, or regression=false if they are classes."
-        )
+    if config.regression is None:
+        _refuse_what_are_no_classes(cohort)
     if len(train.classes) < 2:
         raise samestep.InputError(
             f"Every training scan has the label {train.classes[0]!r}, and a classifier needs two "
@@ -45,13 +47,27 @@ def describe(cohort: Collection, train: Collection, config: Config) -> dict[str,
     return {"classes": classes, "positive": _positive(classes, config.positive)}
 
 
+def compare_with(source: Any, config: Config) -> None:
+    """Say so if the head of `init_from`, which fits by its size, was trained for other classes."""
+    old, new = (list(map(str.casefold, each.classes)) for each in (source, config))
+    if len(old) == len(new) and old != new:
+        log.warning(
+            f"The head of init_from is taken, although its classes are {some_of(source.classes)} "
+            f"and these are {some_of(config.classes)}."
+        )
+
+
 def encode(scans: Collection, config: Config) -> np.ndarray:
-    """float32 (scans, outputs): one-hot classes, or the standardised quantity."""
+    """(scans,): the number of each one's class, or its standardised quantity."""
     if config.regression:
-        targets = (scans.numbers()[:, None] - config.label_mean) / config.label_deviation
-    else:
-        targets = scans.targets(config.classes)[:, None] == np.arange(len(config.classes))
-    return targets.astype(np.float32)
+        return (scans.numbers() - config.label_mean) / config.label_deviation
+    return scans.targets(config.classes)
+
+
+def as_target(encoded: Any, config: Config) -> Tensor:
+    """float32 (outputs,): what the network should give for one scan. A class is one-hot."""
+    target = [encoded] if config.regression else np.arange(len(config.classes)) == encoded
+    return torch.from_numpy(np.array(target, np.float32))
 
 
 def decode(outputs: Tensor, config: Config) -> Tensor:
@@ -59,6 +75,23 @@ def decode(outputs: Tensor, config: Config) -> Tensor:
     if config.regression:
         return outputs[:, 0] * config.label_deviation + config.label_mean
     return outputs.softmax(1)
+
+
+def _refuse_what_are_no_classes(cohort: Collection) -> None:
+    classes = cohort.classes
+    numbers = [name for name in classes if _QUANTITY.fullmatch(name)]
+    if len(numbers) > max(_MAX_NUMBERED_CLASSES, len(classes) / 2):
+        odd = [repr(name) for name in classes if not re.fullmatch(_NUMBER, name, re.I)]
+        raise samestep.InputError(
+            f"The labels are {len(numbers)} different numbers ({some_of(numbers)}). Add "
+            "regression=true to learn them as a quantity, or regression=false if they are classes."
+            + (f" A quantity needs a plain number in the place of {some_of(odd)}." if odd else "")
+        )
+    if len(classes) > 1 and list(cohort.labels or ()) == list(cohort.groups or ()):
+        raise samestep.InputError(
+            f"Each subject is a class of its own ({some_of(classes)}). A BIDS tree needs a "
+            "participants.tsv, with the columns participant_id and a label."
+        )
 
 
 def _positive(classes: list[str], asked: str | None) -> str | None:

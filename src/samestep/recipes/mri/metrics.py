@@ -10,7 +10,6 @@ from statistics import NormalDist
 import numpy as np
 
 import samestep
-from samestep.recipes.common.metrics import confusion_matrix
 
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
@@ -38,9 +37,12 @@ def classification(
     probabilities: np.ndarray, labels: np.ndarray, positive: int
 ) -> dict[str, float]:
     """With more than two classes, each class is taken against the rest and `positive` is unused."""
-    counts = confusion_matrix(probabilities, labels)
-    hits, true, predicted, total = counts.diagonal(), counts.sum(1), counts.sum(0), counts.sum()
-    scored = [positive] if len(counts) == 2 else range(len(counts))
+    (total, classes), likeliest = probabilities.shape, probabilities.argmax(1)
+    hits, true, predicted = (
+        np.bincount(each, minlength=classes)
+        for each in (labels[labels == likeliest], labels, likeliest)
+    )
+    scored = [positive] if classes == 2 else range(classes)
     recalls = [_wilson(*pair) for pair in zip(hits, true, strict=True)]
     either = true + predicted - hits
     estimates = {

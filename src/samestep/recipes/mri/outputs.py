@@ -9,7 +9,7 @@ from torch import Tensor
 
 import samestep
 from samestep.data import progress, write_csv
-from samestep.recipes.common.metrics import confusion_matrix
+from samestep.recipes.common.metrics import confusion_rows
 from samestep.recipes.common.outputs import output_names, write_labels
 from samestep.recipes.common.pictures import draw_confusion_matrix, figure
 from samestep.recipes.mri import labels, metrics
@@ -17,14 +17,18 @@ from samestep.recipes.mri.scans import Scan, stem
 from samestep.recipes.mri.settings import Config
 
 _VIEWS = (("Sagittal", "P", "A"), ("Coronal", "L", "R"), ("Axial", "L", "R"))
+_PLACEMENT = (
+    *("pixdim", "qform_code", "quatern_b", "quatern_c", "quatern_d"),
+    *("qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z"),
+)
 
 Rows = Mapping[str, Tensor]
 
 
 def subject_rows(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Answers, true labels and subject numbers, with each subject's scans averaged."""
-    targets = rows["target"].double()
-    truth = labels.decode(targets, config) if config.regression else targets.argmax(1)
+    targets = rows["target"]
+    truth = labels.decode(targets.double(), config) if config.regression else targets.argmax(1)
     return metrics.by_subject(rows["answer"].numpy(), truth.numpy(), rows["subject"].numpy())
 
 
@@ -40,11 +44,12 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
         return
     write_labels(out, paths, rows["answer"], config.classes, more)
     if scans.labels:
-        counts = confusion_matrix(*subject_rows(rows, config)[:2]).tolist()
+        answers, truth, _ = subject_rows(rows, config)
+        counts = confusion_rows(answers.argmax(1), truth, len(config.classes))
         write_csv(
             out.with_name(f"{out.stem}-confusion.csv"),
             ["true_label", *(f"predicted {name}" for name in config.classes)],
-            ([name, *row] for name, row in zip(config.classes, counts, strict=True)),
+            ([name, *row.tolist()] for name, row in zip(config.classes, counts, strict=True)),
         )
 
 
@@ -52,8 +57,7 @@ def draw_agreement(rows: Rows, folder: Path, config: Config) -> None:
     """The confusion matrix, or for a regression the predictions against the labels."""
     answers, truth, _ = subject_rows(rows, config)
     if not config.regression:
-        counts = confusion_matrix(answers, truth)
-        draw_confusion_matrix(folder / "confusion.png", counts, config.classes)
+        draw_confusion_matrix(folder / "confusion.png", answers.argmax(1), truth, config.classes)
         return
     with figure(folder / "predicted-against-true.png", 4.2, 4.2) as canvas:
         axes = canvas.subplots()
@@ -92,13 +96,20 @@ def title(name: str, answer: Tensor, config: Config) -> str:
 
 def _write_maps(rows: Rows, samples: Any, names: list[str], out: Path, config: Config) -> list[str]:
     """Returns the NIfTI files, relative to the folder of `out`."""
-    nibabel = samestep.require("nibabel", "mri")
     folder = out.with_name(f"{out.stem}-attention")
     for row, name in enumerate(progress(names, "Writing attention maps")):
         scan, heat = samples.dataset.attention_on(samples.indices[row], rows["attention"][row])
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        image = nibabel.Nifti1Image(heat, scan.to_world)
-        image.header.set_xyzt_units(scan.unit)
-        image.to_filename(folder / f"{name}.nii.gz")
+        _placed_like(scan, heat).to_filename(folder / f"{name}.nii.gz")
         draw_slices(folder / f"{name}.png", scan, heat, title(name, rows["answer"][row], config))
     return [f"{folder.name}/{name}.nii.gz" for name in names]
+
+
+def _placed_like(scan: Scan, values: np.ndarray) -> Any:
+    """A NIfTI image with both of the scan's forms and their codes: viewers prefer either."""
+    nibabel = samestep.require("nibabel", "mri")
+    image = nibabel.Nifti1Image(values, None if scan.nifti_header else scan.to_world)
+    for name in _PLACEMENT if scan.nifti_header else ():
+        image.header[name] = scan.nifti_header[name]
+    image.header.set_xyzt_units(scan.unit)
+    return image

@@ -14,6 +14,12 @@ from samestep.recipes.common.errors import as_input_error
 
 MAX_VOXELS = 2**29
 """About 812³: a whole head at 0.3 mm."""
+MAX_SIDE = 4096
+MAX_VOXELS_IN_SPAN = 10_000
+"""A voxel's side lies between the grid's span and this part of it."""
+
+UNUSABLE = "cannot be used:"
+"""In the message about a scan that is not damaged, but would give the network nothing."""
 
 MM_PER_UNIT = {"mm": 1.0, "meter": 1000.0, "micron": 0.001}
 
@@ -29,6 +35,9 @@ class Scan:
     """Voxel indices to right, anterior and superior coordinates. A NumPy array has none."""
     unit: str = "mm"
     """Of those coordinates: a key of `MM_PER_UNIT`."""
+    nifti_header: Any = None
+    is_guessed: bool = False
+    """The file records no orientation, so `affine` is nibabel's guess."""
 
     @property
     def to_world(self) -> np.ndarray:
@@ -44,8 +53,11 @@ class Scan:
         return float(sides.max()) * MM_PER_UNIT[self.unit]
 
 
-def read_scan(path: Path) -> Scan:
-    """Raises `InputError` with the file's name, the cause and what to do."""
+def read_scan(path: Path, span_mm: float | None = None) -> Scan:
+    """Raises `InputError` with the file's name, the cause and what to do.
+
+    span_mm: that of the grid, to refuse from the header a voxel size that cannot be meant for it.
+    """
     if is_dicom(path):
         raise samestep.InputError(
             f"{path} is DICOM. Convert each series to NIfTI first, for example with dcm2niix."
@@ -54,7 +66,7 @@ def read_scan(path: Path) -> Scan:
         raise samestep.InputError(f"There is no file {path}. Correct its path, or leave it out.")
     problem, fix = f"{path} is damaged or is not a scan", "Restore the file, or leave it out."
     with as_input_error(problem, fix, MemoryError), np.errstate(all="ignore"):
-        return _read_array(path) if path.suffix.lower() == ".npy" else _read_image(path)
+        return _read_array(path) if path.suffix.lower() == ".npy" else _read_image(path, span_mm)
 
 
 def is_dicom(path: Path) -> bool:
@@ -111,7 +123,7 @@ def _read_array(path: Path) -> Scan:
     return Scan(_intensities(array).reshape(shape[:3]), None)
 
 
-def _read_image(path: Path) -> Scan:
+def _read_image(path: Path, span_mm: float | None) -> Scan:
     nibabel = samestep.require("nibabel", "mri")
     is_ecat = path.suffix.lower() == ".v"  # which `nibabel.load` does not try
     image = samestep.require("nibabel.ecat", "mri").load(path) if is_ecat else nibabel.load(path)
@@ -121,13 +133,30 @@ def _read_image(path: Path) -> Scan:
     if isinstance(image, nibabel.Minc1Image):  # MINC puts time first
         shape = shape[-3:] + shape[:-3]
     _check_shape(path, shape)
-    _check_length(image)
     if not np.isfinite(image.affine).all() or np.linalg.matrix_rank(image.affine[:3, :3]) < 3:
         raise ValueError("the affine in its header describes no volume")
-    unit = "mm"
+    unit, header, is_guessed = "mm", None, False
     if isinstance(image, nibabel.Nifti1Pair):
-        unit = {1: "meter", 3: "micron"}.get(int(image.header["xyzt_units"]) % 8, "mm")
-    return Scan(_intensities(image.dataobj).reshape(shape[:3]), image.affine, unit)
+        header = image.header
+        unit = {1: "meter", 3: "micron"}.get(int(header["xyzt_units"]) % 8, "mm")
+        is_guessed = not (header["qform_code"] or header["sform_code"])
+    elif isinstance(image, nibabel.AnalyzeImage):  # SPM keeps an orientation in a third file
+        is_guessed = not path.with_name(f"{stem(path.name)}.mat").exists()
+    if span_mm is not None:
+        _check_voxel_size(path, image.affine * MM_PER_UNIT[unit], span_mm)
+    _check_length(image)
+    voxels = _intensities(image.dataobj).reshape(shape[:3])
+    return Scan(voxels, image.affine, unit, header, is_guessed)
+
+
+def _check_voxel_size(path: Path, affine_mm: np.ndarray, span_mm: float) -> None:
+    sides, smallest = np.linalg.norm(affine_mm[:3, :3], axis=0), span_mm / MAX_VOXELS_IN_SPAN
+    if sides.min() < smallest or sides.max() > span_mm:
+        raise samestep.InputError(
+            f"{path} {UNUSABLE} its voxels are {' × '.join(f'{mm:.3g}' for mm in sides)} mm, and "
+            f"with span_mm={span_mm:g} the limits are {smallest:.3g} and {span_mm:g} mm. Correct "
+            "the voxel size or the unit in its header, or change span_mm."
+        )
 
 
 def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
@@ -143,6 +172,11 @@ def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
         raise samestep.InputError(
             f"{path} has {described} voxels, and the limit is {MAX_VOXELS:,}. "
             "Resample it to larger voxels first."
+        )
+    if max(shape) > MAX_SIDE:
+        raise samestep.InputError(
+            f"{path} {UNUSABLE} it has {described} voxels, and the limit is {MAX_SIDE:,} along an "
+            "axis. Resample it to larger voxels first."
         )
 
 

@@ -42,6 +42,22 @@ def divide(cohort: Collection, config: Config) -> list[str]:
     return splits
 
 
+def name_unused(cohort: Collection, config: Config) -> None:
+    """What the data says of splits and folds that this run does not follow."""
+    rows = list(zip(cohort.files.names, _given_splits(cohort), strict=True))
+    if config.fold is None:
+        if any(cohort.folds or ()):
+            log.info("The data's folds are not used. samestep mri cross-validate uses them.")
+        return
+    if tests := [name for name, split in rows if split == "test"]:
+        log.info(f"The data's {len(tests):,} test scans stay out of every fold: {some_of(tests)}.")
+    folds = zip(rows, cohort.folds if cohort.folds and any(cohort.folds) else (), strict=False)
+    if unfolded := [name for (name, split), fold in folds if split != "test" and not fold]:
+        log.warning(
+            f"{len(unfolded):,} scans have no fold, so they are never tested: {some_of(unfolded)}."
+        )
+
+
 def as_given(cohort: Collection) -> Sequence[str | None]:
     """The splits of other data than the run's. Without a column, a scan is in any split."""
     _refuse_shared(cohort, cohort.splits, "split")

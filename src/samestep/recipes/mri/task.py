@@ -13,9 +13,10 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
+from samestep.recipes.common.corrections import check_continuation
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
-from samestep.recipes.mri import crossval, demo, labels, metrics, outputs, settings, splits
+from samestep.recipes.mri import bids, crossval, demo, labels, metrics, outputs, settings, splits
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.data import Scans, Study, new_scans
 from samestep.recipes.mri.mixing import mix
@@ -62,6 +63,9 @@ class Mri(samestep.Task):
         config = config.replace(
             trained_on=splits.cohort_fingerprint(cohort), **labels.describe(cohort, train, config)
         )
+        splits.name_unused(cohort, config)
+        if source is not None:
+            labels.compare_with(source, config)
         return fit_batch(config, len(train), "scan", multiple=2 if config.mixing.enabled else 1)
 
     def initialize(self) -> None:
@@ -83,12 +87,17 @@ class Mri(samestep.Task):
         return Study(self)
 
     def dataset(self, split: str) -> Any:
-        return self._study.dataset(split)
+        scans = self._study.dataset(split)
+        if scans and split == "train":
+            parts = bids.other_parts(self.config.data, self.config.modality)
+            skipped = {"phase, real and imaginary images are left out": parts}
+            check_continuation(self, scans, {**scans.corrections, **skipped})
+        return scans
 
     def sample_weights(self) -> np.ndarray | None:
         if self.config.regression or not self.config.balance:
             return None
-        classes = self.dataset("train").targets.argmax(1)
+        classes = self.dataset("train").targets
         return 1 / np.bincount(classes)[classes]
 
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -55,6 +55,7 @@ class Classify(Classifier, base.VideoTask):
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config, files = cls.read_classes(config)
+        config = cls.choose_head(config, source)
         return cls.fit_to_data(config, source, files, config.frames, multiple=1)
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
