@@ -235,3 +235,39 @@ def test_a_backbone_without_a_feature_map_and_a_wrong_detector_are_refused(tmp_p
     (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
     with pytest.raises(InputError, match="it is a resnet model"):
         extraction._load_detector(Extraction(detector=str(tmp_path)))
+
+
+def test_the_videos_columns_and_tables_that_are_not_read_are_named(table, caplog):
+    read_plans(table)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    lines = TABLE.splitlines()[:4]
+    table.write_text("\n".join([f"{lines[0]},subset", *(f"{line},test" for line in lines[1:])]))
+    table.with_name("val.csv").touch()
+    read_plans(table)
+    assert "not used: 'subset'. If one of them holds the splits" in caplog.text
+    assert f"Skipped 1 videos that no row of {table} names: {table.parent}/c.mp4." in caplog.text
+    assert ": val.csv. To prepare several splits" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_detector_that_is_stored_in_half_precision_is_used(table, monkeypatch):
+    import transformers
+
+    resnet = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"]
+    )
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 32, "num_queries": 4}
+    detector = transformers.DetrForObjectDetection(
+        transformers.DetrConfig(backbone_config=resnet, **sizes)
+    )
+    detector.bfloat16().save_pretrained("half")
+    detector.float().save_pretrained("full")
+    monkeypatch.setattr(extraction, "load_pretrained", lambda *names, **options: None)
+    half, full = (
+        Extractor(
+            Extraction(detector=name, backbone="test_resnet", proposals=2, image_size=64),
+            torch.device("cpu"),
+        )(probe(table.with_name("a.mp4")), [0])
+        for name in ("half", "full")
+    )
+    np.testing.assert_array_equal(half.boxes, full.boxes)

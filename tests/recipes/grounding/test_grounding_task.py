@@ -143,6 +143,18 @@ def test_init_from_keeps_known_words_and_adds_new_ones_and_a_verb_head(trained, 
     assert torch.equal(task.net.head[0].weight, source.net.head[0].weight)
 
 
+def test_the_queries_clips_and_lists_that_training_does_not_use_are_named(small_folder, caplog):
+    caplog.set_level("INFO")
+    small_folder.queries[1]["roles"][0]["boxes"] = []
+    small_folder.write()
+    small_folder.write_clip("d")
+    (small_folder.path / "val.jsonl").touch()
+    Grounding.resolve(Grounding.Config(data=small_folder.path), None)
+    assert "serve only as distractors: qb." in caplog.text
+    assert "Skipped 1 clips that no query" in caplog.text and "names: d.npz." in caplog.text
+    assert ": val.jsonl. All queries go into queries.jsonl" in caplog.text
+
+
 def test_three_clips_without_validation_train(small_folder):
     result = samestep.train("grounding", data=small_folder.path, steps=2, **TINY)
     assert (result.status, result.task.config.batch_size) == ("finished", 3)

@@ -124,4 +124,4 @@ def _load_detector(settings: Extraction) -> nn.Module:
         raise samestep.InputError(
             f"{settings.detector} proposes {config.num_queries} boxes. Lower --proposals to that."
         )
-    return detector.eval()
+    return detector.float().eval()  # transformers keeps the type in which weights are stored

@@ -22,9 +22,11 @@ from samestep.recipes.grounding.boxes import MATCH, fits, iou
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.queries import Query, as_query, parse_sentence, write_queries
 from samestep.recipes.grounding.settings import Extraction
+from samestep.recipes.grounding.unused import name_unused_by_table
 
 CORNERS = ("x1", "y1", "x2", "y2")
 NUMBERS = (*CORNERS, "frame", "time", "start", "end")
+COLUMNS = ("video", "sentence", "role", "split", *NUMBERS)
 _DEFAULT = Extraction()
 
 
@@ -97,7 +99,7 @@ def prepare_videos(
 
 def read_plans(path: Path) -> list[ClipPlan]:
     """Check the whole table against its videos, before any slow work."""
-    table = read_table(path, expect=("video", "sentence", "role", "split", *NUMBERS))
+    table = read_table(path, expect=COLUMNS)
     if not len(table):
         raise samestep.InputError(f"{path} has no rows. Write one for each box.")
     sentences = table["sentence"]
@@ -129,6 +131,7 @@ def read_plans(path: Path) -> list[ClipPlan]:
         if roles[row] or not all(math.isnan(cells[corner]) for corner in CORNERS):
             annotation = {"frame": _frame(plan, cells, where), "box": _box(video, cells, where)}
             _role(sentence, roles[row], where)["boxes"].append(annotation)
+    name_unused_by_table(table, COLUMNS, rows.files)
     return list(plans.values())
 
 

@@ -26,6 +26,7 @@ from samestep.recipes.grounding.metrics import choose_clip, grounding_scores
 from samestep.recipes.grounding.model import ClipScorer, Grounder
 from samestep.recipes.grounding.preparation import prepare_videos
 from samestep.recipes.grounding.queries import EXAMPLE, QUERIES, Query
+from samestep.recipes.grounding.unused import name_unused_in_folder
 
 PICTURES = 4
 EMBEDDING = "net.language.embedding.weight"
@@ -86,6 +87,7 @@ class Grounding(samestep.Task):
             raise samestep.InputError(
                 f'{folder.path} has no query with "split": "train" and a box. Add some.'
             )
+        name_unused_in_folder(folder, train)
         changes: dict[str, Any] = {"clip_shape": folder.shape, "extraction": folder.info.extraction}
         for name, found in changes.items():
             if getattr(config, name) not in (None, found):
