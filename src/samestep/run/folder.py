@@ -108,6 +108,7 @@ class RunFolder:
     code = _inside("code")
     predictions = _inside("predictions")
     pictures = _inside("pictures")
+    account = _inside("data-account.txt")
     report = _inside("report.html")
 
     def exists(self) -> bool:

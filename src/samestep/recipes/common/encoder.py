@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
+from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.datasets import TrainingFiles
 from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
@@ -85,11 +86,17 @@ class EncoderTask(samestep.Task):
     def _open(self, split: str) -> Any:
         files, splits = self._divided
         chosen = [index for index, own in enumerate(splits) if own in (split, None)]
-        return self.open_files(files.take(chosen)) if chosen else None
+        with noting(self._notes):
+            return self.open_files(files.take(chosen)) if chosen else None
+
+    @cached_property
+    def _notes(self) -> list[str]:
+        return []
 
     @cached_property
     def _divided(self) -> tuple[Collection, Sequence[str | None]]:
-        files = self.list_files(self.config)
+        with noting(self._notes):
+            files = self.list_files(self.config)
         splits: Sequence[str | None] = [None] * len(files)
         # Other data without splits needs none held out.
         if files.splits or not is_other_data(self, files.fingerprint):
@@ -107,7 +114,9 @@ class EncoderTask(samestep.Task):
 
     def initialize(self) -> None:
         if self.config.run is not None:
-            _division(*self._divided).save(self.config.run)
+            files, splits = self._divided
+            division = _division(files, splits)
+            division.save(self.config.run, self._notes, f"{self.noun}s", groups=files.groups)
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:

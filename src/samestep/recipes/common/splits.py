@@ -16,6 +16,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files, fingerprint, prepare, read_json, read_table, write_csv
+from samestep.recipes.common.account import give_account
 from samestep.recipes.common.errors import some_of
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,20 @@ class Division:
     digests: Sequence[str]
     """Of the content, to know a file under any name. "" where it cannot be read."""
 
-    def save(self, run: Path | None) -> None:
-        """For `initialize`, which `replay` also calls: a run that has trained keeps its file."""
+    def save(
+        self,
+        run: Path | None,
+        notes: Sequence[str] = (),
+        nouns: str = "files",
+        *,
+        groups: Sequence[str] | None = None,
+        has_classes: bool = True,
+    ) -> None:
+        """Keep the split in a new run's folder, and give the account of its data.
+
+        For `initialize`, which `replay` also calls: a run that has trained keeps its files.
+        notes: what `noting` kept while the data was read.
+        """
         if run is None or any(run.glob("checkpoints/step-*")):
             return
         if (path := run / SPLIT_FILE).exists() and not _has_split(run):
@@ -49,6 +62,7 @@ class Division:
         labels = self.labels or [""] * len(self.splits)
         rows = zip(self.paths, self.subjects, labels, self.splits, self.digests, strict=True)
         write_csv(path, _COLUMNS, (row for row in rows if row[3]))
+        give_account(run, notes, nouns, self.splits, labels if has_classes else None, groups)
 
     def kept(self, run: Path, training: str, nouns: str) -> Sequence[str | None]:
         """`splits`, except that the files and subjects which `run` knows stay where it put them.
