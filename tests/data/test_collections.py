@@ -54,8 +54,10 @@ def test_nothing_is_read_beside_the_split_folders(tree):
 
 
 def test_a_table_or_a_column_that_a_folder_does_not_use_is_pointed_out(tree, caplog):
-    assert read_collection(tree("a.wav", "test.csv"), label="sex").labels is None
-    assert "use data=data/test.csv" in caplog.text
+    (tree("a.wav") / "people.csv").write_text("name,sex\nAnn,F")
+    caplog.set_level("INFO")
+    assert read_collection("data", "audio", label="sex").labels is None
+    assert "name none of the files: data/people.csv" in caplog.text
     assert "no column 'sex'" in caplog.text
 
 

@@ -1,6 +1,7 @@
 """Files with their labels, and their division into splits."""
 
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +22,7 @@ from samestep.data.strings import (
     fingerprint,
     folded,
     natural,
+    positions,
     tidy,
 )
 from samestep.errors import InputError
@@ -48,6 +50,7 @@ class Collection:
         groups: Iterable[str] | None = None,
         splits: Iterable[str] | None = None,
         folds: Iterable[str] | None = None,
+        marked_seconds: NDArray[np.float64] | None = None,
     ) -> None:
         self.files = files
         """The paths."""
@@ -59,6 +62,8 @@ class Collection:
         """Each is "train", "val" or "test", however the data spells it."""
         self.folds = None if folds is None else Strings(_whole_numbers(list(folds)))
         """The cross-validation folds that came with the data."""
+        self.marked_seconds = marked_seconds
+        """Where a table has start and end times: how long each file's marked part is, or NaN."""
         for column in (self.labels, self.groups, self.splits, self.folds):
             if column is not None and len(column) != len(files):
                 raise ValueError(f"Got {len(column)} values for {len(files)} files")
@@ -99,7 +104,7 @@ class Collection:
 
     def take(self, indices: Indices) -> "Collection":
         """The files at `indices`, in that order."""
-        part = copy(self)
+        part, indices = copy(self), positions(indices)
         for name, column in vars(self).items():
             setattr(part, name, None if column is None else column.take(indices))
         return part
@@ -217,9 +222,19 @@ def _whole_numbers(cells: list[str]) -> list[str]:
     return cells
 
 
+def _as_text(labels: list[str]) -> list[str]:
+    """A folder from an old archive may have a name that is not UTF-8, and no file can hold that."""
+    odd = sorted(label for label in set(labels) if re.search("[\udc80-\udcff]", label))
+    if not odd:
+        return labels
+    text = {label: os.fsencode(label).decode("cp1252", "backslashreplace") for label in odd}
+    log.warning("Labels that are not UTF-8 are read as Windows-1252: %s.", some(text.values()))
+    return [text.get(label, label) for label in labels]
+
+
 def _one_spelling(labels: list[str]) -> Strings:
     """Each label in the most common of its spellings."""
-    labels = _whole_numbers(labels)
+    labels = _as_text(_whole_numbers(labels))
     counts = Counter(labels)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label in sorted(counts):

@@ -4,9 +4,10 @@ import heapq
 import json
 import logging
 import os
+import re
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,13 @@ Kind = str | tuple[str, ...] | None
 CACHED_FROM_FILES = 10_000
 # A folder changed more recently than this could change again within one tick of a coarse clock.
 SETTLED_SECONDS = 2
+
+# Text and JSON count only under a telling name, since each file may have some beside it.
+_TABLE = re.compile(
+    r"(?is).*\.(csv|tsv|xlsx?|ods|parquet)"
+    r"|(?=.*(train|val|dev|test|label|list|split|meta|annot)).*\.(txt|jsonl?)"
+)
+_RUN_RECORD = "run.json"
 
 _CLUTTER = {
     "$recycle.bin",
@@ -138,6 +146,11 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
+def is_table(name: str) -> bool:
+    """Whether a file of this name may be a table or a split list."""
+    return bool(_TABLE.fullmatch(name))
+
+
 @dataclass
 class _Listing:
     """One folder's entries. `stamp` changes whenever an entry is added, removed or renamed."""
@@ -146,26 +159,35 @@ class _Listing:
     files: dict[str, int]
     folders: dict[str, bool]  # Whether each is a link.
     broken_links: list[str]
+    tables: list[str]
 
 
 def list_folder(root: Path, kind: Kind) -> Files:
     """The files below `root`, perhaps none. Only folders that changed are read again."""
+    return survey(root, kind)[0]
+
+
+def survey(root: Path, kind: Kind, without: Collection[str] = ()) -> tuple[Files, list[str]]:
+    """`list_folder` `without` some subfolders, and the names of the tables among the rest."""
     kinds = KindFilter(kind)
-    key = fingerprint(2, os.path.realpath(root), kinds.names)
+    key = fingerprint(3, os.path.realpath(root), kinds.names, sorted(without))
     saved_at = cache_folder() / "listings" / f"{key}.json"
     saved = _load(saved_at)
-    listings = dict(_walk(root, kinds, saved))
+    listings = dict(_walk(root, kinds, saved, without))
     sizes = {at + name: size for at, one in listings.items() for name, size in one.files.items()}
     if len(sizes) >= CACHED_FROM_FILES and listings != saved:
         _save(saved_at, listings)
     if broken := [at + name for at, one in listings.items() for name in one.broken_links]:
         log.warning("Skipped links in %s that lead nowhere: %s.", root, some(sorted(broken)))
     names = sorted(sorted(sizes), key=composed)
-    return Files(root, names, [sizes[name] for name in names])
+    # A run folder has tables of its own: its split and its predictions.
+    runs = tuple(at for at, one in listings.items() if _RUN_RECORD in one.tables)
+    tables = [at + n for at, one in listings.items() if not at.startswith(runs) for n in one.tables]
+    return Files(root, names, [sizes[name] for name in names]), sorted(tables)
 
 
 def _walk(
-    root: Path, kinds: KindFilter, saved: dict[str, _Listing]
+    root: Path, kinds: KindFilter, saved: dict[str, _Listing], without: Collection[str]
 ) -> Iterator[tuple[str, _Listing]]:
     """Each folder once, with its prefix (`""`, `"a/"`…), by the name that has the fewest links."""
     waiting = [(0, "")]
@@ -192,13 +214,14 @@ def _walk(
             raise InputError(f"The folder {path} cannot be read: {error.strerror}.") from error
         yield prefix, listing
         for name, is_link in listing.folders.items():
-            heapq.heappush(waiting, (links + is_link, f"{prefix}{name}/"))
+            if prefix + name not in without:
+                heapq.heappush(waiting, (links + is_link, f"{prefix}{name}/"))
     if repeated:
         log.warning("Skipped links in %s that loop or repeat a folder: %s.", root, some(repeated))
 
 
 def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:
-    listing = _Listing(stamp, files={}, folders={}, broken_links=[])
+    listing = _Listing(stamp, files={}, folders={}, broken_links=[], tables=[])
     with os.scandir(path) as entries:
         for entry in entries:
             if is_clutter(entry.name):
@@ -209,6 +232,8 @@ def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:
                 listing.folders[entry.name] = entry.is_symlink()
             elif entry.is_file() and kinds.admit(entry.path):
                 listing.files[entry.name] = entry.stat().st_size
+            elif entry.name == _RUN_RECORD or is_table(entry.name):
+                listing.tables.append(entry.name)
     return listing
 
 

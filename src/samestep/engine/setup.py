@@ -106,7 +106,8 @@ def _compare_data(folder: RunFolder, record: Record, dataset: Any) -> None:
         raise InputError(
             f"The training data of {folder.path} has changed: {how}. Put the data back, "
             f"or name another folder with run=, adding init_from={folder.path} to start "
-            "from these weights."
+            "from these weights. If the data is untouched, this samestep reads it otherwise than "
+            "the version in the run's log.txt, which can finish the run."
         )
     record.samples, record.fingerprint = samples, fingerprint
 

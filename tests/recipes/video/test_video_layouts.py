@@ -126,7 +126,7 @@ def test_kinetics_is_read_as_downloaded(caplog):
         "-0123456789_000100_000110.mp4": ("yoga", "train"),
         "00000000007_000000_000010.mp4": ("yoga", "val"),
     }
-    assert "no row in annotations/" in caplog.text
+    assert "1 of 5 files have no row in k400/annotations/" in caplog.text
     assert listed("k400", keep_unlabelled=True)["without_row_000000_000010.mp4"] == ("", "train")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import samestep
 from samestep.data import Collection, find_files
 from samestep.recipes.audio import data, demo
+from samestep.recipes.audio.decoding import read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
 from samestep.recipes.common.encoder import EncoderTask
@@ -64,6 +65,10 @@ class AudioTask(EncoderTask):
     @classmethod
     def list_files(cls, config: Any) -> Collection:
         return config.read_files("audio", keep_unlabelled=cls.keep_unlabelled)
+
+    @staticmethod
+    def seconds(path: Path) -> float:
+        return len(read_audio(path)) / SAMPLE_RATE
 
     @classmethod
     def count_training(cls, files: Collection, config: Any) -> int:

@@ -14,6 +14,7 @@ import samestep
 from samestep.data import Collection
 from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.labels import why_not_classes, why_not_whole
 from samestep.recipes.common.transfer import differences, load_part
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 class ClassifierConfig(samestep.Group):
     frozen: bool = False
     """Train the linear layer alone. The encoder stays as it is, BatchNorm statistics too."""
+    check_labels: bool = True
+    """Refuse labels that look like quantities, lists or captions, or that mark part of a file."""
     classes: tuple[str, ...] = ()
     """Set from the data."""
     trained_on: str | None = None
@@ -58,7 +61,7 @@ class Classifier(EncoderTask):
             raise samestep.InputError(
                 f"A classifier needs {cls.noun}s of two or more classes, which {config.data} does "
                 "not have. Give a folder with one subfolder for each class, or a table with path "
-                "and label columns."
+                "and label columns. label=NAME names another column."
             )
         return files
 
@@ -66,6 +69,12 @@ class Classifier(EncoderTask):
     def read_classes(cls, config: Any) -> tuple[Any, Collection]:
         """For `resolve`: `config` with `classes` and `trained_on`, and the divided files."""
         files = cls.list_files(config, min_classes=2)
+        if config.check_labels and (
+            why := why_not_classes(files) or why_not_whole(files, cls.seconds)
+        ):
+            raise samestep.InputError(
+                f"{config.data}: {why}, or give check_labels=false to train on them as they are."
+            )
         if config.frozen and config.init_from is None:
             log.warning("frozen=true without init_from keeps the encoder's random weights.")
         config = config.replace(classes=files.classes, trained_on=files.fingerprint)

@@ -1,7 +1,9 @@
 """What the audio and video recipes share, in pre-training and in classification."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -12,8 +14,11 @@ from samestep.data import Collection
 from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.datasets import TrainingFiles
-from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
+from samestep.recipes.common.labels import why_not_classes
+from samestep.recipes.common.splits import Division, content_digests, is_other_data, is_own_path, trained_run, unsaved_training_set
 from samestep.recipes.common.transfer import load_part
+
+log = logging.getLogger(__name__)
 
 
 class EncoderTask(samestep.Task):
@@ -39,6 +44,11 @@ class EncoderTask(samestep.Task):
     @staticmethod
     def divide(files: Collection, config: Any) -> Collection:
         """`files` with a validation split held out, where they need one."""
+        raise NotImplementedError
+
+    @staticmethod
+    def seconds(path: Path) -> float:
+        """How long a file lasts, or NaN."""
         raise NotImplementedError
 
     def open_files(self, files: Collection) -> Any:
@@ -96,17 +106,59 @@ class EncoderTask(samestep.Task):
     @cached_property
     def _divided(self) -> tuple[Collection, Sequence[str | None]]:
         with noting(self._notes):
-            files = self.list_files(self.config)
+            started = unsaved_training_set(self.config.run)
+            files = self._as_started(*started) if started else self.list_files(self.config)
         splits: Sequence[str | None] = [None] * len(files)
         # Other data without splits needs none held out.
         if files.splits or not is_other_data(self, files.fingerprint):
-            files = self.divide(files, self.config)
+            given, files = files, self.divide(files, self.config)
+            if files.split("val") and not given.split("val"):
+                by = "the first fold" if len(set(given.folds or ()) - {""}) > 1 else "a share"
+                self._notes.append(f"The data has no val split, so {by} of it is held out.")
             splits = list(files.splits or ["train"] * len(files))
         if run := trained_run(self):
             training = (files.split("train") or files).fingerprint
             kept = _division(files, splits).kept(run, training, f"{self.noun}s")
             splits = self.choose_splits(kept, splits)
         return files, splits
+
+    def _as_started(self, samples: int, fingerprint: str) -> Collection:
+        """The reading of the data that gives this training set.
+
+        A run without a saved split is from samestep 0.1, which used fewer tables and groups.
+        """
+        config, readings, errors = self.config, [], []
+        for tables in dict.fromkeys([False, config.tables]):
+            try:
+                readings.append(self.list_files(config.replace(tables=tables)))
+            except samestep.InputError as error:
+                errors.append(error)
+        if not readings:
+            raise errors[-1]
+        newest = readings[-1]
+        if newest.groups:
+            readings.append(Collection(newest.files, newest.labels, None, newest.splits, newest.folds))
+        parts = [self.divide(files, config).split("train") for files in readings]
+        if len({part and part.fingerprint for part in parts}) == 1 and not errors:
+            return newest
+        for files, part in zip(readings, parts, strict=True):
+            if part and len(part) >= samples:
+                readable = part if len(part) == samples else self.open_files(part).collection
+                if readable.fingerprint == fingerprint:
+                    if files is not newest:
+                        log.warning(
+                            f"{config.run} began without the tables or groups named above, and "
+                            "keeps its own labels and split. A new run would use them."
+                        )
+                    return files
+        if not is_own_path(config) or len(readings) == 1:
+            return self.list_files(config)
+        raise samestep.InputError(
+            f"{config.run} has no split.csv, and no reading of {config.data} gives the files that "
+            "it trained on: the data has changed, or its tables were misread when the run began. "
+            "So its training files cannot be told from the others. Put the data back, score "
+            f"other data, or start a new run with init_from={config.run}."
+        )
 
     def choose_splits(self, kept: Sequence[Any], anew: Sequence[Any]) -> Sequence[Any]:
         """For a trained task: the run's own splits, or those of dividing the data anew."""
@@ -115,6 +167,9 @@ class EncoderTask(samestep.Task):
     def initialize(self) -> None:
         if self.config.run is not None:
             files, splits = self._divided
+            with noting(self._notes):
+                if why := why_not_classes(files):
+                    log.warning(f"{why}. Until then, scores that use the labels mean little.")
             division = _division(files, splits)
             division.save(self.config.run, self._notes, f"{self.noun}s", groups=files.groups)
 

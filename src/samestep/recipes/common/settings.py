@@ -24,11 +24,13 @@ class CollectionConfig(samestep.Config):
     """The table's column of files. null finds it by its usual names."""
     group_column: str | None = None
     """The table's column of groups, such as people, that a held-out split never divides."""
+    tables: bool = True
+    """Use the label tables and split lists inside a folder. false reads its subfolders alone."""
 
     def read_files(self, kind: str | tuple[str, ...], **options: Any) -> Collection:
         """`read_collection` of `data`, with the columns that these settings name."""
         options |= {"path": self.path_column, "label": self.label, "group": self.group_column}
-        return read_collection(self.data, kind, **options)
+        return read_collection(self.data, kind, tables=self.tables, **options)
 
 
 def fit_batch(config: Any, count: int, noun: str, *, multiple: int = 1, minimum: int = 1) -> Any:

@@ -116,7 +116,19 @@ def is_other_data(task: samestep.Task, fingerprint: str) -> bool:
         return False
     if run is None or not task.step:
         return run is None
-    return _has_split(run) or _record(run)["requested"].get("data") != str(config.data)
+    return _has_split(run) or not is_own_path(config)
+
+
+def unsaved_training_set(run: Path | None) -> tuple[int, str] | None:
+    """The size and fingerprint of its training set, for a run that has begun without a split."""
+    if run is None or _has_split(run) or not any(run.glob("checkpoints/step-*")):
+        return None
+    record = _record(run)
+    return (record["samples"], record["fingerprint"]) if record.get("fingerprint") else None
+
+
+def is_own_path(config: Any) -> bool:
+    return bool(_record(config.run)["requested"].get("data") == str(config.data))
 
 
 def content_digests(files: Files) -> list[str]:

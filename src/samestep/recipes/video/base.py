@@ -1,6 +1,7 @@
 """What pre-training and classification share: the data, the backbone and the test clips."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts
-from samestep.recipes.video.frame_store import FrameStore, VideoCatalog
+from samestep.recipes.video.frame_store import FrameStore, VideoCatalog, open_video
 from samestep.recipes.video.layers import MaxPool, Stem
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ SMALL = {
 class VideoConfig(CollectionConfig):
     data: Path
     """A folder of videos or of frame folders (flat, by class, or with train/ and val/), a label
-    table, or Kinetics, UCF101 or HMDB51 as downloaded."""
+    table, or a data set as downloaded, with its tables or split lists."""
     official_split: PositiveInt = 1
     """For UCF101 and HMDB51: which of their three splits."""
     holdout: FractionBelowOne = 0.1
@@ -98,6 +99,11 @@ class VideoTask(EncoderTask):
     @classmethod
     def list_files(cls, config: Any) -> Collection:
         return layouts.list_videos(config, cls.keep_unlabelled)
+
+    @staticmethod
+    def seconds(path: Path) -> float:
+        video = open_video(path)
+        return video.frames / (video.fps or math.nan)
 
     @staticmethod
     def divide(files: Collection, config: Any) -> Collection:

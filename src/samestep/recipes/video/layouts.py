@@ -1,4 +1,4 @@
-"""From `data=` to a list of videos: the usual layouts, and three benchmarks as downloaded."""
+"""From `data=` to a list of videos: the usual layouts, and two benchmarks with numbered splits."""
 
 import logging
 import os
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import samestep
-from samestep.data import Collection, Files, find_files, read_lines, read_table
+from samestep.data import Collection, Files, find_files, read_lines
+from samestep.recipes.common.errors import some_of
 from samestep.recipes.video.frame_folders import as_videos
 
 log = logging.getLogger(__name__)
@@ -26,17 +27,10 @@ _Entry = tuple[str, str, str | None]
 def list_videos(config: Any, keep_unlabelled: bool) -> Collection:
     """The videos of `config.data`, with the labels and splits that it gives."""
     data = config.data.expanduser()
-    collection = _from_split_lists(data, config.official_split) if data.is_dir() else None
-    if collection is not None:
+    has_lists = config.tables and data.is_dir()
+    if has_lists and (collection := _from_split_lists(data, config.official_split)):
         return collection
-    annotations = _kinetics_annotations(data)
-    keep = keep_unlabelled or bool(annotations)
-    collection = config.read_files(_KINDS, select=as_videos, keep_unlabelled=keep)
-    if annotations and not collection.classes:
-        collection = _annotated(collection, annotations)
-    if keep_unlabelled or not collection.classes:
-        return collection
-    return collection.take([i for i, label in enumerate(collection.labels or ()) if label])
+    return config.read_files(_KINDS, select=as_videos, keep_unlabelled=keep_unlabelled)
 
 
 def find_videos(inputs: list[Path]) -> Files:
@@ -129,7 +123,9 @@ def _listed(files: Files, entries: list[_Entry], lists: Path) -> Collection:
             f"The split in {lists} names no video in {files.root}. Unpack the videos there, into "
             "one folder for each class."
         )
-    log.info("Reading the %d videos that the lists in %s name.", len(splits), lists)
+    log.info("%s: split from the lists in %s, and label from the folders.", files.root, lists)
+    if unlisted := [name for index, name in enumerate(files.names) if index not in splits]:
+        log.warning("Skipped %d videos that are in no list: %s.", len(unlisted), some_of(unlisted))
     if missing:
         log.warning("%d listed videos are missing, such as %s.", len(missing), missing[0])
     files = files.take(sorted(splits))
@@ -143,31 +139,3 @@ def _place(folder: str, name: str) -> tuple[str, str]:
 
 def _stem(name: str) -> str:
     return re.sub(r"\.[A-Za-z][A-Za-z0-9]{1,3}$", "", name)
-
-
-def _kinetics_annotations(data: Path) -> dict[str, tuple[str, str]]:
-    """Each clip's label and split, by its file's name: `<id>_<start>_<end>`, or the id alone."""
-    annotations = {}
-    for split in ("train", "val", "test"):
-        if not (path := data / "annotations" / f"{split}.csv").is_file():
-            continue
-        table = read_table(path, ("label", "youtube_id", "time_start", "time_end"))
-        if not table.find("youtube_id"):
-            continue
-        labels = table["label"] if table.find("label") else [""] * len(table)
-        times = table.numbers("time_start").tolist(), table.numbers("time_end").tolist()
-        for label, video, start, end in zip(labels, table["youtube_id"], *times, strict=True):
-            annotations[f"{video}_{start:06.0f}_{end:06.0f}"] = annotations[video] = label, split
-    return annotations
-
-
-def _annotated(collection: Collection, annotations: dict[str, tuple[str, str]]) -> Collection:
-    names = [name.rpartition("/")[2] for name in collection.files.names]
-    rows = [annotations.get(_stem(name)) for name in names]
-    if unknown := [name for name, row in zip(names, rows, strict=True) if row is None]:
-        log.warning(
-            "%d videos have no row in annotations/, and so no label, such as %s.",
-            *(len(unknown), unknown[0]),
-        )
-    labels, splits = zip(*(row or ("", "train") for row in rows), strict=True)
-    return Collection(collection.files, labels, splits=collection.splits or splits)

@@ -1,0 +1,86 @@
+"""Labels that would be misread as classes: quantities, several in one cell, or free text."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+import samestep
+from samestep.data import Collection
+from samestep.recipes.common.errors import some_of
+
+log = logging.getLogger(__name__)
+
+_FEW_CLASSES = 10
+_MEASURED_FILES = 20
+_NUMBER = re.compile(r"[<>~]?[+-]?\d[\d.,]*(e[+-]?\d+)?\+?", re.IGNORECASE)
+
+
+def why_not_classes(files: Collection) -> str | None:
+    """The cause and the fix, if the labels do not look like classes of which a file has one."""
+    sizes = Counter(filter(None, files.labels or ()))
+    numbers = [name for name in sizes if _NUMBER.fullmatch(name)]
+    are_numbers = len(sizes) > _FEW_CLASSES and len(numbers) >= 0.9 * len(sizes)
+    if not are_numbers and (joined := _joined(list(sizes))):  # 20,5 has a decimal comma.
+        return (
+            f"Some files have several labels, such as {joined!r}, and each combination would be "
+            "a class of its own. Keep one label for each file"
+        )
+    if len(sizes) <= _FEW_CLASSES:
+        return None
+    classes, are_rare = files.classes, 2 * len(sizes) > sizes.total()
+    if are_numbers and (are_rare or any(re.search(r"[.,]\d", name) for name in numbers)):
+        return (
+            f"The labels are {len(classes):,} different numbers ({some_of(classes)}), which look "
+            "like a quantity, and each would be a class of its own. Sort them into a few ranges"
+        )
+    if are_rare:
+        return (
+            f"{sizes.total():,} files have {len(classes):,} different labels "
+            f"({some_of(classes)}), which look like names or captions. Name the column of "
+            "classes with label=NAME"
+        )
+    if are_numbers and set(classes) - set(map(str, range(len(classes) + 1))):
+        log.warning(
+            f"The labels are {len(classes):,} different numbers ({some_of(classes)}). They are "
+            "taken as classes, so a near miss counts like any other."
+        )
+    return None
+
+
+def why_not_whole(files: Collection, seconds: Callable[[Path], float]) -> str | None:
+    """The cause and the fix, if labels mark parts of files. Clips may give their source's times."""
+    if files.marked_seconds is None:
+        return None
+    marked = np.flatnonzero(np.isfinite(files.marked_seconds))
+    for index in marked[:: 1 + len(marked) // _MEASURED_FILES].tolist():
+        with suppress(samestep.InputError):  # An unreadable file is named later.
+            part, whole = files.marked_seconds[index], seconds(files.files[index])
+            if whole > 1.25 * part + 0.5:
+                return (
+                    f"The table's start and end times mark {part:g} s of {files.source(index)}, "
+                    f"which lasts {whole:.1f} s, and its label would be given to all of it. Cut "
+                    "each marked part into a file of its own"
+                )
+    return None
+
+
+def _joined(classes: list[str]) -> str | None:
+    """A label whose parts occur in other labels too.
+
+    A class's name may well hold a comma, so there all parts must; with `;` or `|`, one is enough.
+    """
+    parts = {
+        name: {part.strip(" []'\"").casefold() for part in re.split(r"[,;|]", name)} - {""}
+        for name in classes
+    }
+    counts = Counter(part for own in parts.values() for part in own)
+    for name, own in parts.items():
+        enough = any if re.search(r"[;|]", name) else all
+        if len(own) > 1 and enough(counts[part] > 1 for part in own):
+            return name
+    return None
