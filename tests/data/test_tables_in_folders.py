@@ -41,7 +41,7 @@ def test_class_folders_keep_their_labels_unless_a_column_is_named(read, caplog):
     assert read(PETS, texts) == {"a": "cat ann", "b": "cat bob", "c": "dog ann", "d": "dog eve"}
     assert "labels in data/about.csv are not used" in caplog.text and "label=label" in caplog.text
     assert read(PETS, texts, label="label")["d"] == "soft eve"
-    with pytest.raises(InputError, match="no column 'pitch'. Its columns are: file, label"):
+    with pytest.raises(InputError, match=r"no column 'pitch'\. Its columns are: file, label"):
         read(PETS, texts, label="pitch")
 
 

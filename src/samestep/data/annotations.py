@@ -332,8 +332,10 @@ def _without_missing(cells: list[str]) -> list[str]:
 
 def _with_brackets(labels: list[str]) -> list[str]:
     """A list of answers may spell the template `Holding [something]` as `Holding something`."""
-    full = {re.sub(r"[][]", "", label): label for label in sorted(set(labels)) if "[" in label}
-    return [full.get(label, label) for label in labels]
+    known = sorted(set(labels))
+    full = {folded(re.sub(r"[][]", "", label)): label for label in known if "[" in label}
+    spelling = {label: full.get(folded(label), label) for label in known}
+    return [spelling[label] for label in labels]
 
 
 def seconds_of(columns: Columns) -> np.ndarray | None:

@@ -156,7 +156,7 @@ def _examine(
         family: object = (base, stem) if split else name
         top, _, below = name.partition("/")
         if top in folders and not split:  # As train/metadata.csv and test/metadata.csv.
-            family, split = ("*/", below), folders[top]
+            family, split = ("*/", below.rpartition(".")[0]), folders[top]
         within = finder.within(base, folder_of.get(split or "", ""))
         try:
             annotation = Annotation(path, split, wanted, [within.exists])

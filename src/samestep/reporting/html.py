@@ -25,6 +25,7 @@ from samestep.run.folder import BadSample, RunFolder, Summary
 from samestep.run.metrics import read_metrics
 
 MAX_LISTED = 100
+MAX_ACCOUNT_CHARACTERS = 200_000
 MAX_PICTURE_BYTES = 20 * 2**20
 COLOURS, DASHES = 8, 4
 
@@ -192,12 +193,18 @@ def _curves(runs: list[_Run]) -> Iterator[Markup]:
 
 def _story(run: _Run, level: str) -> Iterator[Child]:
     sections = {
+        "Data": list(_account(run)),
         "Pictures": list(_pictures(run)),
         "Where the time went": list(_time(run)),
         "Starts": list(_starts(run)),
         "Skipped steps and samples": list(_faults(run)),
     }
     return ((tag(level, heading), parts) for heading, parts in sections.items() if parts)
+
+
+def _account(run: _Run) -> Iterator[Markup]:
+    with suppress(OSError), run.folder.account.open(encoding="utf-8", errors="replace") as file:
+        yield tag("pre", file.read(MAX_ACCOUNT_CHARACTERS), class_="account")
 
 
 def _pictures(run: _Run) -> Iterator[Markup]:

@@ -9,6 +9,7 @@ import pytest
 from downloads import ALL, delimited
 
 import samestep
+from samestep.data import read_table
 from samestep.recipes import audio, video
 
 TINY = {
@@ -107,7 +108,11 @@ def as_workbook(path, rows):
     book = openpyxl.Workbook()
     for row in rows:
         book.active.append(row)
-    book.save(path.with_stem(path.stem + "_labels" * path.with_suffix(".xlsx").exists()).with_suffix(".xlsx"))
+    book.save(
+        path.with_stem(path.stem + "_labels" * path.with_suffix(".xlsx").exists()).with_suffix(
+            ".xlsx"
+        )
+    )
 
 
 SAVED = {
@@ -186,9 +191,11 @@ def test_a_run_that_began_without_the_lists_keeps_its_split(capsys):
     assert samestep.train("audio.classify", **QUICK, **TINY["audio"]).status == "finished"
     assert "keeps its own labels and split" in capsys.readouterr().err
     for data in ("data", shutil.copytree("data", "copy")):
-        task = samestep.load("run", data=data)
-        assert names(task.dataset("val")) == set(ALL["speech_commands"].media) - trained
-        assert task.dataset("test") is None
+        shutil.rmtree("run/predictions")
+        samestep.evaluate("run", data=data)
+        table = read_table(next(Path("run/predictions").rglob("*.csv")))
+        scored = {"/".join(Path(path).parts[-2:]) for path in table["path"]}
+        assert scored == set(ALL["speech_commands"].media) - trained
 
     Path("data", min(trained)).unlink()
     with pytest.raises(samestep.InputError, match="training files cannot be told from the others"):

@@ -15,8 +15,9 @@ from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.datasets import TrainingFiles
 from samestep.recipes.common.labels import why_not_classes
-from samestep.recipes.common.splits import Division, content_digests, is_other_data, is_own_path, trained_run, unsaved_training_set
+from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
 from samestep.recipes.common.transfer import load_part
+from samestep.recipes.common.unsaved import files_as_started
 
 log = logging.getLogger(__name__)
 
@@ -106,8 +107,7 @@ class EncoderTask(samestep.Task):
     @cached_property
     def _divided(self) -> tuple[Collection, Sequence[str | None]]:
         with noting(self._notes):
-            started = unsaved_training_set(self.config.run)
-            files = self._as_started(*started) if started else self.list_files(self.config)
+            files = files_as_started(self)
         splits: Sequence[str | None] = [None] * len(files)
         # Other data without splits needs none held out.
         if files.splits or not is_other_data(self, files.fingerprint):
@@ -121,44 +121,6 @@ class EncoderTask(samestep.Task):
             kept = _division(files, splits).kept(run, training, f"{self.noun}s")
             splits = self.choose_splits(kept, splits)
         return files, splits
-
-    def _as_started(self, samples: int, fingerprint: str) -> Collection:
-        """The reading of the data that gives this training set.
-
-        A run without a saved split is from samestep 0.1, which used fewer tables and groups.
-        """
-        config, readings, errors = self.config, [], []
-        for tables in dict.fromkeys([False, config.tables]):
-            try:
-                readings.append(self.list_files(config.replace(tables=tables)))
-            except samestep.InputError as error:
-                errors.append(error)
-        if not readings:
-            raise errors[-1]
-        newest = readings[-1]
-        if newest.groups:
-            readings.append(Collection(newest.files, newest.labels, None, newest.splits, newest.folds))
-        parts = [self.divide(files, config).split("train") for files in readings]
-        if len({part and part.fingerprint for part in parts}) == 1 and not errors:
-            return newest
-        for files, part in zip(readings, parts, strict=True):
-            if part and len(part) >= samples:
-                readable = part if len(part) == samples else self.open_files(part).collection
-                if readable.fingerprint == fingerprint:
-                    if files is not newest:
-                        log.warning(
-                            f"{config.run} began without the tables or groups named above, and "
-                            "keeps its own labels and split. A new run would use them."
-                        )
-                    return files
-        if not is_own_path(config) or len(readings) == 1:
-            return self.list_files(config)
-        raise samestep.InputError(
-            f"{config.run} has no split.csv, and no reading of {config.data} gives the files that "
-            "it trained on: the data has changed, or its tables were misread when the run began. "
-            "So its training files cannot be told from the others. Put the data back, score "
-            f"other data, or start a new run with init_from={config.run}."
-        )
 
     def choose_splits(self, kept: Sequence[Any], anew: Sequence[Any]) -> Sequence[Any]:
         """For a trained task: the run's own splits, or those of dividing the data anew."""

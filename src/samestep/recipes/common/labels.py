@@ -28,11 +28,11 @@ def why_not_classes(files: Collection) -> str | None:
     if not are_numbers and (joined := _joined(list(sizes))):  # 20,5 has a decimal comma.
         return (
             f"Some files have several labels, such as {joined!r}, and each combination would be "
-            "a class of its own. Keep one label for each file"
+            "a class of its own. Give each file one label, in the column that label=NAME names"
         )
     if len(sizes) <= _FEW_CLASSES:
         return None
-    classes, are_rare = files.classes, 2 * len(sizes) > sizes.total()
+    classes, are_rare = files.classes, list(sizes.values()).count(1) > len(sizes) * 2 / 3
     if are_numbers and (are_rare or any(re.search(r"[.,]\d", name) for name in numbers)):
         return (
             f"The labels are {len(classes):,} different numbers ({some_of(classes)}), which look "

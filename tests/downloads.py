@@ -78,7 +78,7 @@ def esc50():
         [f"{i % 5 + 1}-{100 + i}-A-{i % 3}.wav", i % 5 + 1, i % 3, classes[i % 3], False, i, "A"]
         for i in range(15)
     ]
-    header = "filename,fold,target,category,esc10,src_file,take".split(",")
+    header = ["filename", "fold", "target", "category", "esc10", "src_file", "take"]
     media, tables = [f"audio/{row[0]}" for row in rows], {"meta/esc50.csv": [header, *rows]}
     texts = {"README.md": "# ESC-50", "requirements.txt": "numpy"}
     return Download("audio", media, tables, classes, {"train": 12, "val": 3}, texts)
@@ -90,7 +90,7 @@ def urbansound8k():
         [f"{i}-{i % 3}-0-0.wav", i, 58.5, 58.6, 1, i % 10 + 1, i % 3, classes[i % 3]]
         for i in range(20)
     ]
-    header = "slice_file_name,fsID,start,end,salience,fold,classID,class".split(",")
+    header = ["slice_file_name", "fsID", "start", "end", "salience", "fold", "classID", "class"]
     media = [f"audio/fold{row[5]}/{row[0]}" for row in rows]
     tables = {"metadata/UrbanSound8K.csv": [header, *rows]}
     texts = {"FREESOUNDCREDITS.txt": "0 by somebody", "UrbanSound8K_README.txt": "UrbanSound8K"}
@@ -130,10 +130,8 @@ def fsd50k():
 
 
 def common_voice():
-    header = (
-        "client_id path sentence_id sentence sentence_domain up_votes down_votes age gender "
-        "accents variant locale segment"
-    ).split()
+    header = ["client_id", "path", "sentence_id", "sentence", "sentence_domain", "up_votes"]
+    header += ["down_votes", "age", "gender", "accents", "variant", "locale", "segment"]
     genders = ["female_feminine", "male_masculine", ""]
     sentences = ["It rained, they say.", '"Stay here, he said.', 'She left."', '"No," I said.']
     rows = [
