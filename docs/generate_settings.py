@@ -31,8 +31,10 @@ samestep train digits.yaml schedule.warmup=10%
 | Nothing | `null` |
 
 A value is parsed by the type of its setting, so `1e-3` is a number in a numeric setting and `007`
-stays `007` in a text one. Relative paths start from the working folder, also in a YAML file. A file
-may have {MAX_FILE_BYTES // 10**6} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels, and no tags.
+stays `007` in a text one. Relative paths start from the working folder, also in a YAML file.
+
+A file may use anchors and `<<`, but no tags. It may have {MAX_FILE_BYTES // 10**6} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels, where
+an alias counts as all that it stands for.
 
 The defaults below are the engine's. A task or a preset may have others: `samestep config TARGET`
 prints the ones that apply."""

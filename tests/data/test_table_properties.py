@@ -14,7 +14,23 @@ from samestep.data import read_table
 many = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 NAMES = ["label", "speaker", "note", "Länge (s)", "up votes"]
-PIECES = ["dog", "café", "007", "1,5", "n/a", "label", " ", ",", ";", "|", '"', "'", "\\", "€", "#"]
+PIECES = [
+    "dog",
+    "café",
+    "007",
+    "1,5",
+    "n/a",
+    "label",
+    " ",
+    ",",
+    ";",
+    "|",
+    '"',
+    "o'c",
+    "\\",
+    "€",
+    "#",
+]
 TITLES = [[], ["Recordings"], ["Label"], ["Exported, March; draft"], ["Study", "2024"]]
 
 

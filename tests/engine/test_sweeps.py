@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from tasks import Plain
+from tasks import Plain, Typed
 
 import samestep
 from samestep.configuration.grid import grid_of
@@ -33,3 +33,21 @@ def test_a_run_that_only_its_data_refuses_does_not_hold_up_the_others():
     assert [row["name"] for row in samestep.runs("s") if row["status"] == "finished"] == [
         "schedule.warmup=1ep"
     ]
+
+
+def test_a_sweep_past_the_limit_is_refused_with_its_count():
+    grid = {"seed": range(10**6), "width": range(1, 1001)}
+    with pytest.raises(samestep.InputError, match=r"1,000,000,000 runs .* limit of 10,000"):
+        samestep.sweep(Plain, grid)
+
+
+def test_a_single_value_is_no_sweep():
+    with pytest.raises(samestep.InputError, match="Give a list of values"):
+        samestep.sweep(Plain, {"seed": 3})
+
+
+def test_long_values_still_give_each_run_a_folder():
+    grid = {"name": ["語" * 40], "note": ["語" * 40], "data": ["語" * 40], "seed": [0, 1]}
+    results = samestep.sweep(Typed, grid, run="s", steps=1)
+    assert [result.status for result in results] == ["finished"] * 2
+    assert len(os.listdir("s")) == 2

@@ -1,5 +1,6 @@
 """Settings files, a run's config.yaml among them: written as commented YAML, and read back."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import yaml
 
 from samestep.configuration.layers import validated
-from samestep.configuration.parsing import typed
+from samestep.configuration.parsing import InRun, typed
 from samestep.configuration.values import map_paths, plain
 from samestep.configuration.yaml_reader import read_yaml
 from samestep.data.text import read_text
@@ -46,7 +47,7 @@ class _OneLine(yaml.SafeDumper):
     """A dumper that quotes all but the plainest text, which another type could misread."""
 
     def represent_str(self, text: str) -> yaml.ScalarNode:
-        plain = text.isidentifier() and text.isascii() and text.lower() != "none"
+        plain = re.fullmatch(r"[a-z_][a-z0-9_]*", text) and text != "none"
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
 
 
@@ -70,7 +71,7 @@ def read_file(path: Path) -> tuple[Any, dict[str, Any]]:
 
     def in_place(value: Any) -> Any:
         if isinstance(value, str) and value.startswith(f"{_RUN}/"):
-            return str(path.parent / value.removeprefix(f"{_RUN}/"))
+            return InRun(path.parent / value.removeprefix(f"{_RUN}/"), written=value)
         if isinstance(value, dict):
             return {key: in_place(item) for key, item in value.items()}
         return [in_place(item) for item in value] if isinstance(value, list) else value

@@ -5,6 +5,7 @@ Unquoted text is read by the type of its setting, so `1e-3` is a number where on
 """
 
 import difflib
+import enum
 import os
 import re
 import types
@@ -21,6 +22,17 @@ SettingsLayer = Mapping[str, Any]
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SEQUENCES = (list, tuple, set, frozenset)
+
+
+class InRun(str):
+    """A path that config.yaml gives from the run's folder, unless its setting is one of text."""
+
+    written: str
+
+    def __new__(cls, path: Path, written: str) -> "InRun":
+        text = super().__new__(cls, path)
+        text.written = written
+        return text
 
 
 def from_words(words: Iterable[str]) -> list[SettingsLayer]:
@@ -117,6 +129,8 @@ def _value(value: Any, annotation: Any, key: str) -> Any:
     options = _options(annotation)
     kinds = [get_origin(option) or option for option in options]
     sequence = next((o for o, kind in zip(options, kinds, strict=True) if kind in _SEQUENCES), None)
+    if isinstance(value, InRun):
+        return value.written if str in kinds and Path not in kinds else str(value)
     if isinstance(value, Unquoted):
         text = value.strip()
         if text.startswith(("[", "{")) and str not in kinds and Path not in kinds:
@@ -144,13 +158,25 @@ def _is_null(text: str, options: list[Any]) -> bool:
     return not literal and text.lower() in words and (type(None) in options or Any in options)
 
 
+def _choices(option: Any) -> list[Any]:
+    if isinstance(option, enum.EnumType):
+        return [member.value for member in option]  # type: ignore[var-annotated]
+    return list(get_args(option)) if get_origin(option) is Literal else []
+
+
+def _spells(text: str, choice: Any) -> bool:
+    if isinstance(choice, float) and _NUMBER.fullmatch(text):
+        return float(text.replace("_", "")) == choice
+    return str(choice).lower() == text.lower()
+
+
 def _scalar(value: Unquoted, options: list[Any], key: str) -> Any:
     text = value.strip()
     if _is_null(text, options):
         return None
-    choices = [c for option in options if get_origin(option) is Literal for c in get_args(option)]
-    if matching := [choice for choice in choices if str(choice).lower() == text.lower()]:
-        return matching[0]
+    choices = [choice for option in options for choice in _choices(option)]
+    if matching := [choice for choice in choices if _spells(text, choice)]:
+        return text if text in matching else matching[0]
     if text.lower() in _BOOLEANS and (bool in options or Any in options):
         return _BOOLEANS[text.lower()]
     if float in options and re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", text):
@@ -162,6 +188,8 @@ def _scalar(value: Unquoted, options: list[Any], key: str) -> Any:
     if _NUMBER.fullmatch(text) and len(text) < 100 and {int, float, Any} & set(options):
         digits = text.replace("_", "")
         return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else float(digits)
+    if re.fullmatch(r"[-+]?\.inf|\.nan", text) and {float, Any} & set(options):
+        return float(text.replace(".", ""))
     if Path in options and "\\" in text and not os.path.exists(text):
         return text.replace("\\", "/")  # Typed on Windows.
     return str(value)

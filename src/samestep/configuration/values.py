@@ -14,8 +14,23 @@ from samestep.settings import Config, Group, flatten
 
 
 def plain(value: Any) -> Any:
-    """As JSON would give it back."""
-    return pydantic_core.to_jsonable_python(value, fallback=str)
+    """As JSON would give it back, and the same in every process."""
+    if isinstance(value, set | frozenset) and not all(isinstance(v, int | float) for v in value):
+        return sorted(map(plain, value), key=json.dumps)  # Each process has its own order of text.
+    if isinstance(value, dict):
+        return {_plain_key(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(value, enum.Enum):
+        return [plain(item) for item in value]
+    return pydantic_core.to_jsonable_python(
+        str(value) if isinstance(value, Path) else value, fallback=str
+    )
+
+
+def _plain_key(key: Any) -> str:
+    """pydantic refuses a key, as it does a path, with the bytes of a name that is not UTF-8."""
+    if type(key) is str:
+        return key
+    return next(iter(pydantic_core.to_jsonable_python({key: None}, fallback=str)))
 
 
 def map_paths(value: Any, change: Callable[[Path], Any]) -> Any:
