@@ -33,8 +33,8 @@ samestep train digits.yaml schedule.warmup=10%
 A value is parsed by the type of its setting, so `1e-3` is a number in a numeric setting and `007`
 stays `007` in a text one. Relative paths start from the working folder, also in a YAML file.
 
-A file may use anchors and `<<`, but no tags. It may have {MAX_FILE_BYTES // 10**6} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels, where
-an alias counts as all that it stands for.
+A file may use anchors and `<<`, but no tags. An alias counts as all that it stands for, towards the
+limits of {MAX_FILE_BYTES // 10**6} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels.
 
 The defaults below are the engine's. A task or a preset may have others: `samestep config TARGET`
 prints the ones that apply."""

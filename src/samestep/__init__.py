@@ -6,6 +6,8 @@ The names below and those of `samestep.data` are the public API. Every other mod
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from samestep import escaping as _escaping
+
 # `as` tells type checkers and editors that a name is public. Ruff would give each its own line.
 if TYPE_CHECKING:
     from samestep.api.caching import cache as cache  # noqa: I001
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from samestep.randomness import Rng as Rng
     from samestep.settings import Config as Config, Free as Free, Group as Group
     from samestep.task import InferenceNetwork as InferenceNetwork, Task as Task
+
+_escaping.escape_log_messages()
 
 # Names load on first use, so that `samestep --help` does not wait for torch.
 _HOMES = {

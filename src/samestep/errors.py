@@ -3,13 +3,23 @@
 from importlib import import_module
 from typing import Any
 
+from samestep.escaping import printable
+
+
+def _printable_message(error: Exception) -> str:
+    return printable(Exception.__str__(error))
+
 
 class InputError(ValueError):
     """The user's input is wrong. The message names the cause and the fix. Exit status 2."""
 
+    __str__ = _printable_message
+
 
 class RunError(RuntimeError):
     """The run cannot go on, for a known cause such as a full disk. Exit status 1."""
+
+    __str__ = _printable_message
 
 
 def require(module: str, extra: str) -> Any:

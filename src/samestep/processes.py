@@ -15,6 +15,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from samestep.escaping import printable
+
 STOPPED = 75  # EX_TEMPFAIL: the exit status of a run that can be continued.
 
 STOP_SIGNALS = [
@@ -66,7 +68,8 @@ class StopToken:
         while _unheeded:
             number, stopped = _unheeded.pop()
             if self.call.is_next_after(stopped):
-                print(f"{number.name} stopped {stopped.run}, so the loop ends.", file=sys.stderr)
+                where = printable(stopped.run)
+                print(f"{number.name} stopped {where}, so the loop ends.", file=sys.stderr)
                 raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(STOPPED)
 
 

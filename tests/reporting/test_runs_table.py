@@ -94,7 +94,7 @@ def test_users_text_is_not_markup_and_intervals_are_not_columns(make_run, capsys
     make_run("[red]a[/b", val={"\x1b[2J:smile:": 1, "auc": 0.9, "auc_low": 0.8, "auc_high": 1})
     make_run("b")
     lines = printed(capsys)
-    assert lines[1][3:] == ["[2J:smile:", "auc"]
+    assert lines[1][3:] == [r"\x1b[2J:smile:", "auc"]
     assert lines[2][0] == "[red]a[/b"
 
 

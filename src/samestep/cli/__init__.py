@@ -2,8 +2,10 @@
 
 import os
 import sys
+import traceback
 
 from samestep.errors import InputError, RunError
+from samestep.escaping import printable
 from samestep.processes import STOPPED
 
 
@@ -18,7 +20,10 @@ def main() -> None:
     except SystemExit as ending:
         sys.exit(STOPPED if ending.code == 130 else ending.code)  # Typer's status for Ctrl-C.
     except Exception:
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        if (trace := traceback.format_exc()) == printable(trace):
+            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        else:
+            print(printable(trace), end="", file=sys.stderr)
         _leave(1)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import typer
 
 import samestep
 from samestep.errors import InputError
+from samestep.escaping import printable
 from samestep.processes import STOPPED, listening
 from samestep.reporting.terminal import describe_scores, messages, shortened
 
@@ -155,7 +157,7 @@ def evaluate(
 ) -> None:
     """Score a run, and write its predictions."""
     scores = samestep.evaluate(run, *settings or [], split=split, weights=weights)
-    print(json.dumps(scores) if as_json else "\n".join(describe_scores(scores, details=True)))
+    _print(json.dumps(scores) if as_json else "\n".join(describe_scores(scores, details=True)))
 
 
 @app.command()
@@ -181,7 +183,7 @@ def export(
     module: Annotated[str | None, typer.Option(help="Only this submodule.")] = None,
 ) -> None:
     """Write a run's weights, or its inference network."""
-    print(samestep.export(run, out, weights=weights, module=module))
+    _print(samestep.export(run, out, weights=weights, module=module))
 
 
 @_command_with_settings
@@ -197,7 +199,7 @@ def check(
 
     faults = []
     for finding in findings_of(target, settings or [], {}, overfit):
-        print(f"{finding.level:8}{finding.name}: {finding.message}", flush=True)
+        _print(f"{finding.level:8}{finding.name}: {finding.message}")
         if finding.level == "fault":
             faults.append(finding.name)
     if faults:
@@ -217,9 +219,9 @@ def replay(
         print(json.dumps({key: value for key, value in vars(found).items() if key != "batch"}))
         return
     for index, source in zip(found.indices, found.sources, strict=True):
-        print(index, source or "")
+        _print(f"{index} {source or ''}")
     if found.diagnosis:
-        print(found.diagnosis)
+        _print(found.diagnosis)
 
 
 @app.command()
@@ -228,7 +230,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="The HTML file to write.")] = None,
 ) -> None:
     """Write one HTML report of one run or several."""
-    print(samestep.report(*runs, out=out))
+    _print(samestep.report(*runs, out=out))
 
 
 @app.command()
@@ -287,7 +289,8 @@ def submit(
     from samestep.configuration.grid import grid_of
 
     grid = grid_of(sweep or [])
-    print(samestep.submit(target, *settings or [], sweep=grid, dry_run=dry_run).rstrip())
+    answer = samestep.submit(target, *settings or [], sweep=grid, dry_run=dry_run).rstrip()
+    print(printable(answer) if sys.stdout.isatty() else answer)  # A saved script stays exact.
 
 
 def _show(results: list[Any]) -> None:
@@ -305,7 +308,11 @@ def _say(text: str) -> None:
     from samestep.cluster.rendezvous import is_main_process
 
     if is_main_process():
-        print(text, flush=True)
+        _print(text)
+
+
+def _print(text: object) -> None:
+    print(printable(text), flush=True)
 
 
 def _quoted(path: Path) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
 from samestep.atomic import replacing
+from samestep.escaping import printable
 
 VARIABLE = "SAMESTEP_EXIT_FILE"
 
@@ -36,5 +37,5 @@ def read(path: Path) -> RankExit | None:
 def abort(message: str, *, echo: bool = False) -> NoReturn:
     """End this process now, from any thread."""
     if not record(RankExit("echo" if echo else "run", message)):
-        print(f"Error: {message}", file=sys.stderr, flush=True)
+        print(f"Error: {printable(message)}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -18,6 +18,7 @@ from samestep.data.messages import progress
 from samestep.data.strings import Strings, fingerprint
 from samestep.data.tables import Table, read_table, write_csv
 from samestep.data.text import read_json, read_jsonl, read_lines, read_text
+from samestep.escaping import printable
 
 __all__ = [
     "Collection",
@@ -30,6 +31,7 @@ __all__ = [
     "fingerprint",
     "is_missing",
     "prepare",
+    "printable",
     "progress",
     "read_collection",
     "read_json",

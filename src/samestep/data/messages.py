@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sized
 from itertools import islice
 from typing import TypeVar
 
+from samestep.escaping import printable
+
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 10
@@ -30,7 +32,7 @@ def progress(iterable: Iterable[T], description: str, total: int | None = None) 
     if total is None and isinstance(iterable, Sized):
         total = len(iterable)
     show = _bar if sys.stderr is not None and sys.stderr.isatty() else _lines
-    return show(iterable, description, total)
+    return show(iterable, printable(description), total)
 
 
 def _bar(iterable: Iterable[T], description: str, total: int | None) -> Iterator[T]:

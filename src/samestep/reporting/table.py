@@ -13,6 +13,7 @@ from rich.text import Text
 from samestep.data.files import cache_folder
 from samestep.data.messages import some
 from samestep.durations import describe_seconds
+from samestep.escaping import printable
 from samestep.reporting.overview import Comparison, Row, compare
 
 _STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow"}
@@ -99,7 +100,7 @@ def _tail(cell: str) -> str:
 def _text(text: str, style: str = "", before: str = "") -> Text:
     """Users' text as text: no markup, no control codes, nothing that the output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    plain = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    plain = re.sub(r"[\t\n]", " ", printable(text))
     if not encoding.lower().startswith("utf"):
         plain = plain.replace("±", "+/-")
     return Text(before + plain.encode(encoding, "replace").decode(encoding), style)

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 import samestep
-from samestep.data import progress, read_json
+from samestep.data import printable, progress, read_json
 from samestep.recipes.common.errors import as_input_error
 from samestep.recipes.grounding.boxes import canvas_scale, iou
 from samestep.recipes.grounding.clips import clip_path, make_folder, map_array, write_clip
@@ -61,7 +61,8 @@ def import_activitynet(
     with importer.detections:
         queries = (query for sheet in SHEETS for query in importer.queries(sheet))
         write_queries(out, queries, vocabulary=vocabulary, features_root=root, oracle=oracle)
-    print(f"Imported {importer.count:,} queries on {len(importer.sizes):,} clips into {out}.")
+    counts = f"{importer.count:,} queries on {len(importer.sizes):,} clips"
+    print(f"Imported {counts} into {printable(out)}.")
 
 
 def scene_rows(start: float, end: float, rows: int) -> np.ndarray:

@@ -15,7 +15,7 @@ import torch
 import typer
 
 import samestep
-from samestep.data import Collection, Table, fingerprint, progress, read_table
+from samestep.data import Collection, Table, fingerprint, printable, progress, read_table
 from samestep.recipes.common.video import Video, probe
 from samestep.recipes.grounding import clips
 from samestep.recipes.grounding.boxes import MATCH, fits, iou
@@ -88,7 +88,8 @@ def prepare_videos(
 
     splits = [query.split for query in queries]
     counts = ", ".join(f"{splits.count(s):,} {s}" for s in ("train", "val", "test") if s in splits)
-    print(f"Wrote {len(plans):,} clips and {len(queries):,} queries ({counts}) to {out}.")
+    written = f"{len(plans):,} clips and {len(queries):,} queries ({counts})"
+    print(f"Wrote {written} to {printable(out)}.")
     if every := [hit for hits in found.values() for hit in hits]:
         by_role = ", ".join(f"{k} {np.mean(hits):.3f}" for k, hits in sorted(found.items()) if hits)
         print(

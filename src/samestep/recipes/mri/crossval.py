@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 import samestep
-from samestep.data import fingerprint, write_csv
+from samestep.data import fingerprint, printable, write_csv
 from samestep.recipes.mri import splits
 from samestep.recipes.mri.cohort import read_cohort
 
@@ -51,7 +51,7 @@ def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | 
     count = splits.fold_count(cohort, config)
     runs, folds = [folder / f"fold-{fold}" for fold in range(count)], []
     for fold, run in enumerate(runs):
-        print(f"Fold {fold} ({fold + 1} of {count}): {run}", file=sys.stderr)
+        print(f"Fold {fold} ({fold + 1} of {count}): {printable(run)}", file=sys.stderr)
         keywords |= {"fold": fold, "run": run}
         result = samestep.train("mri", *settings, **keywords)
         if result.status != "finished":
@@ -65,7 +65,7 @@ def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | 
     header, *rows = _summary(folds)
     write_csv(folder / "scores.csv", header, rows)
     _pool_predictions(runs, folder)
-    print(f"Scores and out-of-fold predictions are in {folder}", file=sys.stderr)
+    print(f"Scores and out-of-fold predictions are in {printable(folder)}", file=sys.stderr)
     return folds
 
 

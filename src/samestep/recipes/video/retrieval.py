@@ -11,6 +11,7 @@ import typer
 from torch import Tensor
 
 import samestep
+from samestep.data import printable
 from samestep.recipes.common.metrics import nearest
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def search(
     paths, embeddings = _embed(run, folder)
     similarities, found = nearest(wanted, embeddings, top)
     for similarity, index in zip(similarities[0].tolist(), found[0].tolist(), strict=True):
-        print(f"{similarity:.4f}\t{paths[index]}")
+        print(f"{similarity:.4f}\t{printable(paths[index])}")
 
 
 def _embed(run: Path, videos: Path) -> tuple[list[str], Tensor]:
