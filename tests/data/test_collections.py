@@ -57,7 +57,7 @@ def test_a_table_or_a_column_that_a_folder_does_not_use_is_pointed_out(tree, cap
     (tree("a.wav") / "people.csv").write_text("name,sex\nAnn,F")
     caplog.set_level("INFO")
     assert read_collection("data", "audio", label="sex").labels is None
-    assert "name none of the files: data/people.csv" in caplog.text
+    assert "not about these files: data/people.csv" in caplog.text
     assert "no column 'sex'" in caplog.text
 
 

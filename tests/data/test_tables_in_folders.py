@@ -50,6 +50,12 @@ def test_a_table_that_only_numbers_the_class_folders_is_no_cause_for_a_warning(r
     assert "WARNING" not in caplog.text
 
 
+def test_a_table_of_numbered_classes_does_not_label_numbered_files(read):
+    media, rows = [f"{number}.wav" for number in range(5)], "id,label\n0,cat\n1,dog\n"
+    assert set(read(media, {"classes.csv": rows}).values()) == {""}
+    assert read(media, {"rows.csv": rows + "4,cat"}) == {"0": "cat", "1": "dog", "4": "cat"}
+
+
 def test_folders_that_look_like_folds_are_pointed_out(read, caplog):
     read(["fold1/a.wav", "fold2/b.wav"], {})
     assert "fold1, fold2 look like parts of the data" in caplog.text

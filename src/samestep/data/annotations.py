@@ -56,7 +56,8 @@ class NamesNoFiles(InputError):
 class Wanted:
     """The columns to look for: those that the user `named` by role, and else the usual ones."""
 
-    def __init__(self, kind: Kind, **named: str | None) -> None:
+    def __init__(self, kind: Kind, keep_ungrouped: bool, **named: str | None) -> None:
+        self.keep_ungrouped = keep_ungrouped
         self.named = {role: name for role, name in named.items() if name}
         self.usual = VOLUME_COLUMNS if "volume" in KindFilter(kind).names else USUAL_COLUMNS
         self.expected = [*self.named.values(), *" ".join(self.usual.values()).split()]
@@ -80,12 +81,12 @@ class Annotation:
     def __init__(
         self, path: Path, split: str | None, wanted: Wanted, tests: Sequence[Exists]
     ) -> None:
-        self.path, self.split = path, split
+        self.path, self.split, self.wanted = path, split, wanted
         self.table = table = _read(path, wanted)
         self.headers = headers = wanted.headers(table)
         self.times = _time_columns(table)
-        self.has_header = True
-        paths = table[headers["path"]] if "path" in headers else self._find_paths(tests)
+        self.has_header, self.is_guessed = True, "path" not in headers
+        paths = self._find_paths(tests) if self.is_guessed else table[headers["path"]]
         if self.has_header and not len(table):
             raise InputError(f"{path} has a header ({some(table.columns)}) but no rows.")
         self.columns = {role: table[name] for role, name in headers.items() if role != "path"}
@@ -145,7 +146,7 @@ class Annotation:
         )
 
     def _take_paths(self, name: str, cells: list[str], exists: Exists) -> list[str]:
-        if exists(name) or (not self.headers and re.search(r"\d\d|/|\.\w{2,4}$", name)):
+        if exists(name) or (not self.headers and re.search(r"^\d+$|\d\d|/|\.\w{2,4}$", name)):
             others = [other for other in self.table.columns if other != name]
             if not self.split or len(others) > 1:
                 raise InputError(f"{self.path} has no header. Add a first line such as: path,label")
@@ -205,7 +206,8 @@ class Rows:
         if not any(columns["split"]):
             del columns["split"]
         rows = self._first_of_each(files, columns, most_exist)
-        self._refuse_blank_groups(rows, cells.get("group", []), columns.get("label"))
+        if "group" in cells and not self.parts[0].wanted.keep_ungrouped:
+            self._refuse_blank_groups(rows, cells["group"], columns.get("label"))
         if len(rows) < len(files):
             files = files.take(rows)
             columns = {role: [column[row] for row in rows] for role, column in columns.items()}

@@ -44,7 +44,10 @@ def name_unused(paths: Sequence[Path]) -> None:
     """Warn of tables and lists that could have been used, and say how."""
     lists = [path for path in paths if path.suffix.lower() == ".txt"]
     if tables := [path for path in paths if path not in lists]:
-        log.warning("Not used: %s. To use one, name it, as in data=%s.", some(tables, 8), tables[0])
+        log.warning(
+            "Not used: %s. To use one, name it with data=, and its column with label=.",
+            some(tables, 8),
+        )
     if lists:
         log.warning(
             "Not used: %s. To use split lists, keep one for each split, named like train.txt, "
@@ -166,7 +169,9 @@ def _examine(
         except InputError as error:
             failed.append((family, split, error))
         else:
-            if one.count():
+            # A table of the classes by number would fit the first of 0.wav, 1.wav, …
+            by_chance = not split and annotation.is_guessed and one.count() < len(files) / 2
+            if one.count() and not (by_chance and "".join(annotation.columns["path"]).isdigit()):
                 found[family].append(one)
             else:
                 idle.append(path)
@@ -182,7 +187,7 @@ def _examine(
             some(lists, 8),
         )
     if others := [path for path in idle if path not in lists]:
-        log.info("Not used, because they name none of the files: %s.", some(others, 8))
+        log.info("Not used, because they are not about these files: %s.", some(others, 8))
     return found, [files.root / name for name in tables[MAX_TABLES:]]
 
 

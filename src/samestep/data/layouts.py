@@ -35,6 +35,7 @@ def read_collection(
     fold: str | None = None,
     select: Select | None = None,
     keep_unlabelled: bool = False,
+    keep_ungrouped: bool = False,
     tables: bool = True,
 ) -> Collection:
     """The files that `data` holds or lists, with their labels and splits.
@@ -45,10 +46,12 @@ def read_collection(
     subfolders count. `path`, `label`, `group`, `split` and `fold` name a table's columns, which
     are otherwise found by their usual names. `select` may edit a folder's files before they are
     labelled. Where some files have labels, the others are reported and skipped, unless
-    `keep_unlabelled`.
+    `keep_unlabelled`. A blank in a column of groups is refused, unless `keep_ungrouped`.
     """
     data = Path(os.path.expanduser(data))
-    wanted = Wanted(kind, path=path, label=label, group=group, split=split, fold=fold)
+    wanted = Wanted(
+        kind, keep_ungrouped, path=path, label=label, group=group, split=split, fold=fold
+    )
     if not os.path.isdir(data):
         files, columns = _from_tables({data: None}, kind, wanted)
     else:

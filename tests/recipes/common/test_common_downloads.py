@@ -50,6 +50,7 @@ def test_a_download_gives_its_classes_and_its_splits(name):
     assert {split: len(part) for split, part in found.items() if part} == download.sizes
 
 
+@pytest.mark.slow
 def test_fsd50k_is_pre_trained_on_in_its_splits_and_a_classifier_is_refused():
     data = ALL["fsd50k"].write("data")
     samestep.train("audio", **QUICK, **TINY["audio"], projector_width=8, views="level")
@@ -152,6 +153,7 @@ def test_captions_are_not_taken_for_classes(caplog):
     assert "other columns are: template, placeholders" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_begins_with_an_account_of_its_data_and_its_report_keeps_it(capsys):
     ALL["common_voice"].write("data")
     Path("data/clips/common_voice_en_0.mp3").write_bytes(b"ID3")
@@ -185,6 +187,7 @@ def start_like_the_first_release(name, **settings):
     return trained
 
 
+@pytest.mark.slow
 def test_a_run_that_began_without_the_lists_keeps_its_split(capsys):
     trained = start_like_the_first_release("speech_commands", tables=False)
     assert trained & set(Path("data/testing_list.txt").read_text().split())

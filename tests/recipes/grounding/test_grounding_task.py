@@ -187,3 +187,9 @@ def test_a_training_clip_that_has_since_moved_to_val_is_not_scored(small_folder)
     small_folder.write()
     samestep.evaluate(run)
     assert [row["id"] for row in read(run / "predictions" / "val.jsonl")] == ["qc", "qd"]
+
+
+def test_the_account_of_the_data_counts_queries_and_clips(trained):
+    account = (trained.run / "data-account.txt").read_text()
+    assert f" val {len(trained.task.dataset('val')):,}" in account.splitlines()[0]
+    assert "Groups: " in account and "queries.jsonl: the boxes and the splits" in account

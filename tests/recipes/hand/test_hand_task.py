@@ -227,3 +227,10 @@ def test_the_onnx_network_gives_the_tasks_predictions(trained):
 def test_a_captured_gpu_run_resumes_bit_for_bit(tiny):
     gpu = {"device": "cuda", "deterministic": True, "cuda_graph": True}
     assert_resumes_exactly("hand", **tiny, **RANDOM, **gpu)
+
+
+def test_the_account_of_the_data_names_each_split(trained, hands):
+    account = (trained.run / "data-account.txt").read_text()
+    count = len(list((hands / "evaluation" / "rgb").iterdir()))
+    assert f"train {len(trained.task.dataset('train')):,}" in account
+    assert f"the data's val split, of {count} more photos" in account

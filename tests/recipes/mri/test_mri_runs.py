@@ -290,3 +290,10 @@ def test_cross_validation_refuses_data_that_changed_between_folds(tiny, write_st
     write_study(tmp_path / "data", subjects=31)
     with pytest.raises(samestep.InputError, match="changed"):
         crossval.cross_validate(**settings)
+
+
+def test_the_account_of_the_data_counts_scans_and_subjects(trained):
+    account = (trained.run / "data-account.txt").read_text()
+    assert f"scans: train {len(trained.task.dataset('train'))}, val " in account
+    assert f": train {len(subjects_in(trained.run / 'split.csv', 'train'))}, val " in account
+    assert "Classes: 2: " in account and "label from" in account

@@ -1,6 +1,7 @@
 """Finding the split of a run of samestep 0.1, which saved none and used fewer tables and groups."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 import samestep
@@ -20,17 +21,14 @@ def files_as_started(task: Any) -> Collection:
     parts = [task.divide(files, config).split("train") for files in readings]
     if newest and len({part and part.fingerprint for part in parts}) == 1:
         return newest[0]
-    samples, fingerprint = started
     for files, part in zip(readings, parts, strict=True):
-        if part and len(part) >= samples:
-            readable = part if len(part) == samples else task.open_files(part).collection
-            if readable.fingerprint == fingerprint:
-                if files not in newest[:1]:
-                    log.warning(
-                        f"{config.run} began without the tables or groups named above, and keeps "
-                        "its own labels and split. A new run would use them."
-                    )
-                return files
+        if part and _gives(task, part, *started):
+            if files not in newest[:1]:
+                log.warning(
+                    f"{config.run} began without the tables or groups named above, and keeps its "
+                    "own labels and split. A new run would use them."
+                )
+            return files
     if not newest or not is_own_path(config):
         return task.list_files(config)
     raise samestep.InputError(
@@ -39,6 +37,14 @@ def files_as_started(task: Any) -> Collection:
         "training files cannot be told from the others. Put the data back, score other data, or "
         f"start a new run with init_from={config.run}."
     )
+
+
+def _gives(task: Any, training: Collection, samples: int, fingerprint: str) -> bool:
+    """A run records only the training files that could be read."""
+    with suppress(samestep.InputError):  # Another reading may have other classes.
+        if len(training) > samples:
+            training = task.open_files(training).collection
+    return training.fingerprint == fingerprint
 
 
 def _readings(task: Any, tables: bool) -> list[Collection]:

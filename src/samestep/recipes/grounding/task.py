@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 import samestep
+from samestep.recipes.common.account import noting
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits import trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
@@ -120,7 +121,11 @@ class Grounding(samestep.Task):
 
     def initialize(self) -> None:
         if self.config.run is not None:
-            self.folder.division().save(self.config.run)
+            folder = self.folder
+            with noting([]) as notes:
+                log.info(f"{folder.path}: the boxes and the splits.")
+                name_unused_in_folder(folder, _members(folder, "train", self.config))
+            folder.division().save(self.config.run, notes, "queries", groups=folder.clip_names)
 
     def dataset(self, split: str) -> QueryDataset | None:
         members = _members(self.folder, split, self.config)

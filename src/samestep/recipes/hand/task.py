@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import find_files
+from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import is_other_data, trained_run
@@ -142,14 +144,13 @@ class Hand(samestep.Task):
             labelled = "val" in splits and splits["val"]().joints is not None
             share = 0.0 if labelled else DEFAULT_HOLDOUT
         name_unused(config.data, splits, share)
-        if held := data.divide(photos, share).splits.count("val"):
-            log.info("%d of %d photos are held out for validation.", held, len(photos))
+        held = data.divide(photos, share).splits.count("val")
         config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
         _faces(config)
         return config if config.with_replacement else fit_batch(config, len(photos) - held, "photo")
 
     def initialize(self) -> None:
-        data.divide(_training_photos(self.config.data), self.config.holdout).save(self.config.run)
+        self._keep_split()
         pretrained = self.config.pretrained
         if pretrained and self.config.init_from is None:
             self.net.backbone.load_pretrained(None if pretrained is True else pretrained)
@@ -163,6 +164,17 @@ class Hand(samestep.Task):
             report = "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones."
             level = logging.INFO if error_mm < 1 else logging.WARNING
             log.log(level, report, len(chosen), error_mm)
+
+    def _keep_split(self) -> None:
+        config, splits = self.config, find_splits(self.config.data)
+        with noting([]) as notes:
+            photos = _training_photos(config.data)
+            for name, split in splits.items():
+                with suppress(samestep.InputError):  # It is refused if it is ever read.
+                    count = "" if name == "train" else f", of {len(split.files()):,} more photos"
+                    log.info(f"{split.source}: the data's {name} split{count}.")
+            name_unused(config.data, splits, config.holdout)
+        data.divide(photos, config.holdout).save(config.run, notes, "photos")
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take a hand model's weights. If its mesh is another one, its decoder is not loaded."""

@@ -79,6 +79,7 @@ def read_bids(participants: Path, config: Config) -> Collection:
         )
     _name_other_tables(root)
     labels, rows = table[column], _participant_rows(table)
+    log.info(f"{table.path}: label from {column!r}.")
     labelled = {subject for subject, row in rows.items() if not is_missing(labels[row])}
     subjects = {name: name.partition("/")[0] for name in names}
     for skipped, lack in (

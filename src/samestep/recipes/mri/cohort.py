@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import samestep
@@ -10,6 +11,7 @@ from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri import bids
 from samestep.recipes.mri.scans import one_per_scan
 from samestep.recipes.mri.settings import Config
+from samestep.recipes.mri.splits import cohort_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,17 @@ def read_cohort(config: Config) -> Collection:
     data = config.data.expanduser()
     if participants := bids.participants_table(data):
         return bids.read_bids(participants, config)
+    cohort = _read(config, config.tables)
+    if data.is_dir() and config.trained_on not in (None, cohort_fingerprint(cohort)):
+        with suppress(samestep.InputError):  # samestep 0.1 read a folder without its tables.
+            if cohort_fingerprint(plain := _read(config, tables=False)) == config.trained_on:
+                log.warning("The run began without the tables named above, and keeps its split.")
+                return plain
+    return cohort
+
+
+def _read(config: Config, tables: bool) -> Collection:
+    data = config.data.expanduser()
     found = read_collection(
         data,
         "volume",
@@ -28,6 +41,8 @@ def read_cohort(config: Config) -> Collection:
         label=config.label,
         group=config.subject_column,
         select=one_per_scan,
+        keep_ungrouped=True,
+        tables=tables,
     )
     if found.labels is None:
         raise samestep.InputError(

@@ -55,6 +55,9 @@ class Scans(FileDataset):
 class Study:
     """All labelled scans of `config.data`, prepared and divided."""
 
+    notes: list[str]
+    """What was logged while they were read."""
+
     def __init__(self, task: samestep.Task) -> None:
         self.config = config = task.config
         self.cohort = read_cohort(config)

@@ -57,6 +57,8 @@ class Config(samestep.Config):
     """The table's column of files. null finds it by its usual names."""
     subject_column: str | None = None
     """The table's column of subjects. null finds it by its usual names."""
+    tables: bool = True
+    """Use the label tables and split lists inside a folder. false reads its subfolders alone."""
     modality: str = "T1w"
     """In a BIDS tree: how the names of the scans end."""
     regression: bool | None = None

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
+from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
@@ -70,7 +71,16 @@ class Mri(samestep.Task):
 
     def initialize(self) -> None:
         self.reference.copy_(self.dataset("train").average())
-        self._study.division.save(self.config.run)
+        study, config = self._study, self.config
+        with noting(study.notes):
+            splits.name_unused(study.cohort, config)
+        study.division.save(
+            config.run,
+            study.notes,
+            "scans",
+            groups=study.cohort.groups,
+            has_classes=not config.regression,
+        )
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take another run's network, but not a head for another number of outputs."""
@@ -84,7 +94,10 @@ class Mri(samestep.Task):
 
     @cached_property
     def _study(self) -> Study:
-        return Study(self)
+        with noting([]) as notes:
+            study = Study(self)
+        study.notes = notes
+        return study
 
     def dataset(self, split: str) -> Any:
         scans = self._study.dataset(split)
