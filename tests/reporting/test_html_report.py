@@ -5,12 +5,14 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import samestep
+from samestep.reporting.table import print_runs
 
 ODD = '<img src="x.png"><script>document.title = 1</script>&amp; é'
 START = {"time": "2026-01-01 10:00", "step": 0, "hardware": "CPU", "processes": 1, "workers": 2}
@@ -192,3 +194,53 @@ def test_the_report_goes_beside_what_it_is_about(make_run):
         samestep.report(a, out=a / "config.yaml")
     with pytest.raises(samestep.InputError, match="no run at new"):
         samestep.report("new")
+
+
+@pytest.mark.parametrize("name", ["ap/class{}", "ap_class{}"])
+def test_a_thousand_scores_are_all_listed_and_few_are_drawn(make_run, name):
+    def scores(step):
+        classes = {name.format(number): (number + step) / 2000 for number in range(1000)}
+        return {"accuracy": step / 4, "loss": 1 / step, **classes, "mae/a": step, "mae/b": step}
+
+    records = [{"step": step, "split": "val", **scores(step)} for step in (1, 2)]
+    for seed in (0, 1):
+        make_run(str(seed), settings={"seed": seed}, records=records, val=scores(2))
+    others = ["mae/a", "mae/b"] if "/" in name else [name.format(number) for number in range(38)]
+    for page, count in [(page_of("runs/0"), 1), (page_of("runs"), 2)]:
+        assert re.findall('aria-label="([^"]*)"', page) == ["accuracy", "loss", *others]
+        cards = re.search('<dl class="scores">(.*?)</dl>', page)[1]
+        assert re.findall("<dt>(.*?)</dt>", cards) == ["accuracy", "loss", *others]
+        listed = re.findall(r"<dt>((?:ap|mae|acc|loss).*?)</dt><dd>(.*?)</dd>", page)
+        assert sorted((key, float(value)) for key, value in listed) == sorted(
+            [*scores(2).items()] * count
+        )
+        assert page.count("<th>") < 50 and "Not drawn" in page
+
+
+def test_each_further_run_adds_the_same_work(make_run):
+    def lines_run(folder):
+        """In `reporting`. Unlike a time, this is the same on a busy machine."""
+        count = 0
+
+        def trace(frame, _event, _argument):
+            nonlocal count
+            is_ours = frame.f_globals.get("__name__", "").startswith("samestep.reporting")
+            count += is_ours
+            return trace if is_ours else None
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            print_runs(samestep.runs(folder))
+            samestep.report(folder, out="a.html")
+        finally:
+            sys.settrace(previous)
+        return count
+
+    for count in (10, 20, 30):
+        for number in range(count):
+            settings = {"seed": number} if number % 2 else {}
+            make_run(f"{count}/{number}", settings=settings, records=losses([1]), val={"loss": 1})
+    samestep.report("runs/10", out="a.html")  # The first call imports.
+    ten, twenty, thirty = (lines_run(f"runs/{count}") for count in (10, 20, 30))
+    assert thirty - twenty == twenty - ten

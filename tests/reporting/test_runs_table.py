@@ -117,3 +117,10 @@ def test_the_table_is_in_the_order_of_the_settings_not_of_the_names(make_run, ca
     for rate in ("1e-3", "3e-3", "3e-4"):
         make_run(rate, settings={"optimizer.lr": float(rate)})
     assert [line[0] for line in printed(capsys)[2:]] == ["3e-4", "1e-3", "3e-3"]
+
+
+def test_a_thousand_scores_get_forty_columns_and_the_rest_are_counted(make_run, capsys):
+    make_run("a", val={f"class{number}": 0.5 for number in range(1000)})
+    _, header, _, (note,) = printed(capsys)
+    assert header[3:] == [f"class{number}" for number in range(40)]
+    assert re.fullmatch("No room for class40, .*class49 and 950 more; --json has them.", note)

@@ -66,7 +66,7 @@ class _Run:
         """False for a group's learning rate that is just `lr`, and for a score that never moves."""
         if split == "train" and key.startswith("lr/"):
             return self.series[split, key] != self.series.get((split, "lr"))
-        if split == "val" and key in list(self.row["val"])[1:]:
+        if split == "val" and key in (scores := self.row["val"]) and key != next(iter(scores)):
             return len(set(self.series[split, key][1::2])) > 1
         return True
 
@@ -77,11 +77,8 @@ class _Run:
 
 def write_report(folders: Sequence[RunFolder], out: Path) -> None:
     rows = overview.describe(folders)
-    groups = [row["group"] for row in rows]
-    runs = [
-        _Run(folder, row, place, repeat=groups[:place].count(row["group"]))
-        for place, (folder, row) in enumerate(zip(folders, rows, strict=True))
-    ]
+    repeats = overview.repeats(row["group"] for row in rows)
+    runs = list(map(_Run, folders, rows, range(len(rows)), repeats))
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
     head = tag(
         "head",
@@ -98,8 +95,8 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
 
 def _style(count: int) -> Markup:
     sheet = files("samestep.reporting").joinpath("report.css").read_text("utf-8")
-    dimmed = ",".join(f"body:has(.r{n}:hover) .curve:not(.r{n})" for n in range(count))
-    return Markup(f"{sheet}{dimmed} {{ opacity: 0.12; }}")
+    picked = ",".join(f"body:has(.r{n}:hover) .curve.r{n}" for n in range(count))
+    return Markup(f"{sheet}{picked} {{ opacity: 1; }}")
 
 
 def _content(runs: list[_Run]) -> Child:
@@ -138,11 +135,18 @@ def _scores(run: _Run) -> Child:
     def card(name: str) -> Markup:
         low, high = scores.get(f"{name}_low"), scores.get(f"{name}_high")
         interval = None if None in (low, high) else f"{number(low)} to {number(high)}"
-        return tag("div", tag("dt", name), tag("dd", number(scores[name]), tag("small", interval)))
+        note = interval and tag("small", interval)
+        return tag("div", tag("dt", name), tag("dd", number(scores[name]), note))
 
     if not scores:
         return tag("p", "There are no validation scores.", class_="note")
-    return tag("dl", map(card, overview.without_bounds(list(scores))), class_="scores")
+    names = overview.without_bounds(scores)
+    shown = overview.foremost(names)
+    cards = tag("dl", map(card, shown), class_="scores")
+    if not (rest := [name for name in names if name not in shown]):
+        return cards
+    listed = tag("dl", map(card, rest), class_="settings")
+    return cards, tag("details", tag("summary", f"{len(rest):,} more"), listed)
 
 
 def _comparison(runs: list[_Run]) -> Iterator[Markup]:
@@ -156,6 +160,8 @@ def _comparison(runs: list[_Run]) -> Iterator[Markup]:
     for one in overview.compare([run.row for run in runs]):
         yield tag("h2", one.task)
         yield tag("div", table(one.header, (line(*pair) for pair in one.lines)), class_="wide")
+        if one.more_scores:
+            yield tag("p", f"Under each run below: {some(one.more_scores)}.", class_="note")
 
 
 def _key(run: _Run) -> Markup:
@@ -167,9 +173,9 @@ def _key(run: _Run) -> Markup:
 def _curves(runs: list[_Run]) -> Iterator[Markup]:
     found = dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
     train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
-    scores = overview.without_bounds([k for run in runs for s, k in run.series if s == "val"])
+    scores = set(overview.without_bounds(k for run in runs for s, k in run.series if s == "val"))
     val = [key for split, key in found if split == "val" and key in scores]
-    first = overview.score_names([run.row for run in runs])[:1]
+    first = [name for run in runs for name in run.row["val"]][:1]
     sections = [
         ("Validation", "val", sorted(val, key=lambda key: key not in first)),
         ("Training", "train", sorted(train, key=lambda key: key != "loss")),
@@ -181,11 +187,14 @@ def _curves(runs: list[_Run]) -> Iterator[Markup]:
             yield tag("h2", heading)
             if len(runs) > 1:
                 yield tag("p", map(_key, runs), class_="legend")
+            shown = overview.foremost(keys)
             charts = (
                 chart(key, [r.curve(split, key) for r in runs if (split, key) in r.series], marks)
-                for key in keys
+                for key in shown
             )
             yield tag("div", charts, class_="charts")
+            if rest := [key for key in keys if key not in shown]:
+                yield tag("p", f"Not drawn, but in metrics.jsonl: {some(rest)}.", class_="note")
     if found:
         note = " Grey dashes mark restarts, and red lines skipped steps." if marks else ""
         yield tag("p", f"The horizontal axis is the step.{note}", class_="note")

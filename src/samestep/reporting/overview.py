@@ -4,7 +4,8 @@ import json
 import math
 import os
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from samestep.run.lock import is_held
 Row = dict[str, Any]
 
 SEARCH_DEPTH = 4
+MAX_SHOWN = 40  # Of the scores that get a column, a card or a chart each.
 
 
 def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[RunFolder]:
@@ -94,13 +96,25 @@ def _portable(value: Any, folder: RunFolder) -> Any:
 
 def _seed_groups(rows: list[Row]) -> list[list[Row]]:
     """Runs that differ in their seed alone. A second run with the same seed is no new evidence."""
-    groups: dict[tuple[str, int], list[Row]] = {}
-    for row in rows:
-        settings = {key: value for key, value in row["settings"].items() if key != "seed"}
-        key, repeat = json.dumps([row["task"], settings], sort_keys=True), 0
-        while _seed(row) in map(_seed, groups.get((key, repeat), [])):
-            repeat += 1
-        groups.setdefault((key, repeat), []).append(row)
+    keys = [
+        json.dumps([row["task"], row["settings"] | {"seed": 0}], sort_keys=True) for row in rows
+    ]
+    earlier = repeats((key, repr(_seed(row))) for key, row in zip(keys, rows, strict=True))
+    return _grouped(rows, zip(keys, earlier, strict=True))
+
+
+def repeats(values: Iterable[Hashable]) -> Iterator[int]:
+    """For each value, how often it has come before."""
+    counts: Counter[Hashable] = Counter()
+    for value in values:
+        yield counts[value]
+        counts[value] += 1
+
+
+def _grouped(rows: Iterable[Row], keys: Iterable[Hashable]) -> list[list[Row]]:
+    groups = defaultdict(list)
+    for row, key in zip(rows, keys, strict=True):
+        groups[key].append(row)
     return list(groups.values())
 
 
@@ -125,16 +139,28 @@ def _over_seeds(group: list[Row]) -> dict[str, Any] | None:
 
 
 def score_names(rows: Sequence[Row]) -> list[str]:
-    """Without breakdowns, which are named `SCORE/PART` and may run to dozens."""
-    names = dict.fromkeys(name for row in rows for name in row["val"] if "/" not in name)
-    return without_bounds(list(names))
+    """Without breakdowns, which are named `SCORE/PART` and may run to thousands."""
+    return without_bounds(name for row in rows for name in row["val"] if "/" not in name)
 
 
-def without_bounds(names: list[str]) -> list[str]:
+def without_bounds(names: Iterable[str]) -> list[str]:
     """`auc_low` and `auc_high` beside `auc` are its interval, not scores of their own."""
-    pairs = ({f"{name}_low", f"{name}_high"} for name in names)
-    bounds = {bound for pair in pairs if pair <= set(names) for bound in pair}
-    return [name for name in names if name not in bounds]
+    distinct = dict.fromkeys(names).keys()
+    pairs = ({f"{name}_low", f"{name}_high"} for name in distinct)
+    bounds = {bound for pair in pairs if pair <= distinct for bound in pair}
+    return [name for name in distinct if name not in bounds]
+
+
+def foremost(names: Sequence[str]) -> list[str]:
+    """At most `MAX_SHOWN` names: the first, the plain ones, and the breakdowns that fit whole."""
+    plain, breakdowns = list(names[:1]), defaultdict(list)
+    for name in names[1:]:
+        (breakdowns[name.partition("/")[0]] if "/" in name else plain).append(name)
+    chosen = set(plain[:MAX_SHOWN])
+    for parts in breakdowns.values():
+        if len(chosen) + len(parts) <= MAX_SHOWN:
+            chosen.update(parts)
+    return [name for name in names if name in chosen]
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -159,6 +185,8 @@ class Comparison:
     task: str
     settings: list[str]
     scores: list[str]
+    more_scores: list[str]
+    """Those that have no column."""
     lines: list[tuple[Row | None, list[str]]]
 
     @property
@@ -168,13 +196,12 @@ class Comparison:
 
 def compare(rows: Sequence[Row]) -> Iterator[Comparison]:
     """One table for each task, since tasks have settings and scores of their own."""
-    for task in dict.fromkeys(row["task"] for row in rows):
-        own = [row for row in rows if row["task"] == task]
+    for own in _grouped(rows, (row["task"] for row in rows)):
         settings = sorted(differing([row["settings"] for row in own]), key=lambda k: k == "seed")
         own.sort(key=lambda row: [_number_or_last(row["settings"].get(key)) for key in settings])
-        table = Comparison(task or "Unreadable", settings, score_names(own), [])
-        for group in dict.fromkeys(row["group"] for row in own):
-            members = [row for row in own if row["group"] == group]
+        task, scores = own[0]["task"] or "Unreadable", score_names(own)
+        table = Comparison(task, settings, scores[:MAX_SHOWN], scores[MAX_SHOWN:], [])
+        for members in _grouped(own, (row["group"] for row in own)):
             table.lines += [(row, _run_cells(row, table)) for row in members]
             if members[0]["over_seeds"]:
                 table.lines.append((None, _mean_cells(members[0], table)))

@@ -31,7 +31,7 @@ def print_runs(rows: list[Row]) -> None:
         table, hidden = _fitted(comparison, console.width)
         console.print(table)
         if hidden:
-            console.print(_text(f"No room for {', '.join(hidden)}; --json has them.", "dim"))
+            console.print(_text(f"No room for {some(hidden, 10)}; --json has them.", "dim"))
     for row in rows:
         if row["error"]:
             cause = row["error"].strip().partition("\n")[0]
@@ -89,7 +89,7 @@ def _fitted(comparison: Comparison, width: int) -> tuple[Table, list[str]]:
         texts = [_text(cell) for cell in cells[:shown]]
         texts[1].stylize(_STYLES.get(cells[1], "red"))
         table.add_row(*texts, style=None if row else "bold")
-    return table, header[shown:]
+    return table, header[shown:] + comparison.more_scores
 
 
 def _tail(cell: str) -> str:
