@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from sklearn.neighbors import KNeighborsClassifier
 
 import samestep
+from samestep.recipes.common import classifier
 
 ENCODER = {"channels": 8, "width": 48}
 PROJECTOR = {"projector_width": 16}
@@ -75,6 +76,22 @@ def test_a_head_for_other_classes_is_said_to_start_anew(classifier_run, tiny, to
     shutil.rmtree("other/deep")
     with pytest.raises(samestep.InputError, match=r"no head for 2 classes.*keep_head=false"):
         samestep.train("audio.classify", **settings, keep_head=True)
+
+
+def test_many_classes_are_scored_alike_without_keeping_logits(classifier_run, monkeypatch):
+    run = shutil.copytree(classifier_run.run, Path("run"))
+    expected, table = samestep.evaluate(run), read_csv(run / "predictions/val.csv")
+    monkeypatch.setattr(classifier, "MANY_CLASSES", 2)
+    monkeypatch.setattr(classifier, "_ROWS_AT_ONCE", 4)
+    assert samestep.evaluate(run) == approx(expected, rel=1e-4, abs=1e-6)
+    for new, old in zip(read_csv(run / "predictions/val.csv"), table, strict=True):
+        assert (new["label"], float(new["low"])) == (
+            old["label"],
+            approx(float(old["low"]), abs=1e-5),
+        )
+    task = samestep.load(run)
+    rows = task.predict(task.collate([task.dataset("val")[0]]))
+    assert "logits" not in dict(rows) and rows["logits"].shape == (1, 3)
 
 
 def test_the_reported_knn_accuracy_is_that_of_the_predicted_embeddings(encoder_run, tones):

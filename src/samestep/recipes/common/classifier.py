@@ -2,10 +2,12 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Subset
@@ -18,6 +20,11 @@ from samestep.recipes.common.labels import why_not_classes, why_not_whole
 from samestep.recipes.common.transfer import differences, load_part
 
 log = logging.getLogger(__name__)
+
+MANY_CLASSES = 2048
+"""With more, an evaluation keeps embeddings. It has files of every class, so their logits would
+grow with the square of the classes."""
+_ROWS_AT_ONCE = 256
 
 
 class ClassifierConfig(samestep.Group):
@@ -114,28 +121,64 @@ class Classifier(EncoderTask):
     def predict(self, batch: Any) -> dict[str, Any]:
         rows = {key: batch[key] for key in ("path", "label", "target") if key in batch}
         # The head is linear, so the logits of the mean embedding are the windows' mean logits.
-        return rows | {"logits": self.head(self.embed(batch)).float()}
+        embeddings = self.embed(batch)
+        if "target" in batch and len(self.config.classes) > MANY_CLASSES:
+            return _LazyLogits(rows | {"embedding": embeddings}, self.head)
+        return rows | {"logits": self.head(embeddings).float()}
+
+    def _logits(self, rows: Mapping[str, Any]) -> Iterator[Tensor]:
+        """Those of all `rows`, in one part unless there are many classes."""
+        if "logits" in rows:
+            yield rows["logits"]
+            return
+        for part in rows["embedding"].split(_ROWS_AT_ONCE):
+            yield self.head(part.to(self.step.device)).detach().float().cpu()
 
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
-        predicted, targets = rows["logits"].argmax(1), rows["target"]
+        targets, likeliest, means = rows["target"], [], defaultdict[str, float](float)
+        for logits in self._logits(rows):
+            own = targets[sum(map(len, likeliest)) :][: len(logits)]
+            likeliest.append(logits.argmax(1))
+            for name, mean in self.mean_scores(logits, own).items():
+                means[name] += mean * (len(own) / len(targets))
+        predicted = torch.cat(likeliest)
         return {
-            "loss": F.cross_entropy(rows["logits"], targets).item(),
+            "loss": means.pop("loss"),
             "accuracy": metrics.accuracy(predicted, targets),
             "macro_f1": metrics.macro_f1(predicted, targets),
+            **means,
         }
+
+    def mean_scores(self, logits: Tensor, targets: Tensor) -> dict[str, float]:
+        """The scores that are means over files and need their logits."""
+        return {"loss": F.cross_entropy(logits, targets).item()}
 
     def prediction_name(self, split: str) -> str:
         return f"{split}.csv"
 
     def write_predictions(self, rows: Mapping[str, Any], samples: Subset, out: Path) -> None:
         truth = {"true_label": rows["label"]} if "label" in rows else {}
-        probabilities = rows["logits"].softmax(1)
+        probabilities = (row for logits in self._logits(rows) for row in logits.softmax(1))
         outputs.write_labels(out, rows["path"], probabilities, self.config.classes, truth)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        answers = rows["logits"].argmax(1).numpy(), rows["target"].numpy()
+        predicted = torch.cat([logits.argmax(1) for logits in self._logits(rows)])
+        answers = predicted.numpy(), rows["target"].numpy()
         pictures.draw_confusion_matrix(folder / "confusion.png", *answers, self.config.classes)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         names = json.dumps(self.config.classes, ensure_ascii=False)
         return self.network(self.head, "logits", f" Their softmax is over the classes {names}.")
+
+
+class _LazyLogits(dict[str, Any]):
+    """Rows with an "embedding", whose "logits" are computed only if a program asks for them."""
+
+    def __init__(self, rows: Mapping[str, Any], head: nn.Module) -> None:
+        super().__init__(rows)
+        self._head = head
+
+    def __missing__(self, key: str) -> Tensor:
+        if key != "logits":
+            raise KeyError(key)
+        return self._head(self["embedding"]).float()

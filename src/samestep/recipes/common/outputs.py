@@ -14,7 +14,7 @@ from samestep.data import write_csv
 def write_labels(
     out: Path,
     paths: Sequence[str],
-    probabilities: Tensor,
+    probabilities: Iterable[Tensor],
     classes: Sequence[str],
     more: Mapping[str, Sequence[Any]],
 ) -> None:
@@ -24,7 +24,9 @@ def write_labels(
     """
     taken = {"path", "label", *more}
     header = ["path", "label", *(f"p_{c}" if c in taken else c for c in classes), *more]
-    columns = zip(paths, probabilities.float().numpy(), *more.values(), strict=True)
+    columns = zip(
+        paths, (row.float().numpy() for row in probabilities), *more.values(), strict=True
+    )
     rows = ([path, classes[p.argmax()], *p, *rest] for path, p, *rest in columns)
     write_csv(out, header, rows)
 

@@ -1,6 +1,5 @@
 """`video.classify`: a linear layer on a backbone, which is fine-tuned or frozen."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -66,6 +65,6 @@ class Classify(Classifier, base.VideoTask):
     def forward(self, batch: Any) -> Tensor:
         return self.head(self.backbone.features(batch["clips"]))
 
-    def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
-        top5 = top_k_accuracy(rows["logits"], rows["target"], 5)
-        return super().score(rows) | {"top5_accuracy": top5}
+    def mean_scores(self, logits: Tensor, targets: Tensor) -> dict[str, float]:
+        top5 = top_k_accuracy(logits, targets, 5)
+        return super().mean_scores(logits, targets) | {"top5_accuracy": top5}
