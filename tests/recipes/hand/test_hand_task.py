@@ -132,6 +132,13 @@ def test_pred_json_follows_the_photos_numbers_whatever_the_list(trained, sidecar
         np.testing.assert_allclose(joints[number], expected[number], atol=1e-5)
 
 
+def test_other_data_of_training_hands_and_placeholders_is_refused_as_such(trained, sidecars):
+    sidecar = sidecars / "images/training/00000003.json"
+    sidecar.write_text(json.dumps(load(sidecar) | {"xyz": [[0] * 3] * 21}))
+    with pytest.raises(samestep.InputError, match=r"trained on all 23 hands.*: 00000003\.jpg"):
+        samestep.evaluate(trained.run, data=sidecar.parent)
+
+
 def test_predict_writes_joints_a_mesh_and_an_overlay_and_says_what_it_assumed(
     trained, photo, hands, capfd
 ):

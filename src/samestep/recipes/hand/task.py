@@ -17,6 +17,7 @@ import samestep
 from samestep.data import find_files
 from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation, mark
+from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import is_other_data, trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
@@ -219,7 +220,15 @@ class Hand(samestep.Task):
         held = self._part(photos, "val") if photos and photos.joints is not None else photos
         # Where the run never saw this data, its evaluation set comes first.
         read = splits.get("val") or splits.get("test")
-        return read() if read and len(held or ()) == len(photos or ()) else held
+        if read and len(held or ()) == len(photos or ()):
+            return read()
+        if photos and not held and trained_run(self) and is_other_data(self, photos.fingerprint):
+            skipped = f" Skipped for their labels: {some_of(photos.without_hand)}."
+            raise samestep.InputError(
+                f"The run trained on all {len(photos):,} hands in {config.data}."
+                f"{skipped * bool(photos.without_hand)} Name other data, or give --split train."
+            )
+        return held
 
     def _part(self, photos: Photos, split: str) -> Photos:
         """The training photos that are in "train", or held out as "val"."""
