@@ -60,9 +60,8 @@ class Table:
 
     def __getitem__(self, name: str) -> list[str]:
         """A column's cells, without spaces around them. `007` stays `007`."""
-        places = [
-            i for i, column in enumerate(self.columns) if column_key(column) == column_key(name)
-        ]
+        key = column_key(name)
+        places = [i for i, column in enumerate(self.columns) if column_key(column) == key]
         if not places:
             raise InputError(
                 f"{self.path} has no column {name!r}. Its columns are: {some(self.columns, 30)}."
@@ -84,9 +83,7 @@ class Table:
     def find(self, *names: str) -> str | None:
         """The first of `names` that is a column, as the table spells it."""
         spelling = {column_key(column): column for column in self.columns}
-        return next(
-            (spelling[column_key(name)] for name in names if column_key(name) in spelling), None
-        )
+        return next((spelling[key] for key in map(column_key, names) if key in spelling), None)
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """A column as numbers, with decimal points or commas. A missing value is NaN."""
