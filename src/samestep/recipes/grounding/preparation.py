@@ -94,7 +94,7 @@ def prepare_videos(
         by_role = ", ".join(f"{k} {np.mean(hits):.3f}" for k, hits in sorted(found.items()) if hits)
         print(
             f"Proposal recall at IoU {MATCH}: {np.mean(every):.3f} of {len(every):,} boxes "
-            f"({by_role}). The model can only find a box that was proposed."
+            f"({printable(by_role)}). The model can only find a box that was proposed."
         )
 
 
