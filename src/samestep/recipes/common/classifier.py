@@ -135,13 +135,13 @@ class Classifier(EncoderTask):
             yield self.head(part.to(self.step.device)).detach().float().cpu()
 
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
-        targets, likeliest, means = rows["target"], [], defaultdict[str, float](float)
+        targets, means, done = rows["target"], defaultdict[str, float](float), 0
+        predicted = torch.empty_like(targets)
         for logits in self._logits(rows):
-            own = targets[sum(map(len, likeliest)) :][: len(logits)]
-            likeliest.append(logits.argmax(1))
+            part = slice(done, done := done + len(logits))
+            own, predicted[part] = targets[part], logits.argmax(1)
             for name, mean in self.mean_scores(logits, own).items():
                 means[name] += mean * (len(own) / len(targets))
-        predicted = torch.cat(likeliest)
         return {
             "loss": means.pop("loss"),
             "accuracy": metrics.accuracy(predicted, targets),

@@ -109,7 +109,7 @@ def _name_other_tables(root: Path) -> None:
     beside = (
         path
         for path in root.iterdir()
-        if path.name != "participants.tsv" and _TABLE.fullmatch(path.name)
+        if not path.name.startswith(("participants.tsv", "task-")) and _TABLE.fullmatch(path.name)
     )
     found = [*beside, *root.glob("phenotype/*.tsv"), *root.glob("sub-*/sub-*_sessions.tsv")]
     if names := sorted(path.relative_to(root).as_posix() for path in found):
