@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -196,6 +197,20 @@ def test_a_job_that_starts_during_pruning_prepares_again_what_it_loses(job):
             path.unlink()
     starting.join()
     assert [array[-1] for array in found] == [0, 1]
+
+
+def test_pruning_that_was_suspended_and_lost_its_lock_removes_no_more(job, monkeypatch):
+    def unlink(path, **options):
+        remove(path, **options)
+        if path.suffix == ".data":
+            shutil.rmtree(path.with_name(".lock"))
+
+    numbers("0")
+    numbers("1")
+    remove = Path.unlink
+    monkeypatch.setattr(Path, "unlink", unlink)
+    samestep.cache("0s")
+    assert len(list(cache_folder().rglob("*.data"))) == 1
 
 
 def test_a_full_disk_can_be_pruned(job, monkeypatch):

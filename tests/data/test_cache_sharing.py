@@ -14,7 +14,6 @@ import xxhash
 from helpers import listing, start, wait_until
 
 from samestep.data import cache_folder, fingerprint, prepare
-from samestep.data.cache.sharing import locked
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, forks and users")
 
@@ -75,6 +74,15 @@ def test_a_job_that_cannot_be_seen_from_here_is_waited_for_until_its_heartbeat_e
     assert decoded() == "01234566789"
 
 
+def test_a_function_may_itself_ask_for_an_earlier_files_result(job):
+    def running_sum(path):
+        before = [f"data/{int(path.name) - 1}"] if path.name != "0" else []
+        return np.array(int(path.name) + sum(prepare(before, running_sum, name="sums")))
+
+    sums = prepare([f"data/{number}" for number in range(4)], running_sum, name="sums", workers=1)
+    assert list(sums) == [0, 1, 3, 6]
+
+
 def test_a_folders_lock_admits_one_process_at_a_time_and_outlives_no_holder(run_python):
     Path("folder/.lock").mkdir(parents=True)
     dead = {"host": socket.gethostname(), "pid": os.getpid(), "born": -100}
@@ -91,10 +99,6 @@ for _ in range(50):
 """)
     assert Path("count").read_text() == "200"
     assert os.listdir("folder") == []
-    with locked(Path("folder")) as (_, is_ousted):
-        assert not is_ousted()
-        next(Path("folder/.lock").iterdir()).unlink()
-        assert is_ousted()
 
 
 @pytest.mark.slow

@@ -153,7 +153,8 @@ def without_bounds(names: Iterable[str]) -> list[str]:
 
 def foremost(names: Sequence[str]) -> list[str]:
     """At most `MAX_SHOWN` names: the first, the plain ones, and the breakdowns that fit whole."""
-    plain, breakdowns = list(names[:1]), defaultdict(list)
+    plain = list(names[:1])
+    breakdowns: dict[str, list[str]] = defaultdict(list)
     for name in names[1:]:
         (breakdowns[name.partition("/")[0]] if "/" in name else plain).append(name)
     chosen = set(plain[:MAX_SHOWN])

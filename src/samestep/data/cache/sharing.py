@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 LONGEST_PAUSE_SECONDS = 2.0
 
 _jitter = random.SystemRandom()  # Not the global generator, which belongs to the run.
+_own_claims: set[Path] = set()  # A `prepare` inside another's function must not wait for it.
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def complete(index: Index, fill: Callable[[Path, set[bytes]], None]) -> list["Us
     """
     folder = index.folders[-1]
     while True:
-        with ExitStack() as claim:
+        with ExitStack() as stack:
             with locked(folder) as (now, _):
                 # The claims first, since a job that ends writes its index before it withdraws.
                 claims = _claims(folder, now)
@@ -70,9 +71,7 @@ def complete(index: Index, fill: Callable[[Path, set[bytes]], None]) -> list["Us
                 ours, shard = index.missing.difference(*theirs.values()), new_shard(folder)
                 uses = use([*index.found, shard] if ours else index.found)
                 if ours:
-                    claim.callback(Heartbeat(token := shard.with_suffix(".claim")).end)
-                    with suppress(OSError):
-                        write_token(token, b"".join(ours))
+                    stack.enter_context(_claimed(shard, ours))
             if ours:
                 fill(shard, ours)
         if not index.missing:
@@ -81,10 +80,23 @@ def complete(index: Index, fill: Callable[[Path, set[bytes]], None]) -> list["Us
             _wait(index, {token: keys for token, keys in theirs.items() if keys}, now)
 
 
+@contextmanager
+def _claimed(shard: Path, keys: set[bytes]) -> Iterator[None]:
+    _own_claims.add(token := shard.with_suffix(".claim"))
+    heartbeat = Heartbeat(token)
+    try:
+        with suppress(OSError):
+            write_token(token, b"".join(keys))
+        yield
+    finally:
+        heartbeat.end()
+        _own_claims.remove(token)
+
+
 def _claims(folder: Path, now: float) -> dict[Path, set[bytes]]:
-    """The keys of each claim whose job is working. The other claims are removed."""
+    """The keys that each other job is working on. The claims of jobs that are not are removed."""
     claims = {}
-    for token in folder.glob("*.claim"):
+    for token in set(folder.glob("*.claim")) - _own_claims:
         with suppress(OSError):
             if _is_working(token, now):
                 claims[token] = set(split_keys(body_of(token)))
