@@ -13,6 +13,7 @@ from typing import Any
 import samestep
 from samestep.data import fingerprint, read_json
 from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.splits import unsaved_training_set
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ Corrections = Mapping[str, Sequence[str]]
 Companions = Callable[[Path], Iterable[Path]]
 
 MISTAGGED = "odd colour or EXIF tags no longer make a video unreadable"
-"""A correction whose files are not known: it is given as a reason if the data has grown."""
+"""A correction whose files are not known: it is given as a reason if a run of 0.1 has more data."""
 
 # What 0.1 said of pictures with odd EXIF tags, and of videos with a reserved colour matrix.
 _WRONGLY_REFUSED = re.compile(r"it is damaged \(|not a video: operation not supported")
@@ -52,7 +53,7 @@ def check_continuation(task: samestep.Task, training: Any, corrections: Correcti
         _name_recovered(training, summary.get("bad_samples", ()))
         return
     reasons = [f"\n  {what}: {some_of(names)}" for what, names in corrections.items() if names]
-    if MISTAGGED in corrections and len(training) > record["samples"]:
+    if MISTAGGED in corrections and unsaved_training_set(run) and len(training) > record["samples"]:
         reasons.append(f"\n  {MISTAGGED}")
     if reasons:
         raise samestep.InputError(
