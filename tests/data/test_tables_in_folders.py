@@ -53,7 +53,7 @@ def test_a_table_that_only_numbers_the_class_folders_is_no_cause_for_a_warning(r
 def test_a_table_of_numbered_classes_does_not_label_numbered_files(read):
     media, rows = [f"{number}.wav" for number in range(5)], "id,label\n0,cat\n1,dog\n"
     assert set(read(media, {"classes.csv": rows}).values()) == {""}
-    assert read(media, {"rows.csv": rows + "4,cat"}) == {"0": "cat", "1": "dog", "4": "cat"}
+    assert read(media, {"rows.csv": rows + "4.0,cat"}) == {"0": "cat", "1": "dog", "4": "cat"}
 
 
 def test_folders_that_look_like_folds_are_pointed_out(read, caplog):
@@ -95,6 +95,7 @@ def test_each_split_folder_may_hold_its_own_table_with_the_same_names(tree):
         ({"test.txt": "a.wav 0\nb.wav 1"}, "test.txt. To use such a list"),
         ({"test.txt": "a.wav\nb.wav"}, "leave nothing to train on"),
         ({"e.csv": "path,label\na,x\na,y"}, "data/e.csv is not used. data/e.csv, line 3 gives"),
+        ({"l.csv": "path,label\na,x\0\0\1"}, "l.csv holds binary data"),
         ({"old.xls": ""}, "old.xls is empty"),
         ({f"{i:02}.csv": "x,y\n1,2" for i in range(40)}, "Not used: data/32.csv"),
     ],

@@ -30,11 +30,10 @@ CACHED_FROM_FILES = 10_000
 # A folder changed more recently than this could change again within one tick of a coarse clock.
 SETTLED_SECONDS = 2
 
-# Text and JSON count only under a telling name, since each file may have some beside it.
-_TABLE = re.compile(
-    r"(?is).*\.(csv|tsv|xlsx?|ods|parquet)"
-    r"|(?=.*(train|val|dev|test|label|list|split|meta|annot)).*\.(txt|jsonl?)"
-)
+_TABLE_SUFFIXES = {"csv", "tsv", "xlsx", "xls", "ods", "parquet"}
+# These count only under a telling name, since each file may have one beside it.
+_LIST_SUFFIXES = {"txt", "json", "jsonl"}
+_TELLING = re.compile(r"train|val|dev|test|label|list|split|meta|annot", re.IGNORECASE)
 _RUN_RECORD = "run.json"
 
 _CLUTTER = {
@@ -148,7 +147,8 @@ def is_clutter(name: str) -> bool:
 
 def is_table(name: str) -> bool:
     """Whether a file of this name may be a table or a split list."""
-    return bool(_TABLE.fullmatch(name))
+    suffix = name.rpartition(".")[2].lower()
+    return suffix in _TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and bool(_TELLING.search(name)))
 
 
 @dataclass
@@ -230,10 +230,10 @@ def _scan(path: str, kinds: KindFilter, stamp: list[int]) -> _Listing:
                 listing.broken_links.append(entry.name)
             elif entry.is_dir():
                 listing.folders[entry.name] = entry.is_symlink()
+            elif kinds.names and (is_table(entry.name) or entry.name == _RUN_RECORD):
+                listing.tables.append(entry.name)
             elif entry.is_file() and kinds.admit(entry.path):
                 listing.files[entry.name] = entry.stat().st_size
-            elif entry.name == _RUN_RECORD or is_table(entry.name):
-                listing.tables.append(entry.name)
     return listing
 
 

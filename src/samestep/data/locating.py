@@ -168,6 +168,8 @@ class _Search:
         if (exact := finder.by_name.get(self.base + path)) is not None:
             return [exact]
         found = finder.ending_in(loose := _loose(path))
+        if not found and path.endswith(".0"):  # One empty cell makes pandas write 13 as 13.0.
+            found = finder.ending_in(loose.removesuffix(".0"))
         if not found and "/" in path:
             parts, whole = loose.split("/")[-_MAX_PARTS:], finder.by_loose_name
             endings = ("/".join(parts[start:]) for start in range(len(parts)))

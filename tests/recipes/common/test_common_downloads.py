@@ -228,6 +228,7 @@ def table_of(recipe, header, rows, seconds=0.25):
         ("audio", ["owl", "wren", "owl;jay", "owl"], "several labels, such as 'owl;jay'"),
         ("video", ["run", "jump", "run, jump", "run"], "several labels, such as 'run, jump'"),
         ("audio", ["['owl']", "['owl', 'jay']", "['jay']", "['owl']"], "several labels"),
+        ("audio", ["fold1", "fold2"] * 2, "would be the folds fold1, fold2"),
         ("audio", ["1", "2", "1,2", "1"], "several labels, such as '1,2'"),
     ],
 )

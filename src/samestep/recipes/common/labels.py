@@ -23,6 +23,11 @@ _NUMBER = re.compile(r"[<>~]?[+-]?\d[\d.,]*(e[+-]?\d+)?\+?", re.IGNORECASE)
 def why_not_classes(files: Collection) -> str | None:
     """The cause and the fix, if the labels do not look like classes of which a file has one."""
     sizes = Counter(filter(None, files.labels or ()))
+    if sizes and all(re.fullmatch(r"fold[\W_]?\d+", name, re.IGNORECASE) for name in sizes):
+        return (
+            f"The classes would be the folds {some_of(files.classes)}. Name the table of labels "
+            "with data=, and its column with label="
+        )
     numbers = [name for name in sizes if _NUMBER.fullmatch(name)]
     are_numbers = len(sizes) > _FEW_CLASSES and len(numbers) >= 0.9 * len(sizes)
     if not are_numbers and (joined := _joined(list(sizes))):  # 20,5 has a decimal comma.
