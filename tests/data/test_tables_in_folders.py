@@ -67,6 +67,11 @@ def test_with_a_training_list_the_files_in_no_list_are_named_and_left_out(read, 
     assert "Skipped 1 of 4 files that are in no list: cat/b.wav" in caplog.text
 
 
+def test_a_class_folder_does_not_bring_a_file_into_training_that_its_table_leaves_out(read):
+    texts = {"all.csv": "path,label,split\na,cat,train\nc,dog,train\nd,dog,test"}
+    assert read(PETS, texts) == {"a": "cat train", "c": "dog train", "d": "dog test"}
+
+
 def test_lists_and_a_label_table_work_together(read):
     texts = {"labels.csv": "path,label\na,x\nb,y\n", "test_files.txt": "b.wav"}
     assert read(["a.wav", "b.wav"], texts) == {"a": "x train", "b": "y test"}
@@ -110,6 +115,7 @@ def test_what_cannot_be_used_without_guessing_is_named(read, caplog, texts, said
     [
         ({"val.txt": "a.wav", "test.txt": "a.wav"}, "gives cat/a.wav the split 'val'"),
         ({"val.txt": "a.wav", "test.json": '["b.wav"'}, "test.json, line 1.*not valid JSON"),
+        ({"who.csv": "file,speaker\na,ann\nb,\n"}, "'speaker' is blank.* tables=false"),
     ],
 )
 def test_lists_that_could_let_a_test_file_into_training_are_refused(read, texts, cause):
@@ -131,7 +137,7 @@ def test_a_named_table_points_out_the_files_and_the_splits_that_it_leaves_out(re
     texts = {"train.csv": "path,label\na.wav,x", "test.csv": "path\nb.wav"}
     assert read(["a.wav", "b.wav"], texts, "data/train.csv") == {"a": "x"}
     assert "Skipped 1 files that have no row in data/train.csv: b.wav" in caplog.text
-    assert "Not used: test.csv. To use them all, give data=data." in caplog.text
+    assert "Not used: test.csv. To use them too, give data=data." in caplog.text
     assert read([], {}, label="label") == {"a": "x train"}
     assert "(all of test) for want of a label: b.wav" in caplog.text
 

@@ -79,11 +79,10 @@ class _Family:
             best.setdefault(one.annotation.split, one)
         self.members = [one for one in members if one is best[one.annotation.split]]
         self.rows = Rows([one.annotation for one in self.members])
-        self.is_lists = None not in best
         self.named, self.labelled = (
             sum(one.count(role) for one in self.members) for role in ("path", "label")
         )
-        self.has_splits = self.is_lists or self.rows.has("split")
+        self.has_splits = None not in best or self.rows.has("split")
         self.has_training = "train" in best or self.rows.has("split")
         self.depth = len(members[0].annotation.path.parts)
 
@@ -126,11 +125,20 @@ def annotate(
         try:
             given = family.read(files)
         except InputError as error:
-            if family.is_lists or wanted.named:
-                raise
+            # Going on without its splits or groups could put test files into training.
+            if family.has_splits or family.rows.has("group") or wanted.named:
+                raise InputError(
+                    f"{error} Or give tables=false to read the folders alone."
+                ) from error
             log.warning("%s is not used. %s", family.rows, error)
             continue
-        _add_splits(files, columns, given, family, bool(folders))
+        if "split" in given and folders:  # A list may only take a file out of training.
+            pairs = zip(columns["split"], given["split"], strict=True)
+            columns["split"] = [new if old == "train" and new else old for old, new in pairs]
+        elif "split" in given:
+            _add_splits(
+                files, columns, given["split"], family, family.labelled > 0 and not by_folders
+            )
         _add_labels(files, columns, given, family, by_folders)
         for role in {"group", "fold", "seconds"} & set(given):
             columns.setdefault(role, given[role])
@@ -210,26 +218,22 @@ def _choose(families: list[_Family]) -> list[_Family]:
 
 
 def _add_splits(
-    files: Files, columns: Columns, given: Columns, family: _Family, by_folders: bool
+    files: Files, columns: Columns, splits: list[str], family: _Family, gives_labels: bool
 ) -> None:
-    if "split" not in given or ("split" in columns and not by_folders):
-        return
-    splits = given["split"]
-    if by_folders:  # A list may only take a file out of training.
-        pairs = zip(columns["split"], splits, strict=True)
-        columns["split"] = [new if old == "train" and new else old for old, new in pairs]
+    if "split" in columns:
+        log.warning("The splits of %s are not used, since those named above are.", family.rows)
         return
     if all(split in ("val", "test") for split in splits):
         log.warning("The splits of %s are not used: they leave nothing to train on.", family.rows)
         return
     # Where the tables give the labels, a file without a row can still be pre-trained on.
-    rest = "" if "train" in splits and not family.labelled else "train"
+    rest = "" if "train" in splits and not gives_labels else "train"
     columns["split"] = [split or rest for split in splits]
     if unlisted := [name for name, split in zip(files.names, splits, strict=True) if not split]:
         if not rest:
             share = f"{len(unlisted):,} of {len(files):,}"
             log.warning("Skipped %s files that are in no list: %s.", share, some(unlisted))
-        elif not family.labelled:
+        elif not gives_labels:
             log.info("The %s files that are in no list are for training.", f"{len(unlisted):,}")
 
 

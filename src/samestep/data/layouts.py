@@ -63,8 +63,14 @@ def read_collection(
         else:
             files, columns = _from_folders(root, folders, kind, select, wanted, tables)
 
-    cells = map(columns.get, ("label", "group", "split", "fold"))
-    collection = Collection(files, *cells, marked_seconds=seconds_of(columns))
+    collection = Collection(
+        files,
+        labels=columns.get("label"),
+        groups=columns.get("group"),
+        splits=columns.get("split"),
+        folds=columns.get("fold"),
+        marked_seconds=seconds_of(columns),
+    )
     labels = columns.get("label", [])
     if keep_unlabelled or all(labels):
         return collection
@@ -171,6 +177,8 @@ def _from_folders(
         log.info("%s: split from the folders %s.", root, some(folders))
     if labels := _class_folders(places):
         columns["label"] = labels
+    if not kind:  # Any file may then be a sample, a table too.
+        name_unused(_tables_in(root))
     if tables and not use_tables:
         log.info("Only the folders of %s count, and not %s.", root, some(tables))
     columns = annotate(files, columns, tables if use_tables else [], folders, wanted)
@@ -221,17 +229,24 @@ def _from_tables(
             log.warning(
                 "%s has no column 'label', so its files have no labels. %s", part.path, others
             )
-    with suppress(InputError):
-        beside = [path for path in _tables_in(folder) if path not in paths]
-        # Beside a table that was named, only those of its other splits belong to the data.
-        if paths[first] or not split_in(first.stem)[1]:
-            name_unused(beside if paths[first] else [p for p in beside if split_in(p.stem)[1]])
-        elif others_splits := [path.name for path in beside if split_in(path.stem)[1]]:
-            log.warning("Not used: %s. To use them all, give data=%s.", some(others_splits), folder)
+    with suppress(InputError):  # The table's folder need not be readable.
+        _name_tables_beside(paths)
     named = locate(rows.cells("path"), folder, kind, rows.source)
     files, columns = rows.usable(named, most_exist=True)
     _name_left_out(_unlisted(named), f"that have no row in {rows}")
     return files, columns
+
+
+def _name_tables_beside(used: dict[Path, str | None]) -> None:
+    first = next(iter(used))
+    beside = [path for path in _tables_in(first.parent) if path not in used]
+    # Beside a table that the user named, only the lists of splits belong to the data.
+    lists = [path for path in beside if split_in(path.stem)[1]]
+    if used[first]:
+        name_unused(beside)
+    elif lists:
+        names = some([path.name for path in lists])
+        log.warning("Not used: %s. To use them too, give data=%s.", names, first.parent)
 
 
 def _unlisted(files: Files) -> Files:

@@ -112,9 +112,10 @@ class EncoderTask(samestep.Task):
         # Other data without splits needs none held out.
         if files.splits or not is_other_data(self, files.fingerprint):
             given, files = files, self.divide(files, self.config)
-            if files.split("val") and not given.split("val"):
+            if not self.step and files.split("val") and not given.split("val"):
                 by = "the first fold" if len(set(given.folds or ()) - {""}) > 1 else "a share"
-                self._notes.append(f"The data has no val split, so {by} of it is held out.")
+                with noting(self._notes):
+                    log.info(f"The data has no val split, so {by} of it is held out.")
             splits = list(files.splits or ["train"] * len(files))
         if run := trained_run(self):
             training = (files.split("train") or files).fingerprint
