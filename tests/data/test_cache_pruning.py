@@ -107,6 +107,16 @@ def test_reading_is_a_use_and_unused_data_goes_though_its_settings_are_still_use
     assert still_cached() == "345"
 
 
+def test_reading_a_listing_is_a_use(tree, monkeypatch):
+    monkeypatch.setattr(files, "CACHED_FROM_FILES", 1)
+    monkeypatch.setattr(files, "SETTLED_SECONDS", -1)
+    find_files(tree("a"))
+    let_pass(40)
+    find_files("data")
+    samestep.cache("30d")
+    assert len(cached_files()) == 1
+
+
 def test_the_end_of_a_long_job_is_a_use(job):
     prepared = numbers("012")
     let_pass(40)

@@ -242,6 +242,8 @@ def _load(path: Path) -> dict[str, _Listing]:
     with suppress(OSError, ValueError):
         checksum, _, text = path.read_text("ascii").partition("\n")
         if checksum == fingerprint(text):
+            with suppress(OSError):
+                os.utime(path)  # Its last use, by which it is pruned.
             return {prefix: _Listing(**one) for prefix, one in json.loads(text).items()}
     return {}
 
