@@ -248,6 +248,14 @@ def test_numbered_classes_and_names_with_commas_are_classes(labels, caplog):
     assert len(task.config.classes) == len(set(labels)) and not caplog.text
 
 
+def test_classes_of_one_file_are_no_names_where_the_held_out_labels_are_among_them():
+    rows = [[f"speaker {i}", "train"] for i in range(12)]
+    task = build("audio", data=table_of("audio", ["label", "split"], [*rows, ["speaker 3", "val"]]))
+    assert len(task.config.classes) == 12
+    with pytest.raises(samestep.InputError, match="names or captions"):
+        build("audio", data=table_of("audio", ["label", "split"], [*rows, ["speaker 12", "val"]]))
+
+
 @pytest.mark.parametrize("recipe", TINY)
 @pytest.mark.parametrize("times", [("start", "end"), ("Begin Time (s)", "End Time (s)")])
 def test_a_label_for_part_of_a_file_is_not_given_to_all_of_it(recipe, times):

@@ -37,7 +37,8 @@ def why_not_classes(files: Collection) -> str | None:
         )
     if len(sizes) <= _FEW_CLASSES:
         return None
-    classes, are_rare = files.classes, list(sizes.values()).count(1) > len(sizes) * 2 / 3
+    classes, singles = files.classes, list(sizes.values()).count(1)
+    are_rare = singles > len(sizes) * 2 / 3 and not _held_out_labels_recur(files)
     if are_numbers and (are_rare or any(re.search(r"[.,]\d", name) for name in numbers)):
         return (
             f"The labels are {len(classes):,} different numbers ({some_of(classes)}), which look "
@@ -72,6 +73,13 @@ def why_not_whole(files: Collection, seconds: Callable[[Path], float]) -> str | 
                     "each marked part into a file of its own"
                 )
     return None
+
+
+def _held_out_labels_recur(files: Collection) -> bool:
+    """Whether the data's own splits score only labels that they train on, as in one-shot sets."""
+    pairs = [pair for pair in zip(files.labels or (), files.splits or (), strict=False) if pair[0]]
+    held_out = {label for label, split in pairs if split != "train"}
+    return bool(held_out) and held_out <= {label for label, split in pairs if split == "train"}
 
 
 def _joined(classes: list[str]) -> str | None:
