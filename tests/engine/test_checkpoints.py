@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import shutil
 import tempfile
@@ -92,6 +93,14 @@ def test_damage_to_any_small_file_gives_a_clear_error_or_a_run(name, where, junk
     except samestep.InputError as error:
         # An error in config.yaml may name the setting instead.
         assert "copy" in str(error) or name == "config.yaml"
+
+
+@pytest.mark.parametrize(("name", "key"), [("run.json", "workers"), ("summary.json", "setup")])
+def test_a_number_that_is_not_finite_is_damage(name, key):
+    path = samestep.train(PLAIN, run="a", steps=3, stop_after=2).run / name
+    path.write_text(re.sub(rf'"{key}": [\d.]+', f'"{key}": 1e999', path.read_text()))
+    with pytest.raises(samestep.InputError, match=f"{name} is damaged .a number is not finite"):
+        samestep.train("a")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The layout of a run folder, and its small files. Does not import torch."""
 
+import json
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -165,8 +166,11 @@ def _read(path: Path, kind: type[Stored], fix: str) -> Stored:
     if isinstance(value, dict):
         check_format(value.get("format"), path.parent)
     try:
+        json.dumps(value, allow_nan=False)  # What is read must be fit to be written back.
         return kind.model_validate(value)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise InputError(f"{path} is damaged ({where}: {first['msg']}). {fix}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is damaged (a number is not finite). {fix}.") from error
