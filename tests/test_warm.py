@@ -67,6 +67,7 @@ def test_a_variable_that_pytorch_reads_on_import_gets_a_new_interpreter():
     assert done.returncode == 0 and not facts()["forked"]
 
 
+@pytest.mark.slow
 def test_a_forked_launcher_s_ranks_are_forks_and_its_children():
     job = start("train", "probe.py:Probe", "processes=2", "device=cpu", cwd="inner")
     assert job.wait() == 0, job.output()

@@ -168,6 +168,7 @@ def test_a_wrong_argument_is_refused_with_the_fix(arguments, message, tmp_path):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_names_the_way_out_and_writes_nothing(tmp_path):
     done = run("--out", tmp_path / "out", CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (2, "")

@@ -81,6 +81,7 @@ def noisy(batch):
     return batch | {"noise": torch.randn_like(batch["x"])}
 
 
+@pytest.mark.slow
 def test_diffusion_noise_goes_into_the_dataset_and_then_validates():
     class InForward(Denoising):
         def forward(self, batch):
@@ -99,6 +100,7 @@ def test_diffusion_noise_goes_into_the_dataset_and_then_validates():
     assert_independent_of_microbatch(InDataset)
 
 
+@pytest.mark.slow
 def test_an_augmentation_draws_from_its_rng():
     def task(draw):
         class Task(Plain):
@@ -121,6 +123,7 @@ class Masking(Plain):
         return {"loss": errors.mean(), "weight": batch["mask"].sum()}
 
 
+@pytest.mark.slow
 def test_masks_drawn_in_collate_go_into_the_dataset():
     class InDataset(changing(lambda task, x: x | {"mask": torch.rand(5) < 0.5})):
         loss = Masking.loss
@@ -131,6 +134,7 @@ def test_masks_drawn_in_collate_go_into_the_dataset():
     assert_independent_of_microbatch(InDataset)
 
 
+@pytest.mark.slow
 def test_a_random_collate_does_not_hide_a_missing_weight():
     class Unweighted(Masking):
         def loss(self, output, batch):
@@ -151,6 +155,7 @@ def scaled(batch, factor):
     return batch | {"x": batch["x"] * factor}
 
 
+@pytest.mark.slow
 def test_a_curriculum_goes_into_augment():
     class InCollate(Plain):
         def collate(self, samples):
@@ -165,6 +170,7 @@ def test_a_curriculum_goes_into_augment():
     assert_mended(InAugment)
 
 
+@pytest.mark.slow
 def test_data_that_training_changes_goes_into_augment():
     class Adapting(Plain):
         def __init__(self, config):
@@ -185,6 +191,7 @@ def test_data_that_training_changes_goes_into_augment():
     assert_mended(InAugment)
 
 
+@pytest.mark.slow
 def test_what_differs_or_fails_in_workers_is_sound_without_them():
     class Local:
         """As a connection that serves only the process that made it."""
@@ -259,6 +266,7 @@ def points(count, generator=None):
     return StackDataset(x=x, label=x[:, :3].argmax(1), index=torch.arange(count))
 
 
+@pytest.mark.slow
 def test_generated_splits_are_cut_from_one_set_or_seeded_apart():
     sizes, parts = {"train": 64, "val": 32}, {"train": range(64), "val": range(64, 96)}
     alike = generating(lambda split: points(sizes[split]))
@@ -270,6 +278,7 @@ def test_generated_splits_are_cut_from_one_set_or_seeded_apart():
 # Gradients and splitting
 
 
+@pytest.mark.slow
 def test_unused_weights_are_frozen_and_listed_ones_registered():
     def task(container, trained):
         class Task(Plain):
@@ -288,6 +297,7 @@ def test_unused_weights_are_frozen_and_listed_ones_registered():
     assert_mended(task(nn.ModuleList, False))
 
 
+@pytest.mark.slow
 def test_samples_are_mixed_within_their_groups():
     class Anywhere(Plain):
         group_size = 2
@@ -304,6 +314,7 @@ def test_samples_are_mixed_within_their_groups():
     assert_mended(InGroups)
 
 
+@pytest.mark.slow
 def test_class_weights_are_returned_as_the_weight():
     weights = torch.arange(1.0, 6)
 
@@ -328,6 +339,7 @@ def sized(size):
     return Task
 
 
+@pytest.mark.slow
 def test_the_number_of_samples_is_taken_from_the_batch():
     flawed = sized(lambda task, batch: task.config.batch_size)
     assert_advised(flawed, "splitting", "fault", r"test_advice.py:\d+ raised.*from the batch")
@@ -341,6 +353,7 @@ def test_the_command_that_is_said_to_show_a_traceback_does():
         samestep.train(task, batch_size=8, workers=0)
 
 
+@pytest.mark.slow
 def test_the_microbatch_that_is_named_fits_and_is_not_named_again(toy):
     class Paired(Plain):
         group_size = 2
@@ -367,6 +380,7 @@ class Based(Plain):
         return self.net(self.base(batch["x"]))
 
 
+@pytest.mark.slow
 def test_weights_from_initialize_stay_in_the_state_dict():
     class Trimmed(Based):
         def state_dict(self, *arguments, **options):
@@ -398,6 +412,7 @@ def test_a_fitted_buffer_is_registered_in_init():
     assert_mended(Early)
 
 
+@pytest.mark.slow
 def test_a_generator_of_the_model_gives_way_to_the_global_one():
     class Global(Plain):
         generator = None
@@ -415,6 +430,7 @@ def test_a_generator_of_the_model_gives_way_to_the_global_one():
     assert_mended(Global)
 
 
+@pytest.mark.slow
 def test_what_dataset_leaves_on_the_task_is_there_as_in_a_run():
     class Task(Plain):
         def dataset(self, split):

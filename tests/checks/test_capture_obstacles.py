@@ -177,6 +177,7 @@ def test_a_tensor_that_each_step_makes_anew_is_no_obstacle_once_detached(holder)
     assert "with its autograd history in latest" in obstacle_of(keeping(lambda x: x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "cause"),
     [

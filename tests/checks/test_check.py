@@ -44,6 +44,7 @@ def with_data(train=lambda: Points(64, 0), val=lambda: Points(21, 1)):
     return Task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [Plain, Busy, Masked, Contrastive, Normed, Mixing])
 def test_a_sound_task_passes_every_examination(task):
     findings = samestep.check(task)
@@ -120,6 +121,7 @@ def listed_in_any_order():
     return Subset(Points(64, 0), np.random.default_rng().permutation(64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "train", [lambda: Unseeded(64, 0), lambda: Counting(64, 0), listed_in_any_order]
 )
@@ -152,6 +154,7 @@ def test_a_copy_is_found_through_the_unaugmented_training_set():
     assert_only("overlap", "fault", "sample 20", with_data(train, leaky))
 
 
+@pytest.mark.slow
 def test_a_gallery_is_no_overlap_but_a_query_is():
     def probe(gallery):
         dataset = Subset(Points(64, 0), range(10)) if gallery == [0] else leaky()
@@ -217,6 +220,7 @@ class Misshapen(Plain):
         return nn.Linear(7, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "pattern"),
     [
@@ -303,6 +307,7 @@ class CoupledWithDropout(Coupled):
         return super().forward({"x": F.dropout(batch["x"], 0.1, self.training)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "fix"),
     [
@@ -381,6 +386,7 @@ class Fitted(Plain):
         return self.net(batch["x"] / self.scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "pattern"),
     [
@@ -472,6 +478,7 @@ def test_microbatch_limits_the_memory_that_a_check_needs(toy):
     assert complaints(Plain, microbatch=4) == []
 
 
+@pytest.mark.slow
 def test_a_fault_exits_2_and_every_finding_is_printed(command):
     status, out, errors = command("check", f"{__file__}:Summed")
     assert (status, errors.splitlines()[-1]) == (2, "Error: The check found faults: splitting.")
@@ -484,6 +491,7 @@ def test_a_warning_exits_0(command, arguments):
     assert (status, out.count("warning ")) == (0, 1)
 
 
+@pytest.mark.slow
 def test_no_run_folder_is_made_or_touched():
     def files():
         return {path: path.stat().st_mtime_ns for path in Path().rglob("*")}

@@ -61,6 +61,7 @@ def test_a_job_survives_a_warning_a_killed_process_and_a_killed_launcher(toy):
     assert_same_run("straight", "a")
 
 
+@pytest.mark.slow
 def test_one_process_s_error_is_shown_while_the_other_is_busy(toy):
     Path("task.py").write_text(
         "import time\nfrom tasks import Plain, rank\n\n"
@@ -76,6 +77,7 @@ def test_one_process_s_error_is_shown_while_the_other_is_busy(toy):
     assert summary("a")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_wrong_input_found_by_a_process_exits_2_with_one_message(toy):
     toy(UNREADABLE=[17])
     failed = cli(*JOB)

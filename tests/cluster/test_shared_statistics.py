@@ -63,11 +63,13 @@ def task_file():
     Path("normed.py").write_text(TASKS)
 
 
+@pytest.mark.slow
 def test_the_microbatch_is_sized_with_the_memory_that_shared_statistics_take():
     run = samestep.train("normed.py:Tight", processes=2, steps=2).run
     assert json.loads((run / "run.json").read_text())["choices"]["microbatch"] == 2
 
 
+@pytest.mark.slow
 def test_shared_statistics_leave_a_compiled_network_in_one_piece():
     words = "processes=2", "steps=3", "optimizer.name=sgd"
     samestep.train("normed.py:Counted", *words, run="compiled", compile=True)

@@ -90,6 +90,7 @@ def hasty(monkeypatch):
     return ["faults.timeout=1s", "run=a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "stall", "place"),
     [
@@ -108,6 +109,7 @@ def test_a_batch_that_never_comes_ends_the_run(hasty, toy, workers, stall, place
     assert psutil.Process().children() == before
 
 
+@pytest.mark.slow
 def test_a_process_alone_that_waits_in_its_own_code_is_ended_and_the_line_named(hasty, toy):
     toy(HANG=[3])
     with pytest.raises(samestep.RunError, match=r"It is in forward \(tasks.py:\d+\)"):
@@ -208,6 +210,7 @@ def test_a_stop_signal_ends_a_wait_for_data_and_the_run_is_saved(toy, words, sta
     assert_same_run("straight", "a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obstacle", ["cannot be pickled", "no room to send", "no room to collate"])
 def test_batches_that_cannot_leave_their_worker_are_read_without_workers(caplog, obstacle):
     resource = pytest.importorskip("resource")

@@ -36,6 +36,7 @@ def test_jobs_that_start_together_decode_each_file_once(job):
     assert {path.suffix for path in cache_folder().glob("*/*/*")} == {".data", ".index"}
 
 
+@pytest.mark.slow
 def test_a_job_waits_only_for_the_files_that_it_shares_with_another(job):
     first = job("012345", until=3)
     assert_all_succeed(job("0126"))
@@ -46,6 +47,7 @@ def test_a_job_waits_only_for_the_files_that_it_shares_with_another(job):
     assert decoded() == "012345678"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["killed", "suspended"])
 def test_one_of_the_waiting_jobs_goes_on_where_the_first_has_stopped(job, fate):
     first = job(ALL, until=6)
@@ -59,6 +61,7 @@ def test_one_of_the_waiting_jobs_goes_on_where_the_first_has_stopped(job, fate):
     assert decoded() == "01234566789"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [{"host": "node7"}, {"view": "another container"}], ids=str)
 def test_a_job_that_cannot_be_seen_from_here_is_waited_for_until_its_heartbeat_ends(job, place):
     first = job(ALL, until=6)
@@ -152,6 +155,7 @@ print([(int(prepared[i]), prepared.meta(i)["by"]) for i in prepared.readable])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's cache folder")
 def test_a_read_only_cache_is_used_and_what_it_lacks_goes_to_the_users_own(monkeypatch, run_python):
     with tempfile.TemporaryDirectory() as folder:

@@ -46,6 +46,7 @@ def use_table(path):
     read_table(path).numbers("age")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("read", "sound"),
     [
@@ -73,6 +74,7 @@ def test_damaged_input_gives_a_result_or_an_error_that_names_the_file(tree, read
     assert all("input" in message and len(message) < 3000 for message in refusals)
 
 
+@pytest.mark.slow
 def test_a_workbook_that_is_damaged_inside_its_archive_raises_nothing_else(tree):
     path = tree("x/a.wav", "y/é.wav") / "input"
     read = 0

@@ -10,6 +10,7 @@ from samestep.engine.capture import disagreement, effect
 from samestep.engine.runtime import single_process_runtime
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Convolutional, Contrastive, Masked])
 def test_the_tasks_of_the_gpu_tests_can_be_captured(kind):
     findings = assert_passes_check(kind, optimizer={"sam_rho": 0.05, "clip_norm": 1, "ema": 0.9})

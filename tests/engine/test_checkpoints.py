@@ -41,6 +41,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_named_and_set_aside(damage, capsys):
     samestep.train(Busy, run="straight")
@@ -66,6 +67,7 @@ def test_with_no_sound_checkpoint_the_run_never_starts_again_in_silence():
     assert len(records("a")) == 6
 
 
+@pytest.mark.slow
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from(
@@ -216,6 +218,7 @@ def test_init_from_never_unpickles_objects():
             samestep.train(Plain, init_from=name)
 
 
+@pytest.mark.slow
 def test_an_export_has_the_tasks_own_keys_or_those_of_one_module():
     task = samestep.train(Busy, run="a").task
     for module, expected in ((None, task), ("net", task.net), ("net.1", task.net[1])):

@@ -33,6 +33,7 @@ def command(*arguments):
     return application(words)(words, standalone_mode=False) or 0
 
 
+@pytest.mark.slow
 def test_results_go_to_stdout_and_progress_to_stderr_with_the_right_status():
     stopped = cli("train", PLAIN, "run=a", "stop_after=3")
     assert (stopped.returncode, stopped.stdout) == (75, "a: stopped at step 3\n")
@@ -56,6 +57,7 @@ def test_a_terminal_gets_a_live_bar():
     assert process.wait() == 0 and re.search("━.*step 12/12.*samples/s", shown.decode())
 
 
+@pytest.mark.slow
 def test_help_and_runs_do_not_import_torch():
     samestep.train(Plain)
     for arguments in (["--help"], ["train", "--help"], ["runs"]):
@@ -139,6 +141,7 @@ def test_a_wrong_target_is_explained(target, message):
         samestep.train(target)
 
 
+@pytest.mark.slow
 def test_changed_source_is_named_and_lost_source_comes_from_the_snapshot(capsys):
     Path("project").mkdir()
     Path("project/mine.py").write_text(OWN_TASK)
@@ -189,6 +192,7 @@ def test_training_works_without_the_signals_that_windows_lacks():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_each_combination_and_continues_where_it_stopped(toy):
     sweep = ["train", PLAIN, "run=s", "--sweep", "optimizer.lr=1e-3,3e-4", "--sweep", "seed=0,1"]
     toy(SIGNAL=[5])

@@ -16,6 +16,7 @@ def whole(dataset):
     return default_collate([dataset[i] for i in range(len(dataset))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Plain, Masked])
 @pytest.mark.parametrize(
     "settings", [{}, {"microbatch": 1, "workers": 2}, {"evaluate": {"batch_size": 50}}]

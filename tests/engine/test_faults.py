@@ -26,6 +26,7 @@ def guard(request, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "sgd", "lars"])
 @pytest.mark.parametrize("bad", [1, 4])
 def test_a_non_finite_step_changes_nothing(toy, guard, name, bad):
@@ -47,6 +48,7 @@ def test_a_non_finite_step_changes_nothing(toy, guard, name, bad):
     assert all(tensor.isfinite().all() for tensor in last_state("a").values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "sgd", "lars"])
 def test_deciding_on_the_device_gives_the_same_run(toy, monkeypatch, name):
     toy(NAN=[1, 5])
@@ -87,6 +89,7 @@ def test_an_unreadable_sample_is_named_with_its_file(toy, workers):
         samestep.train(Plain, workers=workers)
 
 
+@pytest.mark.slow
 def test_tolerated_samples_are_replaced_alike_on_every_run_and_listed(toy):
     toy(UNREADABLE=[17, 30])
     samestep.train(Busy, "faults.bad_samples=2", run="a", epochs=2)
@@ -121,6 +124,7 @@ def test_out_of_memory_halves_the_microbatch_and_a_resume_remembers_it(toy, caps
     assert_same_run("expected", "a")
 
 
+@pytest.mark.slow
 def test_out_of_memory_in_mid_run_takes_the_step_again(toy):
     expected = losses(samestep.train(Plain, "optimizer.sam_rho=0.1", run="expected").run)
     toy(LATE_OOM=[5])
@@ -176,6 +180,7 @@ class Stream(torch.utils.data.IterableDataset):
         yield 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("members", "settings", "message"),
     [
@@ -254,6 +259,7 @@ def test_a_dead_writers_lock_is_taken_over(host, age):
     assert not Path("a/.lock").exists()
 
 
+@pytest.mark.slow
 def test_a_writer_on_another_host_is_known_by_its_heartbeat():
     beat = threading.Timer(0.5, owned_by("node7", 5).touch)
     beat.start()

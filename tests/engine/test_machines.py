@@ -32,6 +32,7 @@ def test_a_driver_that_is_too_old_refuses_device_cuda(old_driver):
         samestep.train(Plain, device="cuda")
 
 
+@pytest.mark.slow
 def test_more_gpus_than_a_batch_has_groups_for_stay_idle(monkeypatch, capsys):
     """The ranks themselves see no GPU, and train on the CPU."""
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
@@ -78,6 +79,7 @@ def test_nccls_own_error_is_shown():
         samestep.train(Task)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "message",
     [

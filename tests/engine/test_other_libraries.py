@@ -81,6 +81,7 @@ def assert_as_in_a_plain_loop(kind):
     torch.testing.assert_close(loaded.state_dict(), task.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiers(zoo.MODELS))
 def test_a_model(name):
     assert_as_in_a_plain_loop(task_for(zoo.MODELS[name]))

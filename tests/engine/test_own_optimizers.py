@@ -54,6 +54,7 @@ def halves(task):
     return [{"params": task.net[0].parameters()}, {"params": task.net[2].parameters()}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

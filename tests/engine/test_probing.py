@@ -25,6 +25,7 @@ def with_blanks(count):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "workers", "overlaps"),
     [
@@ -66,6 +67,7 @@ def test_a_dataset_that_reads_the_clock_is_refused_where_it_would_not_see_it():
     assert records("run") == []
 
 
+@pytest.mark.slow
 def test_such_a_run_goes_on_with_a_warning_without_workers_or_once_it_has_begun():
     samestep.train(Curriculum, run="run", workers=0, stop_after=2)
     assert samestep.train(Curriculum, run="run", workers=1).status == "finished"

@@ -207,6 +207,7 @@ def test_the_callers_random_streams_go_on_as_if_samestep_had_not_run():
     assert next_draws() == expected
 
 
+@pytest.mark.slow
 def test_runs_in_threads_are_the_runs_that_each_would_be_alone():
     def train(name, seed):
         return samestep.train(Busy, run=f"{name}{seed}", seed=seed, steps=30, workers=0).run

@@ -12,6 +12,7 @@ import samestep
 from samestep.loading.order import Order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -149,6 +150,7 @@ def test_changed_data_is_refused(toy, change, message):
         samestep.train(Plain)
 
 
+@pytest.mark.slow
 def test_moved_data_and_a_moved_run_continue():
     samestep.train(Busy, run="straight", data="here")
     samestep.train(Busy, run="old", data="here", stop_after=3)
@@ -190,6 +192,7 @@ def test_fresh_moves_the_old_run_aside():
     assert [summary(run)["step"] for run in ("a.old", "a.old-2", "a")] == [12, 3, 3]
 
 
+@pytest.mark.slow
 def test_what_resolve_found_is_saved_and_not_looked_up_again():
     sources = []
 

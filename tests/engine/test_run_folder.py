@@ -61,6 +61,7 @@ def test_a_writer_that_lost_its_lock_changes_no_result(moment):
     assert results() == seen
 
 
+@pytest.mark.slow
 def test_a_live_writer_keeps_its_lock_when_the_file_servers_clock_lags(monkeypatch):
     token = Path("a/.lock/token")
     token.parent.mkdir(parents=True)

@@ -28,6 +28,7 @@ def as_released(run):
     config.write_text(config.read_text().replace("  # the default\n", "\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", [False, True])
 def test_permanent_checkpoints_outlast_an_extension_and_another_interval(released):
     samestep.train(Plain, "checkpoint.keep_every=25%", "checkpoint.keep=1", run="a", steps=8)
@@ -84,6 +85,7 @@ def test_an_extension_that_never_began_can_be_taken_back(toy):
     assert samestep.train(Plain, run="a", steps=4) == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patience", [3, None])
 def test_more_patience_continues_a_run_that_finished_early(toy, patience):
     toy(SCORES={"2": 0.1, "4": 0.5, "6": 0.4, "8": 0.4, "10": 0.9, "12": 0.1})
@@ -107,6 +109,7 @@ class Harder(Busy):
         return {"error": len(rows["index"]) + abs(int(self.step) - self.config.width)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["data", "evaluate.samples"])
 @pytest.mark.parametrize("ideal", [4, 8])
 def test_the_best_is_scored_again_when_the_samples_change(monkeypatch, capsys, change, ideal):
@@ -146,6 +149,7 @@ class ValidatesWithoutLoss(Scripted):
     validation_loss = False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Scripted, ValidatesWithoutLoss])
 @pytest.mark.parametrize(
     ("words", "step", "said"),

@@ -123,6 +123,7 @@ def test_a_wrong_setting_is_refused_with_the_way_out(word, message):
         samestep.config(Typed, word)
 
 
+@pytest.mark.slow
 @given(
     name=st.text(st.characters(codec="utf-8"), max_size=12),
     note=st.none() | st.sampled_from(["null", "", "None", "~", "1e3", "true", " a", "a: b", "#"]),

@@ -90,6 +90,7 @@ def run():
     return RunFolder(samestep.train(Plain, run="run", steps=1).run)
 
 
+@pytest.mark.slow
 @settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.fixed_dictionaries({}, optional=values))
 @example({"anything": {"<<": {"a": 1}}, "text": "a:\xa0b", "mode": "Auto", "maybe": "nULL"})

@@ -34,6 +34,7 @@ def slowed(toy, *words):
     return process, psutil.Process(process.pid).children(recursive=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number",
     [
@@ -65,6 +66,7 @@ def test_a_signal_to_the_whole_group_loses_nothing_and_leaves_nobody(toy, number
     assert_same_run("straight", "a")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(toy):
     toy(HANG=[3])
     process = start("train", BUSY, "run=a", "workers=1")
@@ -83,6 +85,7 @@ def test_the_callers_signal_handlers_are_put_back():
     assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_ctrl_c_saves_the_run_although_it_also_ends_the_reader_of_the_output(toy, processes):
     Path("task.py").write_text(

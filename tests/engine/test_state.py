@@ -95,6 +95,7 @@ def by_hand(kind, **options):
     return task.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_trains_as_in_a_plain_loop_resumes_exactly_and_loads(toy, kind):
     expected, words = by_hand(kind), ["evaluate.best=last", "evaluate.every=5"]

@@ -38,6 +38,7 @@ def trained(task, settings, tmp_path_factory):
     return samestep.train(task, **settings, run=run, steps=120, evaluate={"every": None})
 
 
+@pytest.mark.slow
 def test_it_predicts_far_better_than_letter_frequencies(trained, lines):
     counts = np.array(list(Counter(b"".join(lines)).values()))
     entropy = -(counts / counts.sum() * np.log(counts / counts.sum())).sum()
@@ -65,5 +66,6 @@ def test_it_resumes_exactly(task, settings):
     assert_resumes_exactly(task, **settings)
 
 
+@pytest.mark.slow
 def test_it_passes_check(task, settings):
     assert {finding.level for finding in assert_passes_check(task, **settings).values()} == {"ok"}

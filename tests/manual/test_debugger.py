@@ -4,6 +4,7 @@ import select
 import subprocess
 from pathlib import Path
 
+import pytest
 from helpers import COMMAND
 
 TASK = """
@@ -17,6 +18,7 @@ class Paused(Plain):
 """
 
 
+@pytest.mark.slow
 def test_a_breakpoint_gets_a_prompt_that_the_progress_bar_leaves_alone():
     Path("paused.py").write_text(TASK)
     ours, theirs = pty.openpty()

@@ -68,6 +68,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", recipes())
 def test_what_a_recipe_sends_to_a_worker_reads_the_same_there(recipe, monkeypatch):
     monkeypatch.setattr(loader, "_start_method", lambda: "spawn")

@@ -157,6 +157,7 @@ def test_a_long_log_stays_small_and_keeps_its_spike(make_run):
     assert y < min(y for _, y in points(page)) - 100
 
 
+@pytest.mark.slow
 def test_any_figures_and_a_damaged_log_give_a_report(make_run):
     odd = [0, 1, -1, 1e-320, 1e-30, 1e307, -1e307, 10**400, float("nan"), None, "x", [], True]
     for seed in range(100):

@@ -34,6 +34,7 @@ class Line(samestep.Task):
         return (output - 2 * batch).square().mean()
 
 
+@pytest.mark.slow
 def test_runs_of_several_seeds_end_in_one_table_and_one_report():
     losses = [samestep.train(Line, seed=seed).metrics["loss"] for seed in (0, 1)]
     rows = json.loads(cli("runs", "--json").stdout)

@@ -58,6 +58,7 @@ def embeddings(run, *inputs):
         return dict(zip(map(Path, saved["paths"]), saved["embeddings"], strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_classifier_of_the_same_classes_keeps_its_head(classifier_run, tiny, frozen):
     settings = tiny | {"steps": 1, "seed": 1, "optimizer": {"lr": 0}, "frozen": frozen}
@@ -166,6 +167,7 @@ def test_a_classifier_is_scored_on_all_of_other_data(classifier_run, tones):
     assert samestep.evaluate(classifier_run.run, data="other")["accuracy"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_keeps_every_tensor_while_the_head_learns(tiny, encoder_run):
     settings = tiny | {"steps": 80, "optimizer": {"lr": 0.03}, "views": "none"}
     result = samestep.train("audio.classify", **settings, init_from=encoder_run.run, frozen=True)
@@ -237,6 +239,7 @@ def test_check_finds_no_fault_and_the_step_can_be_captured(tiny, case):
     assert [findings[name].level for name in ("gradients", "resume")] == ["ok", "ok"], findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["mixup", "classify"])
 def test_a_stopped_run_resumes_bit_for_bit(tiny, case):
     assert_resumes_exactly(CASES[case][0], **tiny, **CASES[case][1])

@@ -57,6 +57,7 @@ def test_a_run_that_read_its_files_rightly_goes_on_from_its_cache(
     assert samestep.train("old").status == "finished"
 
 
+@pytest.mark.slow
 def test_a_run_says_when_a_photo_that_it_replaced_can_be_read(monkeypatch, capfd):
     write_hands(Path("hands"), training=4, evaluation=1)
     with Image.open(photo := "hands/training/rgb/00000002.jpg") as image:

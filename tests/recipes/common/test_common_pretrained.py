@@ -8,6 +8,7 @@ import samestep
 from samestep.recipes.common.pretrained import create_backbone, load_pretrained
 
 
+@pytest.mark.slow
 def test_published_weights_load_by_name():
     backbone = create_backbone("timm/resnet18.a1_in1k", extra="hand")
     load_pretrained(backbone, "timm/resnet18.a1_in1k", otherwise="")

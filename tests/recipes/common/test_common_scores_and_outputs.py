@@ -123,6 +123,7 @@ def test_pictures_take_any_class_name_and_collapsed_embeddings(blobs):
         assert len(Image.open(name).getcolors(2**20)) > 100
 
 
+@pytest.mark.slow
 def test_a_confusion_matrix_of_many_classes_is_drawn_in_little_memory():
     labels = np.arange(20_000)
     pictures.draw_confusion_matrix(Path("first.png"), labels[:2], labels[:2], ["a", "b"])

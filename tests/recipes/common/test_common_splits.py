@@ -59,6 +59,7 @@ def scored(**settings):
         return {short(row["path"]) for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_a_classifier_scores_its_held_out_and_new_files_however_the_folder_changes(
     recordings, warnings
 ):
@@ -125,6 +126,7 @@ def test_a_users_file_of_the_same_name_is_not_overwritten(recordings):
     assert Path("run/split.csv").read_text() == "path,split\n"
 
 
+@pytest.mark.slow
 def test_a_video_classifier_scores_its_held_out_and_new_videos(monkeypatch):
     monkeypatch.setattr(video_demo, "_VIDEOS", {"train": 3, "val": 1})
     video_demo.write_demo_videos(Path("all"))
@@ -135,6 +137,7 @@ def test_a_video_classifier_scores_its_held_out_and_new_videos(monkeypatch):
     assert scored() == saved("val") | {"darting/new.mp4"}
 
 
+@pytest.mark.slow
 def test_a_hand_run_scores_its_held_out_and_new_samples():
     Path("data").mkdir()
     write_hands(Path("data"), training=13, evaluation=1)

@@ -150,6 +150,7 @@ def test_a_clip_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
         clips.read_clip(tmp_path / "big.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["queries.jsonl", "clips/b.npz", "dataset.json"])
 def test_damaged_files_give_a_clear_error_or_a_sample(small_folder, name):
     about = {"vocabulary": ["a", "man"], "oracle": False, "extraction": {"frames": 2}}

@@ -177,6 +177,7 @@ def test_a_damaged_table_gives_a_clear_error_or_plans(table):
     assert 0 < read < 150
 
 
+@pytest.mark.slow
 def test_predict_boxes_a_sentence_in_raw_videos_and_draws_it(table, frames_seen):
     prepare(table)
     settings = {"preset": "demo", "steps": 40, "workers": 0, "evaluate": {"every": None}}
@@ -229,6 +230,7 @@ def test_the_real_models_give_the_boxes_and_features_of_their_own_libraries(tabl
         np.testing.assert_allclose(clip.scene, scene, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_backbone_without_a_feature_map_and_a_wrong_detector_are_refused(tmp_path):
     with pytest.raises(InputError, match="no feature map of stride 32"):
         extraction._load_backbone("vit_tiny_patch16_224")

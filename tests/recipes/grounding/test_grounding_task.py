@@ -30,6 +30,7 @@ def read(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["svsq", "sep", "temp", "spat"])
 @pytest.mark.parametrize("model", ["imggrnd", "vidgrnd", "vognet"])
 def test_each_model_takes_a_step_in_each_setting(relations, model, setting):
@@ -44,6 +45,7 @@ def test_each_model_takes_a_step_in_each_setting(relations, model, setting):
     assert all(g.isfinite().all() for g in torch.autograd.grad(loss, list(task.parameters())))
 
 
+@pytest.mark.slow
 def test_the_original_preset_never_trains_the_verb_head(relations):
     settings = {"data": relations, "setting": "sep", "preset": "original", **TINY, **ONCE}
     nets = [samestep.train("grounding", steps=steps, **settings).task.net for steps in (1, 3)]
@@ -52,6 +54,7 @@ def test_the_original_preset_never_trains_the_verb_head(relations):
     assert len(samestep.config("grounding", preset="original").keep_faults) == 5
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(relations):
     assert_resumes_exactly("grounding", data=relations, **TINY)
 

@@ -209,6 +209,7 @@ def test_a_damaged_list_is_refused_unless_it_is_still_valid_json(hands, tmp_path
             np.testing.assert_array_equal(found, np.float32(json.loads(damaged)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eval.json", "images/evaluation/00000000.json"])
 def test_damaged_sidecars_and_lists_of_photos_are_read_or_refused(sidecars, name):
     photo = sidecars / "images/evaluation/00000000.jpg"

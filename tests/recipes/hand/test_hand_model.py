@@ -81,6 +81,7 @@ def test_the_losses_give_the_known_answers():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "side"),
     [

@@ -43,6 +43,7 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(tiny):
     assert_resumes_exactly("hand", **tiny, **RANDOM)
 
@@ -154,6 +155,7 @@ def test_predict_writes_joints_a_mesh_and_an_overlay_and_says_what_it_assumed(
     assert Image.open("out/00000000.overlay.jpg").size == Image.open(photo).size
 
 
+@pytest.mark.slow
 def test_a_box_and_intrinsics_give_the_evaluations_answer(trained, photo, hands):
     camera, joints = (np.array(load(hands / f"evaluation_{n}.json")[0]) for n in ("K", "xyz"))
     pixels = project(joints, camera)

@@ -37,6 +37,7 @@ def trained(tiny, tmp_path_factory):
     return samestep.train("mri", **tiny, run=tmp_path_factory.mktemp("mri") / "run")
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit(tiny):
     assert_resumes_exactly("mri", **tiny)
 
@@ -46,10 +47,12 @@ def test_it_trains_on_two_processes(tiny):
     assert_trains_on_two_processes("mri", **tiny)
 
 
+@pytest.mark.slow
 def test_it_passes_check_and_its_step_can_be_captured(tiny):
     assert_passes_check("mri", **tiny)
 
 
+@pytest.mark.slow
 def test_mixing_layer_drop_and_sam_do_not_depend_on_the_microbatch(tiny):
     settings = tiny | {"model": tiny["model"] | {"dropout": 0, "embedding_dropout": 0}}
     settings["optimizer"] = {"name": "sgd", "lr": 0.1}
@@ -226,6 +229,7 @@ def test_a_map_has_both_forms_of_its_scan(trained, save_scan, codes):
     np.testing.assert_equal(written.get_sform(coded=True), original.get_sform(coded=True))
 
 
+@pytest.mark.slow
 def test_predict_names_what_it_refuses_and_writes_the_rest(trained, real_data):
     done = cli("predict", trained.run, real_data / "odd" / "mri", "--out", "odd.csv", "workers=0")
     assert done.returncode == 2

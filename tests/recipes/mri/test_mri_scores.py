@@ -71,6 +71,7 @@ def test_a_perfect_score_on_eight_subjects_is_still_uncertain():
     assert all(found[f"{name}_low"] < 0.8 and found[f"{name}_high"] == 1 for name in plain(found))
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_true_scores_about_95_times_in_100():
     rng, rounds = np.random.default_rng(0), 400
     recall, share = norm.cdf(0.75), 0.4

@@ -54,6 +54,7 @@ def decoded_frames(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_every_odd_file_decodes_as_its_table_says(real_data):
     folder = real_data / "odd/video"
     with open(folder / "expected.csv") as file:

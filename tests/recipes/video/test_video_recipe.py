@@ -125,6 +125,7 @@ def test_every_fine_tuning_preset_is_valid_and_leaves_its_rate_unscaled():
         assert Classify.Config(data=".", **preset).optimizer.reference_batch is None
 
 
+@pytest.mark.slow
 def test_pre_training_reports_retrieval_beside_a_random_encoder(encoder, data):
     recalls = [f"{who}recall_at_{k}" for who in ("", "random_") for k in (1, 5, 10, 20, 50)]
     assert set(encoder.metrics) == {"speed_accuracy", *recalls}
@@ -200,6 +201,7 @@ def test_other_data_without_splits_is_scored_whole(probe_run, data):
     assert samestep.evaluate(probe_run.run, data=data / "val") == pytest.approx(probe_run.metrics)
 
 
+@pytest.mark.slow
 def test_a_resume_on_videos_that_have_changed_names_that_cause(data):
     folder = Path(shutil.copytree(data / "train", "grown"))
     samestep.train("video.classify", data=folder, run="run", stop_after=1, **TINY)
@@ -241,6 +243,7 @@ def test_the_exported_network_equals_the_task(name, request):
     np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_resumed_run_ends_with_the_same_bits(recipe, settings, data, few_triples):
     assert_resumes_exactly(recipe, data=data, **settings)
