@@ -36,7 +36,8 @@ def main() -> int:
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     slow = ["timm"] if "hand" in plan.recipes else []
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A peer would else start CUDA to save its generator.
+    # A peer would else start CUDA to save its generator and, without a driver, take slower steps.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     peers = [f"benchmarks.peers.{peer}" for peer in PEERS]
     processes.preload("torch._dynamo", TRAINING_MODULE, "benchmarks.workloads", *slow, *peers)
     sections = {}

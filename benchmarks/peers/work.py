@@ -55,7 +55,7 @@ class Work:
         set_memory_format(task.to(self.device), habits.tuned and task.channels_last)
         self.loader = self.load_with(DataLoader)
         self.optimizer = _optimizer(task, habits.tuned)
-        self.model: Any = _Objective(task, habits.half)
+        self.model: Any = _Objective(task, habits)
         self._augment = task.augment if overrides(task, "augment") else None
         if habits.compile:
             self.model.compile(mode="reduce-overhead")
@@ -125,9 +125,10 @@ class Work:
 class _Objective(nn.Module):
     """Autocast is entered here, not by the peer, so that it covers what it covers in samestep."""
 
-    def __init__(self, task: samestep.Task, half: torch.dtype | None) -> None:
+    def __init__(self, task: samestep.Task, habits: Habits) -> None:
         super().__init__()
-        self.task, self._half, self._device_type = task, half, task.step.device.type
+        self.task, self._half, self._device_type = task, habits.half, task.step.device.type
+        self._compiled = habits.compile
 
     def forward(self, batch: Any) -> tuple[Tensor, Any]:
         if self._half is None:
@@ -138,8 +139,8 @@ class _Objective(nn.Module):
     def _loss(self, batch: Any) -> tuple[Tensor, Any]:
         output = self.task(batch)
         loss = self.task.loss(output, batch)
-        # Compiled, the backward pass would also run from every output that is not detached.
-        output = tree_map_only(Tensor, Tensor.detach, output)
+        if self._compiled:  # The backward pass would also run from each output that is attached.
+            output = tree_map_only(Tensor, Tensor.detach, output)
         return loss if isinstance(loss, Tensor) else loss["loss"], output
 
 

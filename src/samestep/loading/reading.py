@@ -135,13 +135,12 @@ class TrainingReader(_BatchReader):
         read, bad = [], []
         for row in range(self._spans[0][0], self._spans[-1][1]):
             index, key = indices[row], (step_key + row * GOLDEN) % 2**63
-            for attempt in range(self._attempts):
-                if not isinstance(sample := self.sample(index, key), Unreadable):
-                    break
+            attempt = 0
+            while isinstance(sample := self.sample(index, key), Unreadable):
                 bad.append(sample)
-                index = self._order.replacement(step, row, attempt)
-            else:
-                return [], bad
+                index, attempt = self._order.replacement(step, row, attempt), attempt + 1
+                if attempt == self._attempts:
+                    return [], bad
             read.append((index, sample))
         return read, bad
 

@@ -37,8 +37,9 @@ class Seeder:
             seed_python_and_numpy(key)
             self._key = key
         torch.default_generator.manual_seed(key)
-        for number, generator in enumerate(self._stored):
-            _seed(generator, derive(key, number))
+        if self._stored:
+            for number, generator in enumerate(self._stored):
+                _seed(generator, derive(key, number))
 
     def distant(self, root: Any) -> list[Any]:
         """The generators that `root` can reach and this does not seed. They are for `lent`."""

@@ -1,5 +1,7 @@
 """Adam and AdamW for the CPU: PyTorch's fused kernel, without the checks before each call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,23 +13,20 @@ _ONE = torch.ones(())
 class HostAdam(torch.optim.Adam):
     """Fused Adam without the checks, which for a small model take longer than the update.
 
-    Its state must exist already.
+    Its state must exist already, and `step` must be called under `torch.no_grad`.
     """
 
-    @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
             if not parameters:
                 continue
-            counts = [self.state[p]["step"] for p in parameters]
+            states = [self.state[p] for p in parameters]
+            counts = [state["step"] for state in states]
             torch._foreach_add_(counts, [_ONE] * len(counts))
             kernel = fused_adamw if group["decoupled_weight_decay"] else fused_adam
             kernel(
-                [_as_stored(p, p) for p in parameters],
-                [_as_stored(p.grad, p) for p in parameters],
-                [_as_stored(self.state[p]["exp_avg"], p) for p in parameters],
-                [_as_stored(self.state[p]["exp_avg_sq"], p) for p in parameters],
+                *zip(*map(_operands, parameters, states), strict=True),
                 [],
                 counts,
                 lr=group["lr"],
@@ -40,6 +39,7 @@ class HostAdam(torch.optim.Adam):
             )
 
 
-def _as_stored(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """A channels-last tensor with its axes in memory's order, or the kernel would copy it."""
-    return tensor if parameter.is_contiguous() else tensor.movedim(1, -1)
+def _operands(parameter: Any, state: dict[str, Tensor]) -> list[Tensor]:
+    """Channels-last tensors have their axes in memory's order, or the kernel would copy them."""
+    tensors = [parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]]
+    return tensors if parameter.is_contiguous() else [each.movedim(1, -1) for each in tensors]
