@@ -24,9 +24,14 @@ class HostAdam(torch.optim.Adam):
             states = [self.state[p] for p in parameters]
             counts = [state["step"] for state in states]
             torch._foreach_add_(counts, [_ONE] * len(counts))
+            operands = map(_operands, parameters, states)
+            weights, gradients, means, squares = zip(*operands, strict=True)
             kernel = fused_adamw if group["decoupled_weight_decay"] else fused_adam
             kernel(
-                *zip(*map(_operands, parameters, states), strict=True),
+                weights,
+                gradients,
+                means,
+                squares,
                 [],
                 counts,
                 lr=group["lr"],
