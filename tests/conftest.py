@@ -37,6 +37,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job inherits an ignored Ctrl-C, and would pass that on to its commands.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.stash[DEVICE] = devices.set_up(config.option.markexpr)
 
     import torch
