@@ -7,7 +7,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+
+UPLOADS_ASSIGNED_NUMBERS = torch.__version__ < "2.15.0a0"
+"""Whether `x[rows] = 0.0` makes a host tensor of the number, and copies that to the device."""
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -87,6 +90,11 @@ def as_if_alone() -> Iterator[None]:
 def silence_uncaptured_warning(optimizer: torch.optim.Optimizer) -> None:
     """PyTorch warns that a capturable optimiser is slow outside a graph. A fused one is not."""
     optimizer._warned_capturable_if_run_uncaptured = True
+
+
+def keeping_state_dtypes() -> AbstractContextManager[None]:
+    """From 2.16 on, an optimiser can load its state without a cast, and warns if it casts."""
+    return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)()
 
 
 def register_generator(graph: "torch.cuda.CUDAGraph", generator: torch.Generator) -> None:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from tasks import Busy, Contrastive, Convolutional, Masked, Mixing, Plain
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import samestep
 from samestep.checks.sandbox import StepSandbox
@@ -79,8 +81,8 @@ OBSTACLES = {
         "as_tensor": lambda x: torch.as_tensor(torch.eye(6), device=x.device),
         "copy_": lambda x: x.clone().copy_(torch.ones(8, 6)),
         "a host index": lambda x: x[torch.arange(8), x.argmax(1)],
-        "a number at an index": lambda x: x.clone().__setitem__(x.argmax(0), 0.0),
-        "a number in one place": lambda x: x.clone().__setitem__((0, 0), 0.0),
+        "a host tensor in one place": lambda x: x.clone().__setitem__((0, 0), torch.zeros(())),
+        "a scalar at an index": lambda x: x.clone().__setitem__(x.argmax(0), torch.tensor(0.0)),
     },
     "draws random numbers on the host": {"randperm": lambda x: torch.randperm(8).to(x.device)},
     "checks a factorisation on the host": {"inv": lambda x: torch.linalg.inv(x[:6])},
@@ -94,6 +96,28 @@ OBSTACLES = {
 def test_an_obstacle_is_named_with_its_line(cause, extra):
     line = extra.__code__.co_firstlineno
     assert str(obstacle_of(doing(extra))).startswith(f"test_capture_obstacles.py:{line} {cause}")
+
+
+@pytest.mark.parametrize(
+    "place",
+    [lambda rows: rows, lambda rows: (rows, rows), lambda rows: (0, 0)],
+    ids=["an index", "two indices", "one place"],
+)
+def test_an_assigned_number_is_an_obstacle_where_pytorch_would_upload_it(place):
+    def assign(x):
+        x.clone()[place(x.argmax(1))] = 0.0
+
+    devices = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            devices.update(x.fake_device.type for x in args if isinstance(x, FakeTensor))
+            return func(*args, **(kwargs or {}))
+
+    with FakeTensorMode(), Watch():
+        assign(torch.ones(8, 6, device="cuda"))
+    obstacle = obstacle_of(doing(assign))
+    assert "copies from the host" in obstacle if "cpu" in devices else obstacle is None
 
 
 def test_the_ways_around_those_obstacles_are_none():

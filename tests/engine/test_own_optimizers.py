@@ -50,6 +50,23 @@ class Frugal(Optimizer):
                 p.sub_(group["squash"](mean), alpha=group["lr"])
 
 
+class Layered(Optimizer):
+    """Keeps its state in a list and a dict, in other types than the weights."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.02})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                state.setdefault("means", [torch.zeros_like(p, dtype=torch.bfloat16)])
+                state.setdefault("sums", {"squares": torch.ones_like(p, dtype=torch.float64)})
+                mean = state["means"][0].mul_(0.9).add_(p.grad)
+                p.sub_(mean / state["sums"]["squares"].add_(p.grad**2).sqrt(), alpha=group["lr"])
+
+
 def halves(task):
     return [{"params": task.net[0].parameters()}, {"params": task.net[2].parameters()}]
 
@@ -61,8 +78,9 @@ def halves(task):
         lambda task: Both(SGD(halves(task)[:1], 0.05, 0.9), AdamW(halves(task)[1:], 0.02)),
         lambda task: SavingBoth(SGD(halves(task)[:1], 0.05, 0.9), AdamW(halves(task)[1:], 0.02)),
         lambda task: Frugal(task.parameters()),
+        lambda task: Layered(task.parameters()),
     ],
-    ids=["forgetful wrapper", "wrapper", "odd state"],
+    ids=["forgetful wrapper", "wrapper", "odd state", "nested state"],
 )
 def test_it_follows_the_schedule_as_under_lambdalr_also_after_a_resume(toy, make):
     task = fresh(Plain)

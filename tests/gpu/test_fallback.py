@@ -61,7 +61,7 @@ def test_a_step_that_picks_weights_by_the_batchs_text(capsys):
     [
         (lambda task, x: setattr(task, "last", x), "keeps a tensor with its autograd history"),
         (lambda task, x: torch.arange(5).to(x.device), "{} copies from the host"),
-        (lambda task, x: x.clone().__setitem__(x.argmax(0), 0.0), "{} copies from the host"),
+        (lambda task, x: x.clone().__setitem__((0, 0), torch.ones(())), "{} copies from the host"),
         (lambda task, x: torch.cuda.current_stream().synchronize(), "{}: called a synchronizing"),
     ],
     ids=["kept", "upload", "assignment", "wait"],

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from samestep._torch import keeping_state_dtypes
 from samestep.errors import InputError
-from samestep.nested import tensors_in, walk
+from samestep.nested import entries, rebuilt, tensors_in, walk
 
 _WRAPPED = "samestep.wrapped"
 
@@ -119,17 +120,23 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def _load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    optimizer.load_state_dict(copy.deepcopy(saved))
+    with keeping_state_dtypes():
+        optimizer.load_state_dict(copy.deepcopy(saved))
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for number, parameter in enumerate(parameters):
         state = optimizer.state.get(parameter, {}) if hasattr(optimizer, "state") else {}
         for name, value in saved.get("state", {}).get(number, {}).items():
-            if isinstance(value, Tensor) and isinstance(state.get(name), Tensor):
+            if name in state:
                 state[name] = _as_saved(value, state[name], parameter)
 
 
-def _as_saved(saved: Tensor, loaded: Tensor, parameter: Tensor) -> Tensor:
+def _as_saved(saved: Any, loaded: Any, parameter: Tensor) -> Any:
     """PyTorch casts state to the parameter's type. Fused kernels assume the parameter's layout."""
+    if isinstance(loaded, dict | list | tuple) and tensors_in(loaded):
+        parts, held = entries(saved), entries(loaded)
+        return rebuilt(loaded, {k: _as_saved(parts.get(k), v, parameter) for k, v in held.items()})
+    if not (isinstance(saved, Tensor) and isinstance(loaded, Tensor)):
+        return loaded
     if saved.ndim > 3 and saved.shape == parameter.shape:
         return torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
     return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device, copy=True)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from samestep._torch import TorchDispatchMode, is_in_place, tree_leaves
+from samestep._torch import UPLOADS_ASSIGNED_NUMBERS, TorchDispatchMode, is_in_place, tree_leaves
 from samestep.engine.step.attributes import attributes, held_tensors
 from samestep.task import Task
 
@@ -131,7 +131,7 @@ class _Operators(TorchDispatchMode):
             trace.report("changes a tensor that stays on the host; keep it in a buffer")
         trace.note(name, inputs)
         result = func(*args, **kwargs)
-        if name == "lift_fresh":  # Also the number in `x[rows] = 0.0`.
+        if name == "lift_fresh" and UPLOADS_ASSIGNED_NUMBERS:
             trace.put_on_host(result)
         return result
 
