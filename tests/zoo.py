@@ -135,7 +135,7 @@ MODELS = {
     "old weight norm": mlp(lambda net: nn.utils.weight_norm(net[0])),
     "orthogonal": mlp(lambda net: parametrizations.orthogonal(net[0])),
     "pruned": mlp(lambda net: prune.random_unstructured(net[0], "weight", 0.5)),
-    "scripted": mlp(torch.jit.script),
+    "scripted": mlp(lambda net: torch.jit.script(net)),
     "traced": mlp(lambda net: torch.jit.trace(net, torch.randn(2, 8), check_trace=False)),
     "fx": mlp(torch.fx.symbolic_trace),
     "quantisation aware": quantisation_aware,

@@ -84,6 +84,8 @@ def assert_as_in_a_plain_loop(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", tiers(zoo.MODELS))
 def test_a_model(name):
+    if name in ("scripted", "traced") and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     assert_as_in_a_plain_loop(task_for(zoo.MODELS[name]))
 
 
