@@ -34,7 +34,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return _summed(tensor)
+        # Compiled by PyTorch 2.11, an output that was changed in place gets a gradient of zero.
+        return _summed(tensor).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
