@@ -1,8 +1,6 @@
 """What each `auto` setting means on this machine, and the process-wide switches that follow."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -13,6 +11,7 @@ import torch
 from torch import nn
 
 from samestep._torch import Convolution, default_compile_cache
+from samestep.allocator import freed_memory_kept
 from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
@@ -61,7 +60,7 @@ class Runtime:
             for name in (_COMPILE_CACHE, _CUBLAS_WORKSPACE):
                 stack.callback(_set_variable, name, os.environ.get(name))
             if self.device.type == "cpu":
-                stack.enter_context(_freed_memory_kept())
+                stack.enter_context(freed_memory_kept())
             elif self.device.type == "cuda":
                 if self.deterministic:
                     os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")
@@ -173,22 +172,3 @@ def _set_variable(name: str, value: str | None) -> None:
     os.environ.pop(name, None)
     if value is not None:
         os.environ[name] = value
-
-
-@contextmanager
-def _freed_memory_kept() -> Iterator[None]:
-    """glibc gives large blocks back to the system, so each step would fault them in again."""
-    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt is None:
-        yield
-        return
-    mallopt(mmap_max, 0)
-    mallopt(trim_threshold, 2**31 - 1)
-    try:
-        yield
-    finally:
-        # glibc no longer adapts the thresholds, so leave them at the most that it would choose.
-        mallopt(mmap_max, 65536)
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 64 << 20)

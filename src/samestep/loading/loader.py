@@ -5,21 +5,21 @@ import gc
 import logging
 import multiprocessing
 import os
-import pickle
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property, partial
 from multiprocessing import resource_tracker
-from multiprocessing.reduction import ForkingPickler
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from samestep._torch import forget_weights, shut_down_workers, workers_of
+from samestep.allocator import keep_freed_memory
+from samestep.loading.handover import Outbox, Parcel, Undelivered, forget_blocks
 from samestep.loading.inheritance import reopen_inherited_files
 from samestep.loading.reading import Collate, LocalBatch
 from samestep.processes import die_with_parent, stop_signals_blocked
@@ -49,27 +49,77 @@ class BatchOverdue(BaseException):
     """Carries an error out of a read, where an ordinary one would count as a bad sample."""
 
 
+class Loader:
+    """A reader with its worker processes, which wait between calls of `batches` until `close`."""
+
+    def __init__(self, reader: Callable[[int], LocalBatch], workers: int, pin: bool) -> None:
+        self._reader, self._workers, self._pin = reader, workers, pin
+        self._jobs = _Jobs()
+        self._loader: DataLoader | None = None
+        self._iterator: Any = None
+
+    def batches(self, jobs: Sequence[int]) -> Generator[LocalBatch, None, None]:
+        """Yield `reader(job)` for each job, in order. Leaving early ends the workers."""
+        done = 0
+        try:
+            if self._workers and jobs:
+                self._hand_out(jobs)
+            while self._workers and done < len(jobs):
+                if isinstance(batch := _next_batch(self._iterator), Undelivered):
+                    self._do_without_workers(batch.cause)
+                else:
+                    done += 1
+                    yield batch
+        finally:
+            if done < len(jobs):
+                self.close()
+        batches = (_on_one_thread(self._reader, job) for job in jobs[done:])
+        for _ in jobs[done:]:
+            yield _next_batch(batches)
+
+    def close(self) -> None:
+        iterator, self._iterator, self._loader = self._iterator, None, None
+        if iterator is not None:
+            _end_workers(iterator)
+
+    def _hand_out(self, jobs: Sequence[int]) -> None:
+        self._jobs.numbers = jobs
+        if self._loader is not None:
+            iter(self._loader)
+            return
+        self._loader = DataLoader(
+            _Work(self._reader),
+            batch_size=None,
+            sampler=self._jobs,
+            num_workers=min(self._workers, len(jobs)),
+            collate_fn=_unchanged,
+            pin_memory=self._pin,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            generator=torch.Generator(),
+            persistent_workers=True,
+        )
+        if os.name == "posix" and _start_method() != "fork":
+            resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
+        # Workers inherit the block, so they outlive a signal to the group and feed the last step.
+        with stop_signals_blocked(), _garbage_frozen():
+            self._iterator = iter(self._loader)
+
+    def _do_without_workers(self, cause: str) -> None:
+        self.close()
+        self._workers = 0
+        log.error(  # Unlike a warning, this is shown whichever rank has it.
+            f"A data worker could not hand over its batch ({cause}), so the data is read "
+            "without workers, which is slower. A batch must be picklable, and a few must fit in "
+            "/dev/shm (Docker's --shm-size) and within the limit on open files (ulimit -n)."
+        )
+
+
 def load(
     reader: Callable[[int], LocalBatch], jobs: Sequence[int], workers: int, pin: bool
 ) -> Generator[LocalBatch, None, None]:
     """Yield `reader(job)` for each job, in order. Closing the generator ends the workers."""
-    if workers and jobs:
-        with _in_workers(reader, jobs, min(workers, len(jobs)), pin) as batches:
-            for done in range(len(jobs)):
-                if isinstance(batch := _next_batch(batches), _Undelivered):
-                    jobs = jobs[done:]
-                    break
-                yield batch
-            else:
-                return
-        log.error(  # Unlike a warning, this is shown whichever rank has it.
-            f"A data worker could not hand over its batch ({batch.cause}), so the data is read "
-            "without workers, which is slower. A batch must be picklable, and a few must fit in "
-            "/dev/shm (Docker's --shm-size) and within the limit on open files (ulimit -n)."
-        )
-    batches = (_on_one_thread(reader, job) for job in jobs)
-    for _ in jobs:
-        yield _next_batch(batches)
+    with closing(Loader(reader, workers, pin)) as loader:
+        yield from loader.batches(jobs)
 
 
 def _next_batch(batches: Iterator[Any]) -> Any:
@@ -82,31 +132,6 @@ def _next_batch(batches: Iterator[Any]) -> Any:
 def awaits_batch(frame: FrameType) -> bool:
     """Every wait for data has such a frame in its stack."""
     return frame.f_code is _next_batch.__code__
-
-
-@contextmanager
-def _in_workers(
-    reader: Callable[[int], LocalBatch], jobs: Sequence[int], workers: int, pin: bool
-) -> Iterator[Iterator[Any]]:
-    loader = DataLoader(
-        _Jobs(reader),
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=_Parcel,
-        pin_memory=pin,
-        worker_init_fn=partial(_start_worker, os.getpid()),
-        generator=torch.Generator(),
-    )
-    if os.name == "posix" and _start_method() != "fork":
-        resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
-    # Workers inherit the block, so they outlive a signal to the group and feed the last step.
-    with stop_signals_blocked(), _garbage_frozen():
-        iterator = iter(loader)
-    try:
-        yield iterator
-    finally:
-        _end_workers(iterator)
 
 
 def _end_workers(iterator: Any) -> None:
@@ -128,6 +153,7 @@ def _end_workers(iterator: Any) -> None:
         kill()
         for worker in workers:
             worker.join(_LEAVING_SECONDS)
+        forget_blocks(worker.pid for worker in workers)
 
 
 @contextmanager
@@ -154,54 +180,44 @@ def _on_one_thread(reader: Callable[[int], LocalBatch], job: int) -> LocalBatch:
         torch.set_num_threads(threads)
 
 
-class _Jobs(Dataset):
-    """A reader, in the form that a DataLoader takes."""
+class _Jobs:
+    """A DataLoader's sampler, which can be given new numbers."""
+
+    numbers: Sequence[int] = ()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.numbers)
+
+
+class _Work(Dataset):
+    """What a worker does with a job, in the form that a DataLoader takes."""
 
     def __init__(self, reader: Callable[[int], LocalBatch]) -> None:
         self._reader = reader
 
-    def __getitem__(self, job: int) -> "LocalBatch | _Undelivered":
+    @cached_property
+    def _outbox(self) -> Outbox:
+        outbox = Outbox()
+        outbox.collate_here()
+        return outbox
+
+    def __getitem__(self, job: int) -> Parcel | Undelivered:
         try:
-            return self._reader(job)
+            return self._outbox.pack(self._reader(job))
         except RuntimeError as error:
-            if "</torch_" not in str(error):  # PyTorch collates straight into shared memory.
+            if "</torch_" not in str(error):  # Collating needs shared memory too.
                 raise
-            return _Undelivered.because(error)
+            return Undelivered.because(error)
 
 
-class _Undelivered(NamedTuple):
-    """What arrives in the place of a batch that could not leave its worker."""
-
-    cause: str
-
-    @classmethod
-    def because(cls, error: Exception) -> "_Undelivered":
-        return cls(f"{type(error).__name__}: {error}")
-
-
-class _Parcel:
-    """A batch on its way. A queue drops what it cannot pickle, and the loader would wait for it."""
-
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            return _unpacked, (bytes(ForkingPickler.dumps(self._batch)),)
-        except Exception as error:
-            return _Undelivered, tuple(_Undelivered.because(error))
-
-
-def _unpacked(pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except Exception as error:
-        return _Undelivered.because(error)
+def _unchanged(parcel: Any) -> Any:
+    return parcel
 
 
 def _start_worker(parent: int, _worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # For Windows, which cannot block signals.
     reopen_inherited_files()
+    keep_freed_memory()
     if _start_method() == "forkserver":  # Its parent is the server, which waits for its workers.
         threading.Thread(target=_die_with_trainer, name="trainer watch", daemon=True).start()
     else:
