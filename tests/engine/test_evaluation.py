@@ -1,7 +1,10 @@
+import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -225,3 +228,71 @@ def test_an_evaluation_keeps_no_file_open_for_a_batch_that_predict_keeps():
     Path("keeping.py").write_text(KEEPING)
     job = start("keeping.py", command=[sys.executable])
     assert job.wait() == 0, job.output()
+
+
+class Witnessed:
+    """Each sample says which process read it, and what `seen` gave there."""
+
+    def __init__(self, dataset, seen):
+        self.dataset, self.seen = dataset, seen
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.dataset[index] | {"reader": os.getpid(), "seen": float(self.seen())}
+
+
+def witnessing(make_seen):
+    class Task(Plain):
+        def dataset(self, split):
+            dataset = super().dataset(split)
+            return dataset if split == "train" else Witnessed(dataset, make_seen(self))
+
+        def predict(self, batch):
+            return {key: batch[key] for key in ("reader", "seen")}
+
+        def score(self, rows):
+            return {"reader": rows["reader"].sum(), "seen": rows["seen"].mean()}
+
+    return Task
+
+
+@pytest.mark.slow
+def test_validation_keeps_its_workers_until_the_run_ends():
+    before = set(psutil.Process().children())
+    samestep.train(witnessing(lambda task: int), "evaluate.every=3", run="a", workers=2)
+    (readers,) = {record["reader"] for record in records("a", "val")}
+    assert len(records("a", "val")) == 4 and readers != 21 * os.getpid()
+    assert set(psutil.Process().children()) <= before
+
+
+def changed_by_a_hook(task, held, change):
+    task.register_forward_hook(lambda module, *_: change(held) if module.training else None)
+    return held
+
+
+def a_number(task):
+    held = changed_by_a_hook(task, SimpleNamespace(n=0), lambda x: setattr(x, "n", int(task.step)))
+    return lambda: held.n
+
+
+def an_array(task):
+    return changed_by_a_hook(task, np.zeros(2), lambda x: x.fill(int(task.step))).sum
+
+
+def a_weight(task):
+    weight = next(task.parameters())
+    return lambda: weight.detach().sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seen", [lambda task: task.step.item, a_number, an_array, a_weight])
+def test_validation_data_that_follows_the_training_is_read_afresh(seen):
+    found = []
+    for workers in (0, 1):
+        run = samestep.train(
+            witnessing(seen), "evaluate.every=4", workers=workers, run=f"{workers}"
+        )
+        found.append([record["seen"] for record in records(run.run, "val")])
+    assert found[0] == found[1] and len(set(found[0])) == 3

@@ -8,9 +8,9 @@ from samestep.api import definitions
 from samestep.api.resolution import Request
 from samestep.configuration.config_file import saved_config
 from samestep.data.messages import some
-from samestep.engine.setup import validation_identity
+from samestep.engine.identity import note_training_data, validation_identity
 from samestep.engine.weights import build
-from samestep.loading.datasets import dataset_of, identity_of
+from samestep.loading.datasets import dataset_of
 from samestep.run import snapshot
 from samestep.settings import Config
 
@@ -61,7 +61,7 @@ def _changed_data(request: Request, config: Config) -> Iterator[str]:
     record = request.folder.read_record()
     try:
         task = build(request.target.kind, config)
-        if identity_of(dataset_of(task, "train")) != (record.samples, record.fingerprint):
+        if note_training_data(record, dataset_of(task, "train")):
             yield "the training data"
         if record.validation not in (None, validation_identity(dataset_of(task, "val"))):
             yield "the validation data"

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -151,7 +152,8 @@ def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
         while True:
             set_memory_format(task, runtime.channels_last)
             try:
-                evaluation = Evaluator(task, dataset, runtime, world, scored).run()
+                with closing(Evaluator(task, dataset, runtime, world, scored)) as evaluator:
+                    evaluation = evaluator.run()
             except RuntimeError as error:
                 if not (runtime.channels_last and needs_plain_layout(error)):
                     raise

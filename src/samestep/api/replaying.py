@@ -10,10 +10,11 @@ from samestep.checks.diagnosis import Diagnosis, diagnose
 from samestep.checks.repeating import collates_randomly
 from samestep.checks.sandbox import StepSandbox
 from samestep.data import progress
+from samestep.engine.identity import note_training_data
 from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
 from samestep.engine.weights import build, give_first_weights
 from samestep.errors import InputError
-from samestep.loading.datasets import dataset_of, identity_of, order_of, source_of
+from samestep.loading.datasets import dataset_of, order_of, source_of
 from samestep.loading.order import BatchSplit
 from samestep.optim.schedules import total_steps
 from samestep.randomness import borrowing_generators
@@ -57,8 +58,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         asked = saved_request(run, layers_of(words, settings))
         folder, task = asked.folder, build(asked.target.kind, asked.config)
         record, dataset = folder.read_record(), dataset_of(task, "train")
-        trained_on = (record.samples, record.fingerprint)
-        if record.samples is not None and identity_of(dataset) != trained_on:
+        if record.samples is not None and note_training_data(record, dataset):
             fix = "Name that with data=" if hasattr(asked.config, "data") else "Put that back"
             raise InputError(f"The training data is not what {folder.path} trained on. {fix}.")
         order = order_of(task, dataset)

@@ -13,6 +13,7 @@ from samestep.cluster.world import World
 from samestep.durations import describe_seconds, to_steps
 from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.evaluation.rehearsal import rehearse_validation
+from samestep.engine.identity import note_training_data, validation_identity
 from samestep.engine.memory import release_graph
 from samestep.engine.probing import probed_datasets
 from samestep.engine.progress import Criterion, Progress
@@ -23,7 +24,6 @@ from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
 from samestep.engine.weights import give_first_weights, misfit, set_clock, share_first_weights
 from samestep.errors import InputError
-from samestep.loading.datasets import identity_of
 from samestep.loading.feed import Feed
 from samestep.optim.schedules import Schedule
 from samestep.run.checkpoints import Checkpoint, newest_sound
@@ -84,6 +84,8 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
             step, evaluator, runtime, seconds = parts or attempt(
                 replace(runtime, channels_last=False)
             )
+        if evaluator is not None:
+            stack.enter_context(closing(evaluator))
         state, criterion = step.state, _criterion(task, *record.validation)
         state.progress.adapt(step.schedule.total, criterion.text)
         set_clock(task, state.progress)
@@ -91,25 +93,14 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
         yield Setup(state, feed, step, evaluator, runtime, criterion, seconds, record, summary)
 
 
-def validation_identity(dataset: Any) -> tuple[int, str | None]:
-    return (0, None) if dataset is None else identity_of(dataset)
-
-
 def _compare_data(folder: RunFolder, record: Record, dataset: Any) -> None:
-    samples, fingerprint = identity_of(dataset)
-    if (samples, fingerprint) != (record.samples, record.fingerprint) and folder.has_trained():
-        how = (
-            f"it had {record.samples} samples and now has {samples}"
-            if samples != record.samples
-            else "its fingerprint differs, so a file or a label is not as it was"
-        )
+    if (how := note_training_data(record, dataset)) and folder.has_trained():
         raise InputError(
             f"The training data of {folder.path} has changed: {how}. Put the data back, "
             f"or name another folder with run=, adding init_from={folder.path} to start "
             "from these weights. If the data is untouched, this samestep reads it otherwise than "
             "the version in the run's log.txt, which can finish the run."
         )
-    record.samples, record.fingerprint = samples, fingerprint
 
 
 def _checkpoint_to_resume(folder: RunFolder, summary: Summary) -> Checkpoint | None:
@@ -152,7 +143,7 @@ def _rehearsed(
     if val is None:
         return step, None, runtime, seconds
     evaluator = Evaluator(task, val, runtime, world, make_room=partial(release_graph, step))
-    with state.evaluating():
+    with state.evaluating(), closing(evaluator):
         rehearse_validation(task, evaluator, world)
     return step, evaluator, replace(runtime, graph=step.graph is not None), seconds
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.errors import InputError
+from samestep.loading.batched import BatchedReads
 from samestep.loading.datasets import holder_of, holders_in, source_of
 from samestep.loading.order import Order, Span, split
 from samestep.loading.references import WIDTH
@@ -84,6 +85,19 @@ class _BatchReader(SampleReader):
         super().__init__(dataset)
         self._collate = collate
 
+    def _together(self, indices: Sequence[int]) -> list[tuple[int, Any]] | None:
+        """Each index with its sample, if the dataset can give them all in one call."""
+        samples = self._batched.samples(indices) if self._batched else None
+        return None if samples is None else list(zip(indices, samples, strict=True))
+
+    @cached_property
+    def _batched(self) -> BatchedReads | None:
+        """None for a dataset that has generators of its own, since it evidently draws."""
+        reads = BatchedReads(self.dataset)
+        holders = holders_in(self.dataset) if reads.is_possible else []
+        draws = self._seed.has_stored or any(map(self._seed.distant, holders))
+        return reads if reads.is_possible and not draws else None
+
     def collated(self, samples: list[Any], key: int) -> Any:
         seed_host(key)
         if not self._collates_generators:
@@ -126,12 +140,16 @@ class TrainingReader(_BatchReader):
 
     def __call__(self, step: int) -> LocalBatch:
         key = derive(self._order.seed, Stream.SAMPLE, step)
-        read, bad = self._seed.sparingly(lambda: self._read(step, key))
+        indices = self._order.indices(step)
+        if read := self._together(indices[self._spans[0][0] : self._spans[-1][1]]):
+            return self._batch(read, self._spans, [], key)
+        read, bad = self._seed.sparingly(lambda: self._read(step, indices, key))
         return self._batch(read, self._spans if read else [], bad, key)
 
-    def _read(self, step: int, step_key: int) -> tuple[list[tuple[int, Any]], list[Unreadable]]:
+    def _read(
+        self, step: int, indices: list[int], step_key: int
+    ) -> tuple[list[tuple[int, Any]], list[Unreadable]]:
         """Gives no samples at all if some place cannot be filled."""
-        indices = self._order.indices(step)
         read, bad = [], []
         for row in range(self._spans[0][0], self._spans[-1][1]):
             index, key = indices[row], (step_key + row * GOLDEN) % 2**63
@@ -170,7 +188,9 @@ class EvaluationReader(_BatchReader):
 
     def __call__(self, number: int) -> LocalBatch:
         indices = self._indices[number * self._batch_size : (number + 1) * self._batch_size]
-        samples = [(index, self.sample(index, derive(self._key, index))) for index in indices]
+        samples = self._together(indices) or [
+            (index, self.sample(index, derive(self._key, index))) for index in indices
+        ]
         bad = [sample for _, sample in samples if isinstance(sample, Unreadable)]
         read = [row for row in samples if not isinstance(row[1], Unreadable)]
         spans = split((0, len(read)), -(-len(read) // self._microbatch))

@@ -15,10 +15,16 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
+import xxhash
+from torch import Tensor
+
+from samestep._torch import version_of
 from samestep.task import Task
 
 WIDTH = 64  # A longer list holds samples, not transforms.
 _MOST = 5000  # Objects. A dataset that holds a model could reach any number.
+_COMPARED_BYTES = 2**20
 
 
 def reachable(root: Any) -> Iterator[Any]:
@@ -35,6 +41,32 @@ def reachable(root: Any) -> Iterator[Any]:
                 if id(part) not in seen and not isinstance(part, str | int | float | ModuleType):
                     seen[id(part)] = part
                     waiting.append(part)
+
+
+class Condition:
+    """The state of all that `root` reaches. It is equal to a later one if nothing has changed.
+
+    Items that are replaced inside a long container, or in a large NumPy array, go unnoticed.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self._objects = list(reachable(root))  # Held, so that no other object takes one's id.
+        self._marks = [(id(value), _mark(value)) for value in self._objects]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Condition) and self._marks == other._marks
+
+
+def _mark(value: Any) -> Any:
+    with suppress(Exception):
+        if isinstance(value, Tensor):
+            # A fused optimiser changes a weight without raising its version.
+            return object() if value.requires_grad else version_of(value)
+        if isinstance(value, np.ndarray):
+            return value.nbytes <= _COMPARED_BYTES and xxhash.xxh3_64_intdigest(value.tobytes())
+        length = len(value) if isinstance(value, list | deque | dict | set) else None
+        return length, [x if isinstance(x, str | int | float) else None for x in _parts(value)]
+    return None
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -41,6 +41,10 @@ class Seeder:
             for number, generator in enumerate(self._stored):
                 _seed(generator, derive(key, number))
 
+    @property
+    def has_stored(self) -> bool:
+        return bool(self._stored)
+
     def distant(self, root: Any) -> list[Any]:
         """The generators that `root` can reach and this does not seed. They are for `lent`."""
         # `from random import random` leads to a global generator, and so does SciPy.

@@ -37,6 +37,8 @@ class Record(pydantic.BaseModel):
     """As they were before the task's `resolve`: the computed settings, and any that it changed."""
     samples: int | None = None
     fingerprint: str | None = None
+    tables: tuple[str, str, bool] | None = None
+    """For training data from Hugging Face: its `loading.hugging_face.Tables`."""
     validation: tuple[int, str | None] | None = None
     """The length and the fingerprint of the validation data."""
     definitions: dict[str, str] = {}

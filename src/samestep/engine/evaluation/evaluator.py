@@ -19,8 +19,9 @@ from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.losses import NoGradUnlessNeeded, read_loss, weighted_means
 from samestep.errors import InputError
-from samestep.loading.loader import collate_of, load
+from samestep.loading.loader import Loader, collate_of
 from samestep.loading.reading import EvaluationReader, LocalBatch, Unreadable
+from samestep.loading.references import Condition
 from samestep.nested import copied
 from samestep.processes import WaitEnded
 from samestep.randomness import Stream, derive, seed_all
@@ -63,7 +64,7 @@ class Evaluator:
     """A task's pass over one dataset. The task must be in eval mode.
 
     With `scored` false, it only predicts. When memory runs out, `make_room` may free some and
-    return True; otherwise the microbatch is halved.
+    return True; otherwise the microbatch is halved. The data workers stay until `close`.
     """
 
     def __init__(
@@ -82,6 +83,10 @@ class Evaluator:
         self._predicts = overrides(task, "predict")
         self._make_room, self._without_gradients = make_room, NoGradUnlessNeeded()
         self._said: set[str] = set()
+        self._loader: Loader | None = None
+        self._loaded: Any = None
+        """What the loader's workers were started for."""
+        self._workers_need = self.dataset, task.collate
         if len(self.dataset) == 0:
             raise InputError(
                 "There are no samples to evaluate. Without any, dataset() returns None."
@@ -121,6 +126,11 @@ class Evaluator:
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"score() must return a dict of single numbers: {error}") from error
 
+    def close(self) -> None:
+        if self._loader is not None:
+            self._loader.close()
+        self._loader = None
+
     def _announced_score(self, result: Evaluation) -> dict[str, float]:
         for sample in result.unreadable if result.samples else ():
             self._warn_once(f"The evaluation leaves out {sample}")
@@ -158,20 +168,11 @@ class Evaluator:
     def _own_parts(
         self, indices: Sequence[int], numbers: Sequence[int], interrupted: Callable[[], bool]
     ) -> list[_Part]:
-        task, runtime = self._task, self._runtime
         parts: list[_Part] = []
-        with_loss = self._scored and task.validation_loss
+        with_loss = self._scored and self._task.validation_loss
         while True:
-            reader = EvaluationReader(
-                self.dataset,
-                collate_of(task),
-                indices,
-                self.batch_size,
-                self._microbatch,
-                task.config.seed,
-            )
             left = numbers[len(parts) :]
-            batches = load(reader, left, runtime.workers, pin=runtime.device.type == "cuda")
+            batches = self._loader_of(indices).batches(left)
             try:
                 with closing(batches), suppress(WaitEnded):
                     for number, local in zip(left, batches, strict=True):
@@ -190,10 +191,22 @@ class Evaluator:
             self._microbatch = -(-self._microbatch // 2)
             log.warning(f"Out of memory; evaluating {self._microbatch} samples at a time.")
 
+    def _loader_of(self, indices: Sequence[int]) -> Loader:
+        """The last one, unless its workers would read from a stale copy of something."""
+        task, runtime = self._task, self._runtime
+        wanted = len(indices), self._microbatch, runtime.workers and Condition(self._workers_need)
+        if self._loader is None or wanted != self._loaded:
+            self.close()
+            sizes = self.batch_size, self._microbatch
+            seed, pin = task.config.seed, runtime.device.type == "cuda"
+            reader = EvaluationReader(self.dataset, collate_of(task), indices, *sizes, seed)
+            self._loader, self._loaded = Loader(reader, runtime.workers, pin), wanted
+        return self._loader
+
     def _evaluate(self, number: int, local: LocalBatch, with_loss: bool) -> _Part:
         """The task works on copies: it may change a batch, or keep a part of it.
 
-        What comes from a data worker holds a file open for as long as it lives.
+        What comes from a data worker holds its shared memory for as long as it lives.
         """
         self._world.tick()
         key, device = derive(self._task.config.seed, Stream.PREDICT, number), self._runtime.device

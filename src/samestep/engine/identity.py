@@ -1,0 +1,36 @@
+"""Whether a dataset is still the one that a run has trained on."""
+
+import logging
+from typing import Any
+
+from samestep.loading.datasets import identity_of
+from samestep.loading.hugging_face import Tables, tables_in
+from samestep.run.folder import Record
+
+log = logging.getLogger(__name__)
+
+
+def note_training_data(record: Record, dataset: Any) -> str | None:
+    """Put the dataset in the record. Returns how it differs from the one there, if it does."""
+    before, samples = (record.samples, record.fingerprint), record.samples
+    known = None if record.tables is None else Tables(*record.tables)
+    record.samples, record.fingerprint = identity_of(dataset)
+    record.tables = tables = tables_in(dataset, known)
+    if samples != record.samples:
+        return f"it had {samples} samples and now has {record.samples}"
+    if before != (record.samples, record.fingerprint):
+        return "its fingerprint differs, so a file or a label is not as it was"
+    if known is None or tables is None or known == tables:
+        return None
+    if known.rows != tables.rows:
+        return "its _fingerprint differs, and so do its rows"
+    if not tables.is_whole:
+        log.warning(
+            "The training data has another _fingerprint than before. It is taken to be the same "
+            "data, since the rows that were compared are, but it is too large to compare them all."
+        )
+    return None
+
+
+def validation_identity(dataset: Any) -> tuple[int, str | None]:
+    return (0, None) if dataset is None else identity_of(dataset)
