@@ -100,6 +100,7 @@ class Task(nn.Module):
         - `fingerprint`: text that changes when the data does. A resume compares it.
         - `source(index)`: the name of a sample's file, for messages.
         - `for_evaluation()`: the same samples without augmentation, to evaluate this split.
+        - `if_slow`: a sentence on how to read it faster, shown if training waits for data.
         - `gallery`: the indices of training samples that an evaluation holds as references.
         """
         raise InputError(f"{type(self).__name__} needs a method dataset(self, split).")

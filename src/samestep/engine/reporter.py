@@ -19,6 +19,7 @@ from samestep.reporting.terminal import (
     describe_validation,
     shortened,
 )
+from samestep.reporting.timing import NOTABLE_SHARE
 from samestep.run.folder import RunFolder, Start
 from samestep.run.metrics import MetricsLog
 from samestep.run.trackers import Trackers
@@ -26,6 +27,7 @@ from samestep.run.trackers import Trackers
 log = logging.getLogger(__name__)
 
 _SUMMARY_SECONDS = 15.0
+_STARVED_SECONDS = 5.0  # A shorter wait may be a hiccup of the disk.
 
 
 class MetricsReporter:
@@ -45,6 +47,10 @@ class MetricsReporter:
         self._last_record = (self._progress.step, self._seconds["step"], self._seconds["data"])
         self._summarised = time.monotonic()
         self._missed_the_loss = False
+        advice = getattr(setup.feed.dataset, "if_slow", None)
+        self.summary.if_slow = advice if isinstance(advice, str) else None
+        self._waited, self._worked = 0.0 if self.summary.if_slow else None, 0.0
+        """Seconds since this start, for as long as there is advice to give."""
         self._sinks: list[Any] = []
         self._display: ProgressDisplay | None = None
 
@@ -118,6 +124,7 @@ class MetricsReporter:
         """Returns the metrics that were logged, which are those of the global batch, or none."""
         self._seconds["data"] += times.waiting
         self._seconds["step"] += times.computing
+        self._advise_if_starved(times)
         metrics = {}
         if result.is_bad or step % self._every == 0 or step == self._progress.steps:
             metrics = result.metrics
@@ -130,6 +137,16 @@ class MetricsReporter:
             if time.monotonic() - self._summarised > _SUMMARY_SECONDS:
                 self._write_summary()
         return metrics
+
+    def _advise_if_starved(self, times: StepTimes) -> None:
+        if self._waited is None:
+            return
+        self._waited += times.waiting
+        self._worked += times.computing
+        share = self._waited / max(self._waited + self._worked, 1e-9)
+        if self._waited >= _STARVED_SECONDS and share >= NOTABLE_SHARE:
+            log.warning(f"Training waits for data {share:.0%} of the time. {self.summary.if_slow}")
+            self._waited = None
 
     def _write_step(self, step: int, metrics: Mapping[str, Any]) -> None:
         if not self._world.is_main:

@@ -37,11 +37,12 @@ def _advice(phase: str, summary: Summary, settings: Mapping[str, Any]) -> str:
     is_compiled = settings.get("compile") is True
     if phase == "data":
         workers = summary.starts[-1].workers if summary.starts else 0
-        return (
-            f"If there are idle cores, try `workers={max(2, 2 * workers)}` (it ran with "
-            f"{workers}). If not, decode each file once into the prepared cache, or move work "
-            "from the dataset into the task's `augment`."
+        otherwise = summary.if_slow or (
+            "If not, decode each file once into the prepared cache, or move work from the dataset "
+            "into the task's `augment`."
         )
+        more = f"`workers={max(2, 2 * workers)}` (it ran with {workers})"
+        return f"If there are idle cores, try {more}. {otherwise}"
     if phase == "evaluate":
         return (
             f"Validate less often with {now('evaluate.every')}, or on fewer samples with "

@@ -89,6 +89,8 @@ class Summary(pydantic.BaseModel):
     starts: list[Start] = []
     seconds: dict[str, float] = {}
     """Over all starts: setup, data (waiting for it), step, evaluate, checkpoint."""
+    if_slow: str | None = None
+    """The training set's own advice for a run that waits for data."""
     error: str | None = None
 
 

@@ -48,6 +48,7 @@ class TrainingFiles(FileDataset):
         super().__init__(whole.files)
         self.whole = self.evaluation = whole
         self.fingerprint = whole.collection.fingerprint
+        self.if_slow = getattr(whole, "if_slow", None)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.whole.random_part(index) | self.whole.target(index)

@@ -82,29 +82,35 @@ class Video:
 
         Indices may repeat and come in any order. `size` is (width, height), as shown.
         """
-        wanted, places = np.unique(np.asarray(indices, dtype=np.int64), return_inverse=True)
+        asked = np.asarray(indices, dtype=np.int64)
+        order = asked.argsort()
+        width, height = size or (self.width, self.height)
+        pictures = np.empty((len(asked), height, width, 3), np.uint8)
+        for place, picture in zip(order, self.pictures(asked[order], (width, height)), strict=True):
+            pictures[place] = picture
+        return pictures
+
+    def pictures(self, indices: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+        """As `read`, one at a time, for indices that never fall."""
+        wanted, counts = np.unique(indices, return_counts=True)
         if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < self.frames:
             raise IndexError(f"{self.path} has frames 0 to {self.frames - 1}, not all of {wanted}")
-        width, height = size or (self.width, self.height)
-        pictures = np.empty((len(wanted), height, width, 3), np.uint8)
         scaler = samestep.require("av.video.reformatter", "video").VideoReformatter()
         swap, reverse_rows, reverse_columns = self._turn
-        if swap:
-            width, height = height, width
+        width, height = size[::-1] if swap else size
         with _reporting_errors(self.path), contextlib.closing(self._decode(wanted)) as frames:
-            for place, frame in zip(range(len(wanted)), frames, strict=False):
+            for count, frame in zip(counts, frames, strict=False):
                 options = {"threads": 1, "src_colorspace": _matrix_of(self.path, frame)}
                 picture = scaler.reformat(frame, width, height, "rgb24", **options).to_ndarray()
                 picture = picture.swapaxes(0, 1) if swap else picture
                 picture = picture[:: -1 if reverse_rows else 1, :: -1 if reverse_columns else 1]
-                pictures[place] = picture
-        return pictures if np.array_equal(wanted, indices) else pictures[places]
+                yield from [picture] * count
 
     def _decode(self, wanted: np.ndarray) -> Any:
         """Yield the wanted frames in order: by seeking while that works, then by counting."""
         done = 0
         if self._stamps is not None:
-            with _opened(self.path) as (container, stream):
+            with _opened(self.path, by_header=True) as (container, stream):
                 for frame in self._seek(container, stream, self._stamps, wanted):
                     done += 1
                     yield frame
@@ -247,13 +253,10 @@ def _turn(frame: Any) -> tuple[bool, bool, bool]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def _opened(path: Path, by_header: bool = False) -> Iterator[tuple[Any, Any]]:
     """The container and its main video stream."""
-    av = samestep.require("av", "video")
-    # A name is only ever a local file: no URL, no numbered pattern, no playlist of addresses.
-    options = {"protocol_whitelist": "file", "pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
-    with av.open(f"file:{path.absolute()}", options=options, metadata_errors="ignore") as container:
-        cover = av.stream.Disposition.attached_pic
+    with (by_header and _described_by_header(path)) or _container(path) as container:
+        cover = samestep.require("av", "video").stream.Disposition.attached_pic
         streams = [s for s in container.streams.video if not s.disposition & cover]
         if not streams or container.format.name in _TEXT_FORMATS:
             holds = "only sound" if container.streams.audio else "no video stream"
@@ -268,6 +271,26 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         decoder.thread_count = 1
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
         yield container, stream
+
+
+def _container(path: Path, **options: str) -> Any:
+    # A name is only ever a local file: no URL, no numbered pattern, no playlist of addresses.
+    options |= {"protocol_whitelist": "file", "pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
+    av = samestep.require("av", "video")
+    return av.open(f"file:{path.absolute()}", options=options, metadata_errors="ignore")
+
+
+def _described_by_header(path: Path) -> Any:
+    """An MP4 with one H.264 stream, without the frame that FFmpeg decodes to learn the format."""
+    try:
+        container = _container(path, skip_frame="all", probesize="32")
+    except samestep.require("av", "video").FFmpegError:
+        return None
+    codecs = [getattr(stream.codec_context, "name", None) for stream in container.streams.video]
+    if container.format.name.startswith("mov,") and codecs == ["h264"]:
+        return container
+    container.close()
+    return None
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """Cropping, resizing and colour changes, for a whole batch on the device.
 
-Windows arrive as uint8 (batch, frames, height, width, 3), scaled to one shape whatever their own.
-`aspect` (batch,) is each video's true width over its height. They leave as float32
-(batch, 3, frames, size, size). All frames of a window are changed alike.
+Windows arrive as uint8, scaled to one shape whatever their own: RGB (batch, frames, height, width,
+3), or `packing`'s YUV planes. `aspect` (batch,) is each video's true width over its height. They
+leave as float32 RGB (batch, 3, frames, size, size). All frames of a window are changed alike.
 """
 
 import math
@@ -68,7 +68,8 @@ def _largest_sides(aspect: Tensor, widest: float) -> Tensor:
 
 def resize(windows: Tensor, boxes: Tensor, size: int, mirrored: Tensor) -> Tensor:
     """Each box as a square in [0, 1]: bilinear, without antialiasing, corners unaligned."""
-    batch, frames, height, width, _ = windows.shape
+    is_yuv, (_, _, height, width) = windows.ndim == 4, windows.shape[:4]
+    height = height * 2 // 3 if is_yuv else height
     centres = (torch.arange(size, device=boxes.device) + 0.5) / size
 
     def positions(start: Tensor, side: Tensor, pixels: int) -> Tensor:
@@ -79,12 +80,29 @@ def resize(windows: Tensor, boxes: Tensor, size: int, mirrored: Tensor) -> Tenso
     left, top, box_width, box_height = boxes.split(1, 1)
     x, y = positions(left, box_width, width), positions(top, box_height, height)
     x = torch.where(mirrored[:, None], x.flip(1), x)
+    if not is_yuv:
+        return _sample(windows.permute(0, 4, 1, 2, 3), x, y).div_(255)
+    luma = _sample(windows[:, None, :, :height], x, y)
+    chroma = windows.flatten(2)[:, :, height * width :].unflatten(2, (2, height // 2, width // 2))
+    x, y = (at.clamp(2 / pixels - 1, 1 - 2 / pixels) for at, pixels in ((x, width), (y, height)))
+    return _to_rgb(luma, _sample(chroma.transpose(1, 2), x, y))
+
+
+def _sample(planes: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """(batch, channels, frames, height, width) as floats, at (batch, size) places from -1 to 1."""
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), 3)
-    planes = windows.permute(0, 4, 1, 2, 3).to(torch.float32, memory_format=torch.contiguous_format)
+    planes = planes.to(torch.float32, memory_format=torch.contiguous_format)
     # Apple GPUs lack "border" before PyTorch 2.13. The grid leaves the frame only by rounding.
     padding = "zeros" if planes.is_mps else "border"
-    planes = F.grid_sample(planes.flatten(1, 2), grid, padding_mode=padding, align_corners=False)
-    return planes.view(batch, 3, frames, size, size).div_(255)
+    sampled = F.grid_sample(planes.flatten(1, 2), grid, padding_mode=padding, align_corners=False)
+    return sampled.unflatten(1, planes.shape[1:3])
+
+
+def _to_rgb(luma: Tensor, chroma: Tensor) -> Tensor:
+    """BT.601, from luma in 16 to 235 and chroma in 16 to 240. It uses up its arguments."""
+    y, (u, v) = luma.sub_(16).div_(219), chroma.sub_(128).div_(224).split(1, 1)
+    green = y.add(u, alpha=-0.344136).add_(v, alpha=-0.714136)
+    return torch.cat([y.add(v, alpha=1.402), green, y.add(u, alpha=1.772)], 1).clamp_(0, 1)
 
 
 def jitter_(x: Tensor, factors: Tensor, turns: Tensor, order: Tensor) -> Tensor:

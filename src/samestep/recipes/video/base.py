@@ -3,7 +3,7 @@
 import logging
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
@@ -16,7 +16,7 @@ from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts
-from samestep.recipes.video.frame_store import FrameStore, VideoCatalog, open_video
+from samestep.recipes.video.frame_store import PackedStore, VideoCatalog, open_store, open_video
 from samestep.recipes.video.layers import MaxPool, Stem
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,9 @@ class VideoConfig(CollectionConfig):
     decode_size: tuple[Side, Side] | None = None
     """The width and height to which frames are scaled while decoding, before they are cropped.
     null is the median video's shape, with at most the area of (1.5 × image_size)²."""
+    store: Literal["plain", "packed"] = "plain"
+    """packed copies each video into the cache once, at decode_size and with frequent keyframes.
+    A large set then reads several times as fast. The copies lose a little quality."""
     min_area: CropArea = 0.4
     """The smallest training crop, as a share of the frame."""
     mirror: bool = True
@@ -134,13 +137,12 @@ class VideoTask(EncoderTask):
         if files.split("val") is None and config.evaluate.best != "last":
             log.info("Without a val split the last weights are kept: test scores choose nothing.")
             config = config.replace(evaluate={"best": "last", "patience": None})
-        count = len(FrameStore(catalog, size).collection)
-        return fit_batch(config, count, cls.noun, multiple=multiple, minimum=2)
+        if isinstance(store := open_store(catalog, config), PackedStore):
+            store.name_unpacked()
+        return fit_batch(config, len(store.collection), cls.noun, multiple=multiple, minimum=2)
 
     def open_files(self, files: Collection) -> datasets.Videos:
-        config, catalog = self.config, VideoCatalog(files, self.config.fps)
-        store = FrameStore(catalog, config.decode_size or catalog.decoding_size(config.image_size))
-        return datasets.Videos(store, self)
+        return datasets.Videos(open_store(VideoCatalog(files, self.config.fps), self.config), self)
 
     def training_windows(self) -> datasets.WindowSampler:
         return datasets.WindowSampler(self.config, count=1)

@@ -1,4 +1,7 @@
-"""Videos as samples. Each has "frames", uint8 (windows, frames, height, width, 3), and "aspect"."""
+"""Videos as samples. Each has "frames", uint8 (windows, frames, height, width, 3), and "aspect".
+
+With `store=packed` the frames are YUV planes: (windows, frames, height × 3 / 2, width).
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from samestep.data import Files
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
 from samestep.recipes.common.pretraining import QueriesAndGallery
 from samestep.recipes.video import windows
-from samestep.recipes.video.frame_store import FrameReader, FrameStore, frame_reader, open_video
+from samestep.recipes.video.frame_store import FrameReader, Store, frame_reader, open_video
 
 MIN_TRIPLES = 1000
 
@@ -44,11 +47,11 @@ class WindowSampler:
 class Videos(LabelledFiles):
     """A dataset of evenly spread clips of each video, with what `describe` gives."""
 
-    def __init__(self, store: FrameStore, task: Any) -> None:
+    def __init__(self, store: Store, task: Any) -> None:
         super().__init__(store.collection, task.classes)
         self.store, self._training = store, task.training_windows()
         self._sampler = WindowSampler(task.config, task.config.clips)
-        self.corrections = store.corrections
+        self.corrections, self.if_slow = store.corrections, store.if_slow
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._sampler.spread(self.store[index]) | self.describe(index)

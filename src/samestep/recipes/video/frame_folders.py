@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +54,15 @@ class FrameFolder:
 
     def read(self, indices: Sequence[int] | np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """These frames as uint8 RGB, (len(indices), height, width, 3). size: (width, height)."""
+        wanted, places = np.unique(indices, return_inverse=True)
+        pictures = list(self.pictures(wanted, size))
+        return np.stack([pictures[place] for place in places])
+
+    def pictures(self, indices: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
         pillow = samestep.require("PIL.Image", "video")
-
-        @functools.cache
-        def scaled(index: int) -> np.ndarray:
+        for index in indices:
             picture = pillow.fromarray(read_image(self.path / self.names[index], self.white))
-            return np.asarray(picture.resize(size, pillow.Resampling.BILINEAR))
-
-        return np.stack([scaled(int(index)) for index in indices])
+            yield np.asarray(picture.resize(size, pillow.Resampling.BILINEAR))
 
 
 def frames_in(folder: Path) -> list[Path]:

@@ -1,11 +1,12 @@
-"""Frames of many videos, at one size and rate: cached if they fit, else decoded on demand."""
+"""Frames of many videos, at one size and rate: from the files, or from packed copies."""
 
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,18 @@ from samestep.recipes.common.corrections import MISTAGGED, with_new_keys
 from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.images import grey_scales
 from samestep.recipes.common.video import Video, probe
+from samestep.recipes.video import packing
 from samestep.recipes.video.frame_folders import FrameFolder, frames_in
 from samestep.recipes.video.windows import at_rate, at_times
 
 log = logging.getLogger(__name__)
 
 MAX_CACHED_BYTES = 2**30
+
+_PACK_THEM = (
+    "A new run with store=packed reads these videos several times as fast, from smaller copies "
+    "that lose a little quality."
+)
 
 Size = tuple[int, int]
 
@@ -31,7 +38,7 @@ class FrameReader(NamedTuple):
     aspect: float
     """Its true width over its height."""
     read: Callable[[np.ndarray], np.ndarray]
-    """From indices (n,) to uint8 (n, height, width, 3)."""
+    """From indices (n,) to uint8 (n, height, width, 3), or to `packing`'s YUV planes."""
 
 
 def open_video(path: Path) -> Video | FrameFolder:
@@ -120,13 +127,14 @@ class FrameStore:
         self.collection, self.corrections = catalog.collection, catalog.corrections
         self._catalog, self._size = catalog, size
         self._cache: Prepared | None = None
+        self.if_slow: str | None = _PACK_THEM
         if catalog.frames.sum() * math.prod(size) * 3 <= MAX_CACHED_BYTES:
             settings = {"version": 1, "size": size, "fps": catalog.fps}
             files = self.collection.files
             keys = with_new_keys({files.root / n for n in chain(*self.corrections.values())})
             cache = prepare(files, self._decode, name="video", settings=settings, companions=keys)
             self.collection = self.collection.take(cache.readable)
-            self._cache = cache.take(cache.readable)
+            self._cache, self.if_slow = cache.take(cache.readable), None
 
     def __getitem__(self, index: int) -> FrameReader:
         if self._cache is None:
@@ -137,3 +145,51 @@ class FrameStore:
     def _decode(self, path: Path) -> tuple[np.ndarray, dict[str, float]]:
         reader = frame_reader(open_video(path), self._size, self._catalog.fps)
         return reader.read(np.arange(reader.frames)), {"aspect": reader.aspect}
+
+
+class PackedStore:
+    """A `FrameReader` of YUV planes for each readable video."""
+
+    if_slow = None
+
+    def __init__(self, catalog: VideoCatalog, size: Size) -> None:
+        packing.require_encoder()
+        self._catalog, self._size = catalog, packing.even(size)
+        settings = {"version": 1, "size": self._size, "fps": catalog.fps}
+        files, self.corrections = catalog.collection.files, catalog.corrections
+        self._packed = prepare(files, self._pack, name="packed video", settings=settings)
+        self._readable = self._packed.readable
+        self.collection = catalog.collection.take(self._readable)
+
+    def __getitem__(self, index: int) -> FrameReader:
+        index = self._readable[index]
+        if not len(packed := self._packed[index]):
+            plain = self._catalog.open(index, self._size)
+            return plain._replace(read=lambda indices: packing.to_planes(plain.read(indices)))
+        facts = self._packed.meta(index)
+        read = partial(packing.unpack, packed, facts, self._size)
+        return FrameReader(facts["frames"], facts["aspect"], read)
+
+    def name_unpacked(self) -> None:
+        names = self._catalog.collection.files.names
+        if left := [names[index] for index in self._readable if not len(self._packed[index])]:
+            log.warning(
+                f"{len(left)} of {len(self._readable)} training videos cannot be packed in "
+                f"{packing.SPACE} times their size, and are read from their files: "
+                f"{some_of(left)}. A smaller decode_size takes less space."
+            )
+
+    def _pack(self, path: Path) -> tuple[np.ndarray, dict[str, Any]]:
+        video = open_video(path)
+        pictures = partial(video.pictures, _shown(video, self._catalog.fps), self._size)
+        parts = frames_in(path) if path.is_dir() else [path]
+        packed, facts = packing.pack(pictures, sum(part.stat().st_size for part in parts))
+        return packed, facts | {"aspect": video.width / video.height}
+
+
+Store = FrameStore | PackedStore
+
+
+def open_store(catalog: VideoCatalog, config: Any) -> Store:
+    kind = PackedStore if config.store == "packed" else FrameStore
+    return kind(catalog, config.decode_size or catalog.decoding_size(config.image_size))
