@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import engine, figures, kills, machine, processes, recipes, video_decoding
+from benchmarks import engine, feeding, figures, kills, machine, processes, recipes, video_decoding
 from benchmarks.internals import TRAINING_MODULE
 from benchmarks.jobs import PEERS
 from benchmarks.plan import RECIPES, Plan
@@ -19,6 +19,7 @@ from benchmarks.plan import RECIPES, Plan
 log = logging.getLogger("benchmarks")
 
 MEASURES = {
+    "feeding": feeding.feeding,
     "decoding": video_decoding.decoding,
     "small": recipes.small,
     "tiny": engine.tiny,
@@ -28,7 +29,7 @@ MEASURES = {
     "help": engine.help_text,
     "kill": kills.kill,
 }
-_OF_A_RECIPE = ("decoding", "small")
+_OF_A_RECIPE = ("feeding", "decoding", "small")
 
 
 def main() -> int:

@@ -13,7 +13,8 @@ import samestep
 from samestep.engine import devices
 from samestep.engine.runtime import set_memory_format, single_process_runtime
 from samestep.engine.trainer import Trainer
-from samestep.loading.reading import SampleReader
+from samestep.loading.order import Order
+from samestep.loading.reading import SampleReader, TrainingReader
 from samestep.optim.lars import Lars
 from samestep.optim.sam import perturbed
 from samestep.optim.schedules import Schedule
@@ -28,7 +29,7 @@ from samestep.recipes.video.augment import MEAN, STD
 from samestep.recipes.video.datasets import WindowSampler
 from samestep.recipes.video.frame_store import VideoCatalog
 from samestep.recipes.video.objective import APPEARANCE
-from samestep.recipes.video.windows import last_start, window
+from samestep.recipes.video.windows import last_start, speed_clips, window
 from samestep.run.checkpoints import Saver, newest_sound
 from samestep.run.folder import RunFolder
 from samestep.task import overrides

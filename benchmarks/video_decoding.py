@@ -6,6 +6,7 @@ on the device. Both work at the published size, and no frame is cached. Without 
 generated in Kinetics's usual form: 300 frames of 340×256, in H.264 at x264's defaults.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -45,9 +46,7 @@ def _time_a_window(
 ) -> dict[str, list[float]]:
     torch.set_num_threads(1)
     if data is None:
-        data = scratch
-        for seed in range(videos):
-            _write_video(data / f"{seed}.mp4", seed)
+        write_videos(data := scratch, videos)
     catalog = internals.VideoCatalog(Collection(find_files(data, "video")[:videos]), None)
     paths = list(catalog.collection.files)
     task = Pretrain(Pretrain.Config(data=data, backbone="tiny"))
@@ -107,6 +106,15 @@ def _plain_worker(paths: Sequence[Path], seed: int) -> torch.Tensor:
             window = np.stack([frames[i] for i in internals.window(len(frames), 32, 1, start)])
             samples.append(_plain_augmentation()(torch.from_numpy(window).permute(0, 3, 1, 2)))
     return torch.stack(samples)
+
+
+def write_videos(folder: Path, count: int) -> None:
+    """Four different ones, and copies of those."""
+    for number in range(count):
+        if number < 4:
+            _write_video(folder / f"{number}.mp4", seed=number)
+        else:
+            shutil.copy(folder / f"{number % 4}.mp4", folder / f"{number}.mp4")
 
 
 def _write_video(path: Path, seed: int) -> None:

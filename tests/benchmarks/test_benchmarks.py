@@ -86,7 +86,7 @@ def test_the_command_reports_what_it_measured_and_what_it_could_not(tmp_path):
         assert (f"grounding: {name}" in measures["small"]["samples"]) == (missing is None)
 
 
-def test_only_one_module_imports_samesteps_internals():
+def test_only_two_modules_import_samesteps_internals():
     public = {"samestep", "samestep.data", "samestep.recipes"}
     public |= {f"samestep.recipes.{name}" for name in WORKLOADS}
     reaching = {
@@ -96,7 +96,7 @@ def test_only_one_module_imports_samesteps_internals():
         if isinstance(node, ast.ImportFrom)
         if node.module.startswith("samestep") and node.module not in public
     }
-    assert reaching == {"internals.py"}
+    assert reaching == {"internals.py", "loader_clock.py"}  # which also runs on the first release
 
 
 def test_a_stall_counts_later_steps_that_the_save_held_up():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from samestep import InputError
-from samestep.recipes.grounding import Grounding, clips
+from samestep.recipes.grounding import Grounding, arrays, clips
 from samestep.recipes.grounding.corpus import DataFolder
 from samestep.recipes.grounding.queries import as_query, read_queries
 from samestep.recipes.grounding.sampling import DistractorSampler
@@ -143,7 +143,7 @@ def test_a_wrong_clip_is_named_by_file_and_field(small_folder, changes, message)
 
 
 def test_a_clip_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(clips, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(arrays, "MAX_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "big.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("features.npy", bytes(20_000))
     with pytest.raises(InputError, match="more than 10,000 bytes"):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import samestep
 from samestep.recipes.hand import data
@@ -30,7 +31,7 @@ def test_the_whole_of_a_centred_photo_is_cropped_unchanged():
     photo = np.random.default_rng(0).integers(0, 256, (224, 224, 3), dtype=np.uint8)
     crop = data.plain_crop(CAMERA, None, SIZE, 224)
     np.testing.assert_allclose(crop.rotation, np.eye(3), atol=1e-12)
-    np.testing.assert_allclose(crop.picture(photo), photo.astype(int), atol=1)
+    np.testing.assert_allclose(crop.picture(Image.fromarray(photo)), photo.astype(int), atol=1)
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([1, 3]))
@@ -62,7 +63,7 @@ def test_augmented_joints_project_onto_their_2d_labels_and_onto_the_picture(seed
     )
     np.testing.assert_allclose(labels["vertices"][::-1], labels["joints"], atol=1e-6)
     np.testing.assert_allclose(labels["joints"] @ crop.rotation, joints - joints[9], atol=1e-6)
-    shown = crop.picture(photo)[..., 0].astype(float)
+    shown = crop.picture(Image.fromarray(photo))[..., 0].astype(float)
     centre = (np.mgrid[:96, :96][::-1] * shown).sum(axis=(1, 2)) / shown.sum()
     np.testing.assert_allclose(centre, 96 * labels["uv"][5], atol=0.15)
 
@@ -83,7 +84,7 @@ def test_a_large_photo_is_not_aliased():
     stripes = np.zeros((1024, 1024, 3), dtype=np.uint8)
     stripes[:, ::2] = 254
     crop = Crop.facing(pinhole(900, 900, 512, 512), ((512, 512), (800, 800)), 96)
-    assert np.abs(crop.picture(stripes).astype(int) - 127).max() < 10
+    assert np.abs(crop.picture(Image.fromarray(stripes)).astype(int) - 127).max() < 10
 
 
 def test_joints_out_of_view_are_masked():

@@ -37,7 +37,12 @@ _TURNS = {
 
 
 def read_image(path: Path, white: float | None = None) -> np.ndarray:
-    """A file's first picture as writable (height, width, 3) uint8, turned as its EXIF says.
+    """`read_picture` as writable (height, width, 3) uint8."""
+    return np.array(read_picture(path, white))
+
+
+def read_picture(path: Path, white: float | None = None) -> "Image":
+    """A file's first picture in RGB, turned as its EXIF says.
 
     Transparency is dropped. A file that is damaged, or over `MAX_PIXELS`, raises `InputError`.
     white: for grey of more than 8 bits, the value that becomes 255. None is `white_of` its own.
@@ -46,11 +51,12 @@ def read_image(path: Path, white: float | None = None) -> np.ndarray:
         upright = _upright(image)
         if not _is_deep(upright):
             upright = upright.convert("RGBA") if upright.mode == "P" else upright
-            return np.array(upright if upright.mode == "RGB" else upright.convert("RGB"))
+            return upright if upright.mode == "RGB" else upright.convert("RGB")
         # Pillow's own conversion clips these at 255, which turns a 16-bit picture white.
         grey = _deep_values(upright)
     grey *= 255 / (white or white_of(float(grey.max()), upright.mode == "F"))
-    return np.repeat(grey.clip(max=255).round().astype(np.uint8)[..., None], 3, axis=2)
+    levels = grey.clip(max=255).round().astype(np.uint8)
+    return samestep.require("PIL.Image", "hand").fromarray(levels).convert("RGB")
 
 
 class GreyScale(NamedTuple):

@@ -15,8 +15,9 @@ import typer
 import samestep
 from samestep.data import printable, progress, read_json
 from samestep.recipes.common.errors import as_input_error
+from samestep.recipes.grounding.arrays import map_array
 from samestep.recipes.grounding.boxes import canvas_scale, iou
-from samestep.recipes.grounding.clips import clip_path, make_folder, map_array, write_clip
+from samestep.recipes.grounding.clips import clip_path, make_folder, write_clip
 from samestep.recipes.grounding.queries import MAX_DISTRACTORS, VERB, Query, as_query, write_queries
 from samestep.recipes.grounding.sampling import UNGROUNDED
 

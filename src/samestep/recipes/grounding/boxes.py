@@ -9,10 +9,12 @@ CANVAS = (720, 405)
 MATCH = 0.5
 """Two boxes show the same object when their IoU exceeds this."""
 
+_XYXY = np.array([0, 1, 0, 1])
+
 
 def canvas_scale(size: ArrayLike) -> np.ndarray:
     """The four factors that take a box from a frame of (width, height) to the canvas."""
-    return np.tile(np.divide(CANVAS, size), 2)
+    return np.divide(CANVAS, size)[_XYXY]
 
 
 def iou(a: np.ndarray, b: np.ndarray, inclusive: bool = False) -> np.ndarray:
@@ -29,5 +31,5 @@ def iou(a: np.ndarray, b: np.ndarray, inclusive: bool = False) -> np.ndarray:
 
 def fits(boxes: np.ndarray, size: ArrayLike) -> np.ndarray:
     """Whether each box lies in the frame, give or take a tenth. Those in other units seldom do."""
-    shares = boxes / np.tile(size, 2)
+    shares = boxes / np.asarray(size)[_XYXY]
     return ((shares >= -0.1) & (shares <= 1.1)).all(-1)

@@ -1,6 +1,5 @@
 """clips/<id>.npz: the proposals and features of a clip's F frames."""
 
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,10 +10,8 @@ import numpy as np
 
 import samestep
 from samestep.data import replacing
-from samestep.recipes.common.errors import as_input_error
+from samestep.recipes.grounding.arrays import map_array, read_arrays
 from samestep.recipes.grounding.boxes import fits
-
-MAX_BYTES = 2**30
 
 _KINDS = {"numbers": "fiu", "whole numbers": "iu", "true or false": "biu", "text": "U"}
 
@@ -48,7 +45,7 @@ class Clip:
 
 
 def clip_path(folder: Path, name: str) -> Path:
-    return folder / "clips" / f"{name}.npz"
+    return folder / f"clips/{name}.npz"
 
 
 def clip_names(files: Iterable[str]) -> list[str]:
@@ -74,32 +71,6 @@ def make_folder(out: Path) -> None:
 def write_clip(path: Path, arrays: Mapping[str, Any]) -> None:
     with replacing(path) as partial:
         np.savez(partial, **{name: array for name, array in arrays.items() if array is not None})
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """An .npz file's arrays. Nothing is unpickled."""
-    problem, fix = f"{path} cannot be read as an .npz file", "Write it again with numpy.savez."
-    arrays = {}
-    with as_input_error(problem, fix), zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-            raise ValueError(f"it unpacks to more than {MAX_BYTES:,} bytes")
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
-    return arrays
-
-
-def map_array(path: Path, dimensions: int) -> np.ndarray:
-    """A feature file of ActivityNet-SRL, of which only the rows in use are read."""
-    fix = "Restore it; if its folder has moved, change features_root in dataset.json."
-    with as_input_error(f"{path} cannot be read as an .npy file", fix):
-        array = np.lib.format.open_memmap(path, mode="r")
-    if array.ndim != dimensions or array.dtype.kind != "f" or not array.size:
-        raise samestep.InputError(
-            f"{path} holds {array.dtype} of shape {array.shape}, but features are floats in "
-            f"{dimensions} dimensions. Restore the file."
-        )
-    return array
 
 
 def read_clip(path: Path, features_root: Path | None = None) -> Clip:
@@ -176,8 +147,9 @@ def _follow_references(fields: _Fields, root: Path | None) -> dict[str, np.ndarr
     kept = fields.indices("features_rows", ("F", "P"), stored.shape[1])
     if kept is not None:
         stored = stored[np.arange(len(stored))[:, None], kept[: len(stored)]]
-    features = np.zeros((fields.lengths["F"], *stored.shape[1:]), np.float32)
-    features[: len(stored)] = stored
+    features = stored.astype(np.float32, copy=kept is None)  # A map would hold its file open.
+    if missing := fields.lengths["F"] - len(stored):
+        features = np.pad(features, [(0, missing), (0, 0), (0, 0)])
 
     tracks = [map_array(root / name, 2) for name in fields.take("scene_files", "text", ("N",))]
     fields.take("scene_rows", "whole numbers", ("F",))

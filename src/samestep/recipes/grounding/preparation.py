@@ -18,6 +18,7 @@ import samestep
 from samestep.data import Collection, Table, fingerprint, printable, progress, read_table
 from samestep.recipes.common.video import Video, probe
 from samestep.recipes.grounding import clips
+from samestep.recipes.grounding.arrays import read_arrays
 from samestep.recipes.grounding.boxes import MATCH, fits, iou
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.queries import Query, as_query, parse_sentence, write_queries
@@ -211,7 +212,7 @@ def _frames_of(plan: ClipPlan, count: int) -> list[int]:
 def _earlier_clip(path: Path, stamp: str) -> clips.Clip | None:
     """The clip at `path`, unless it is missing, damaged or made from other inputs."""
     with suppress(samestep.InputError):
-        if str(clips.read_arrays(path).get("made_from")) == stamp:
+        if str(read_arrays(path).get("made_from")) == stamp:
             return clips.read_clip(path)
     return None
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
@@ -13,11 +13,14 @@ import samestep
 from samestep.data import Files, fingerprint, read_json
 from samestep.recipes.common.corrections import Corrections
 from samestep.recipes.common.datasets import FileDataset
-from samestep.recipes.common.images import grey_scales, read_image
+from samestep.recipes.common.images import grey_scales, read_picture
 from samestep.recipes.common.splits import Division
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
 from samestep.recipes.hand.labels import as_label
 from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MARGIN = 1.25
 """Outside training, a crop is this much larger than the box around the joints."""
@@ -54,7 +57,7 @@ class Crops(FileDataset):
         return Crops(self.photos, self.side, self.mesh)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        photo = read_image(self.files[index])
+        photo = read_picture(self.files[index])
         size = size_of(photo)
         camera, joints, vertices = self.photos.labels(index)
         if joints is None:
@@ -102,7 +105,7 @@ def check_joints_are_in_view(photos: Photos) -> None:
         camera, joints, _ = photos.labels(index)
         assert joints is not None
         try:
-            size = size_of(read_image(photos.files[index]))
+            size = size_of(read_picture(photos.files[index]))
         except samestep.InputError:
             continue  # training names it
         shares.append(inside(project(joints, camera), size).mean())
@@ -122,7 +125,7 @@ class NewPhotos(FileDataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         path = self.files[index]
-        photo = read_image(path)
+        photo = read_picture(path)
         size = size_of(photo)
         sidecar = path.with_suffix(".json")
         content = read_json(sidecar, MAX_SIDECAR_BYTES) if sidecar.is_file() else None
@@ -152,8 +155,8 @@ def _as_box(corners: Any, size: np.ndarray, path: Path) -> Box:
     return centre, extent
 
 
-def size_of(photo: np.ndarray) -> np.ndarray:
-    return np.array(photo.shape[1::-1], dtype=float)
+def size_of(photo: "Image") -> np.ndarray:
+    return np.array(photo.size, dtype=float)
 
 
 def box_around(pixels: np.ndarray, size: np.ndarray) -> Box | None:
@@ -181,7 +184,7 @@ def random_crop(
     return Crop.facing(camera, (centre, extent), side, angle, mirror)
 
 
-def inputs(photo: np.ndarray, crop: Crop) -> dict[str, Any]:
+def inputs(photo: "Image", crop: Crop) -> dict[str, Any]:
     """The uint8 "image" (side, side, 3), and the matrices that lead back to the photo."""
     return {
         "image": crop.picture(photo),

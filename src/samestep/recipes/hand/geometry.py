@@ -7,10 +7,14 @@ and 3D labels of a crop agree whatever its angle, mirroring and focal lengths.
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import samestep
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 JOINTS = 21
 """FreiHAND's order: the wrist, then four for each finger from base to tip, thumb first."""
@@ -90,10 +94,9 @@ class Crop:
             rotation[0] *= -1
         return cls(rotation, intrinsics, intrinsics @ rotation @ to_rays, side)
 
-    def picture(self, photo: np.ndarray) -> np.ndarray:
-        """The crop's (side, side, 3) view of a uint8 photo: bilinear, black outside it."""
+    def picture(self, image: "Image") -> np.ndarray:
+        """The crop's (side, side, 3) uint8 view of an RGB photo: bilinear, black outside it."""
         pillow = samestep.require("PIL.Image", "hand")
-        image = pillow.fromarray(photo)
         # Pillow puts the centre of the top left pixel at (0.5, 0.5).
         shift = pinhole(1, 1, 0.5, 0.5)
         back = shift @ np.linalg.inv(shift @ self.homography)

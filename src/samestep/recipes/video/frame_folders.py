@@ -13,7 +13,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files
-from samestep.recipes.common.images import grey_scale, read_image
+from samestep.recipes.common.images import grey_scale, read_picture
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class FrameFolder:
                 "Name a video file, or a folder of its frames."
             )
         self.frames = len(self.names)
-        self.height, self.width, _ = read_image(path / self.names[0]).shape
+        self.width, self.height = read_picture(path / self.names[0]).size
 
     @functools.cached_property
     def white(self) -> float | None:
@@ -61,7 +61,7 @@ class FrameFolder:
     def pictures(self, indices: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
         pillow = samestep.require("PIL.Image", "video")
         for index in indices:
-            picture = pillow.fromarray(read_image(self.path / self.names[index], self.white))
+            picture = read_picture(self.path / self.names[index], self.white)
             yield np.asarray(picture.resize(size, pillow.Resampling.BILINEAR))
 
 
