@@ -87,7 +87,8 @@ def _first_release(folder: Path) -> Path | None:
     except (OSError, subprocess.CalledProcessError):
         log.warning("The first release, %s, needs git and the whole history.", FIRST_RELEASE)
         return None
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder / "release", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder / "release", filter="data")
     return folder / "release/src"
 
 
@@ -121,6 +122,8 @@ def _clock(folder: Path, loader: _Loader, plan: Plan) -> Iterator[Iterator[dict[
     """Rounds of a loader that is warm: its files are cached, and its memory is faulted in."""
     environment = os.environ | {"SAMESTEP_CACHE": str(folder / "cache")}
     environment |= {"PYTHONPATH": str(loader.source)} if loader.source else {}
+    if not loader.workers:  # As in a run on a CPU, where both releases keep freed memory.
+        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
     command = [sys.executable, "-P", _HERE / "loader_clock.py", loader.recipe]
     command += [json.dumps(loader.settings), str(loader.workers)]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -245,3 +245,8 @@ def test_each_further_run_adds_the_same_work(make_run):
     samestep.report("runs/10", out="a.html")  # The first call imports.
     ten, twenty, thirty = (lines_run(f"runs/{count}") for count in (10, 20, 30))
     assert thirty - twenty == twenty - ten
+
+
+def test_a_datasets_own_advice_follows_a_wait_for_data(make_run):
+    run = make_run("a", seconds={"step": 1, "data": 9}, starts=[START], if_slow="Set <b>fast</b>.")
+    assert "Set <b>fast</b>." in text_of(run.path)

@@ -59,9 +59,9 @@ class Runtime:
         with ExitStack() as stack:
             for name in (_COMPILE_CACHE, _CUBLAS_WORKSPACE):
                 stack.callback(_set_variable, name, os.environ.get(name))
-            if self.device.type == "cpu":
+            if self.device.type == "cpu" or not self.workers:
                 stack.enter_context(freed_memory_kept())
-            elif self.device.type == "cuda":
+            if self.device.type == "cuda":
                 if self.deterministic:
                     os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")
                 torch.cuda.set_device(self.device)

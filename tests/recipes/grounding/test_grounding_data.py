@@ -214,3 +214,44 @@ def test_empty_pools_fall_back_to_random_queries_but_never_to_the_target():
     assert drawn == set(range(9)) - {7}
     assert len(sampler.for_evaluation(8, rng)) == 2
     assert DistractorSampler(SENTENCES[:1]).for_training(0, rng) == []
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_arrays_are_read_as_numpy_reads_them(tmp_path, save):
+    numbers = np.arange(24.0).reshape(2, 3, 4)
+    save(
+        tmp_path / "a.npz",
+        plain=numbers,
+        fortran=np.asfortranarray(numbers),
+        big=numbers.astype(">f2"),
+        text="é.mp4",
+        one=3,
+        none=np.zeros((0, 4)),
+        flags=numbers > 4,
+    )
+    ours = arrays.read_arrays(tmp_path / "a.npz")
+    with np.load(tmp_path / "a.npz") as theirs:
+        assert list(ours) == list(theirs)
+        for name, array in ours.items():
+            np.testing.assert_array_equal(array, theirs[name], strict=True)
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_a_feature_file_is_mapped_unless_it_is_cut_short(tmp_path, version):
+    path, numbers = tmp_path / "a.npy", np.arange(12.0).reshape(3, 4)
+    with path.open("wb") as file:
+        np.lib.format.write_array(file, numbers, version)
+    assert np.array_equal(arrays.map_array(path, 2), numbers)
+    for length in (path.stat().st_size - 1, 40, 3, 0):
+        path.write_bytes(path.read_bytes()[:length])
+        with pytest.raises(InputError, match=r"a\.npy cannot be read"):
+            arrays.map_array(path, 2)
+
+
+def test_a_flipped_bit_in_a_clip_is_noticed(tmp_path):
+    np.savez(path := tmp_path / "a.npz", features=np.zeros(1000))
+    content = bytearray(path.read_bytes())
+    content[4000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="Bad CRC"):
+        arrays.read_arrays(path)

@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import samestep
-from samestep.recipes.hand import data
+from samestep.recipes.hand import data, warping
 from samestep.recipes.hand.geometry import Crop, inside, pinhole, project, warp_pixels
 
 CAMERA = pinhole(500, 500, 112, 112)
@@ -115,3 +116,22 @@ def test_colour_changes_span_the_published_range():
     assert changed.min() < 10 and changed.max() == 255
     assert changed.std(dim=3).mean() > 20
     assert torch.equal(data.change_colours(grey, samestep.Rng(torch.arange(4000)), 0.0), grey)
+
+
+@pytest.mark.slow
+def test_the_compiled_warp_gives_pillows_bytes():
+    generator, fast = np.random.default_rng(0), warping.warp_for_training()
+    assert fast is not warping.warp
+    exact = [[1, 0, 0, 0, 1, 0, 0, 0], [0.5, 0, -3, 0, 2, 0.25, 0, 0], [1, 0, 0, 0, 1, 0, -0.4, 0]]
+    drawn = generator.normal(size=(300, 8)) * [1, 1, 30, 1, 1, 30, 0.01, 0.01]
+    for coefficients in [*np.array(exact, float).tolist(), *drawn.tolist()]:
+        height, width, side = generator.integers(1, 70, 3).tolist()
+        photo = generator.integers(256, size=(height, width, 3), dtype=np.uint8)
+        photo[: height // 2, :, 1] = 200  # Flat parts are where rounding down is most delicate.
+        arguments = Image.fromarray(photo), coefficients, side
+        assert np.array_equal(fast(*arguments), warping.warp(*arguments)), coefficients
+
+
+def test_without_numba_training_warps_with_pillow(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert warping.warp_for_training() is warping.warp

@@ -7,7 +7,8 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +53,22 @@ class Prepared:
     def __getitem__(self, index: int) -> NDArray[Any]:
         """A read-only array, of which only the parts that are used are read from disk."""
         shard, start, middle, end = self._place(index)
-        with _reading(shard):
-            header = json.loads(bytes(read_bytes(shard, start, middle)))
-            data = np.frombuffer(read_bytes(shard, middle, end), np.uint8).view(_BytesInUse)
+        try:
+            stored = read_bytes(shard, start, end)
+            dtype, shape = _layout(bytes(stored[: middle - start]))
+            data = _BytesInUse(end - middle, np.uint8, stored, middle - start)
             data.uses = self._uses
-            return np.frombuffer(data.data, header["dtype"]).reshape(header["shape"])
+            return np.ndarray(shape, dtype, data)
+        except (OSError, ValueError, TypeError) as error:
+            raise _unreadable(shard, error) from error
 
     def meta(self, index: int) -> dict[str, Any]:
         """The dict that the function returned beside the array."""
         shard, start, middle, _ = self._place(index)
-        with _reading(shard):
+        try:
             return json.loads(bytes(read_bytes(shard, start, middle)))["meta"]
+        except (OSError, ValueError) as error:
+            raise _unreadable(shard, error) from error
 
     @property
     def readable(self) -> NDArray[np.int64]:
@@ -92,21 +98,22 @@ class _BytesInUse(np.ndarray):
     uses: list[Use]
 
 
-@contextmanager
-def _reading(shard: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise RunError(
-            f"The cache in {shard.parent} was removed while it was in use. Give the same command "
-            "again, which prepares the files anew."
-        ) from error
-    except OSError as error:
-        raise RunError(f"The cache in {shard.parent} cannot be read: {error.strerror}.") from error
-    except ValueError as error:
-        raise RunError(
-            f"The cache in {shard.parent} is damaged ({error}). Delete that folder and start again."
-        ) from error
+@lru_cache(1024)
+def _layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    found = json.loads(header.decode())
+    return np.dtype(found["dtype"]), tuple(found["shape"])
+
+
+def _unreadable(shard: Path, error: Exception) -> RunError:
+    cache = f"The cache in {shard.parent}"
+    if isinstance(error, FileNotFoundError):
+        return RunError(
+            f"{cache} was removed while it was in use. Give the same command again, which "
+            "prepares the files anew."
+        )
+    if isinstance(error, OSError):
+        return RunError(f"{cache} cannot be read: {error.strerror}.")
+    return RunError(f"{cache} is damaged ({error}). Delete that folder and start again.")
 
 
 def prepare(

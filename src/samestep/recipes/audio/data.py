@@ -34,8 +34,9 @@ def hold_out_labelled(files: Collection, config: Any) -> Collection:
 def cut_window(sound: np.ndarray, start: int) -> Tensor:
     """15,200 samples from `start` on. A shorter sound gets silence on both sides."""
     part = sound[start : start + WINDOW_SAMPLES]
-    missing = WINDOW_SAMPLES - len(part)
-    return torch.from_numpy(np.pad(part, (missing // 2, missing - missing // 2)))
+    window, before = np.zeros(WINDOW_SAMPLES, part.dtype), (WINDOW_SAMPLES - len(part)) // 2
+    window[before : before + len(part)] = part
+    return torch.from_numpy(window)
 
 
 def covering_windows(sound: np.ndarray) -> Tensor:

@@ -15,6 +15,7 @@ from samestep.recipes.common.corrections import Corrections
 from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.images import grey_scales, read_picture
 from samestep.recipes.common.splits import Division
+from samestep.recipes.hand import warping
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
 from samestep.recipes.hand.labels import as_label
 from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
@@ -52,6 +53,7 @@ class Crops(FileDataset):
         super().__init__(photos.files)
         self.photos, self.side, self.mesh, self.augment = photos, side, mesh, augment
         self.fingerprint = photos.fingerprint
+        self._warp = warping.warp if augment is None else warping.warp_for_training()
 
     def for_evaluation(self) -> "Crops":
         return Crops(self.photos, self.side, self.mesh)
@@ -69,7 +71,7 @@ class Crops(FileDataset):
         else:
             crop = random_crop(camera, box, size, self.side, self.augment)
         labels = targets(crop, inside(pixels, size), joints, vertices if self.mesh else None)
-        return inputs(photo, crop) | labels
+        return inputs(photo, crop, self._warp) | labels
 
 
 def divide(photos: Photos, share: float | None) -> Division:
@@ -162,9 +164,10 @@ def size_of(photo: "Image") -> np.ndarray:
 def box_around(pixels: np.ndarray, size: np.ndarray) -> Box | None:
     """The tight box of the pixels inside a photo, or None if they span next to nothing."""
     pixels = pixels[inside(pixels, size)]
-    if len(pixels) == 0 or np.ptp(pixels, axis=0).max() < 2:
+    if len(pixels) == 0:
         return None
-    return (pixels.min(axis=0) + pixels.max(axis=0)) / 2, np.ptp(pixels, axis=0)
+    low, high = pixels.min(axis=0), pixels.max(axis=0)
+    return None if max(extent := high - low) < 2 else ((low + high) / 2, extent)
 
 
 def plain_crop(camera: np.ndarray, box: Box | None, size: np.ndarray, side: int) -> Crop:
@@ -184,10 +187,10 @@ def random_crop(
     return Crop.facing(camera, (centre, extent), side, angle, mirror)
 
 
-def inputs(photo: "Image", crop: Crop) -> dict[str, Any]:
+def inputs(photo: "Image", crop: Crop, warp: warping.Warp = warping.warp) -> dict[str, Any]:
     """The uint8 "image" (side, side, 3), and the matrices that lead back to the photo."""
     return {
-        "image": crop.picture(photo),
+        "image": crop.picture(photo, warp),
         "rotation": crop.rotation.astype(np.float32),
         "homography": crop.homography.astype(np.float32),
     }

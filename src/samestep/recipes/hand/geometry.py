@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import samestep
+from samestep.recipes.hand import warping
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -46,7 +47,9 @@ def pinhole(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
 
 def warp_pixels(pixels: np.ndarray, homography: np.ndarray) -> np.ndarray:
     """Map (n, 2) pixels to another view."""
-    return project(np.column_stack([pixels, np.ones(len(pixels))]), homography)
+    points = np.ones((len(pixels), 3))
+    points[:, :2] = pixels
+    return project(points, homography)
 
 
 def _rotation_onto_z(ray: np.ndarray) -> np.ndarray:
@@ -94,9 +97,8 @@ class Crop:
             rotation[0] *= -1
         return cls(rotation, intrinsics, intrinsics @ rotation @ to_rays, side)
 
-    def picture(self, image: "Image") -> np.ndarray:
+    def picture(self, image: "Image", warp: warping.Warp = warping.warp) -> np.ndarray:
         """The crop's (side, side, 3) uint8 view of an RGB photo: bilinear, black outside it."""
-        pillow = samestep.require("PIL.Image", "hand")
         # Pillow puts the centre of the top left pixel at (0.5, 0.5).
         shift = pinhole(1, 1, 0.5, 0.5)
         back = shift @ np.linalg.inv(shift @ self.homography)
@@ -105,6 +107,4 @@ class Crop:
         if (factor := min(int(math.dist(centre, beside)), *image.size)) > 1:
             image = image.reduce(factor)
             back[:2] /= factor
-        coefficients = (back / back[2, 2]).ravel()[:8].tolist()
-        shape = (self.side, self.side)
-        return np.array(image.transform(shape, pillow.PERSPECTIVE, coefficients, pillow.BILINEAR))
+        return warp(image, (back / back[2, 2]).ravel()[:8].tolist(), self.side)

@@ -33,7 +33,7 @@ class Scans(FileDataset):
         self._subjects = np.unique(list(scans.groups or ()), return_inverse=True)[1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sample: dict[str, Any] = {"volume": torch.tensor(self.volumes[index])}
+        sample: dict[str, Any] = {"volume": torch.from_numpy(self.volumes[index].copy())}
         if self.targets is not None:
             sample["target"] = labels.as_target(self.targets[index], self.config)
             sample["subject"] = int(self._subjects[index])
