@@ -126,3 +126,14 @@ def test_the_query_and_one_key_share_a_speed_and_half_are_fast(speed, monkeypatc
     assert torch.equal(clips["query"][:, 0, :, 0, 0], own)
     assert torch.equal(clips["same"][:, 0, :, 0, 0], own + 100)
     assert torch.equal(clips["other"][:, 0, :, 0, 0], other + 100)
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 31, 45, 3), (5, 3, 48, 46)], ids=["rgb", "yuv"])
+def test_resizing_window_by_window_gives_the_bits_of_the_whole_batch(shape, monkeypatch):
+    windows = torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).byte()
+    boxes = augment.random_boxes(torch.full((5,), 1.4), 0.2, rng := samestep.Rng(torch.arange(5)))
+    arguments = windows, boxes, 23, rng.uniform() < 0.5
+    each = augment.resize(*arguments)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.delattr(augment, "_sample_each")
+    assert torch.equal(each, augment.resize(*arguments))
