@@ -22,6 +22,7 @@ MEASURES = {
     "feeding": feeding.feeding,
     "decoding": video_decoding.decoding,
     "small": recipes.small,
+    "busy": recipes.busy,
     "tiny": engine.tiny,
     "checkpoint": engine.checkpoint,
     "resume": engine.resume,

@@ -41,6 +41,8 @@ class Job:
     """Every step gets the same batch, which is already on the device."""
     threads: int | None = None
     """None leaves PyTorch's default."""
+    always_spins: bool = False
+    """Its threads wait as PyTorch's do by default, however busy the cores are."""
     warm_up: int = 5
     """Untimed steps at the start."""
     lead_in: int = 1

@@ -5,6 +5,7 @@ Taking turns lets jobs compile side by side, and spreads a machine's drift evenl
 """
 
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -61,6 +62,8 @@ class Trial(Child):
 def _run(job: Job, first: int, folder: Path, pipe: Connection) -> Any:
     if job.threads is not None:
         torch.set_num_threads(job.threads)
+    if job.always_spins:
+        os.environ["GOMP_SPINCOUNT"] = "300000"  # The default, which samestep then leaves alone.
     task = job.run(folder, Clock(pipe, first).tick)
     return task.result() if hasattr(task, "result") else None
 

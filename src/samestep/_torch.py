@@ -5,6 +5,7 @@
 
 # ruff: noqa: F401
 
+import ctypes
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -118,6 +119,12 @@ def shut_down_workers(iterator: Any) -> list[Any]:
     """Ask a DataLoader's worker processes to end, and return them."""
     iterator._shutdown_workers()
     return list(iterator._workers)
+
+
+def openmp() -> Any:
+    """The OpenMP that PyTorch runs on, as a C library with GNU's interface. None without one."""
+    library = ctypes.CDLL(torch._C.__file__)
+    return library if hasattr(library, "GOMP_parallel") else None
 
 
 def default_compile_cache() -> str:

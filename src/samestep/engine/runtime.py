@@ -15,6 +15,7 @@ from samestep.allocator import freed_memory_kept
 from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
+from samestep.engine.spinning import cores_shared
 from samestep.processes import raise_open_file_limit
 from samestep.run.folder import Record
 from samestep.settings import Config
@@ -61,7 +62,9 @@ class Runtime:
                 stack.callback(_set_variable, name, os.environ.get(name))
             if self.device.type == "cpu" or not self.workers:
                 stack.enter_context(freed_memory_kept())
-            if self.device.type == "cuda":
+            if self.device.type == "cpu":
+                stack.enter_context(cores_shared())
+            elif self.device.type == "cuda":
                 if self.deterministic:
                     os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")
                 torch.cuda.set_device(self.device)

@@ -135,5 +135,4 @@ def test_resizing_window_by_window_gives_the_bits_of_the_whole_batch(shape, monk
     arguments = windows, boxes, 23, rng.uniform() < 0.5
     each = augment.resize(*arguments)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    monkeypatch.delattr(augment, "_sample_each")
     assert torch.equal(each, augment.resize(*arguments))

@@ -6,6 +6,7 @@ leave as float32 RGB (batch, 3, frames, size, size). All frames of a window are 
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,23 +92,18 @@ def resize(windows: Tensor, boxes: Tensor, size: int, mirrored: Tensor) -> Tenso
 def _sample(planes: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """(batch, channels, frames, height, width) as floats, at (batch, size) places from -1 to 1."""
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), 3)
-    if planes.is_cpu and not torch.compiler.is_compiling():
-        return _sample_each(planes, grid)
-    planes = planes.to(torch.float32, memory_format=torch.contiguous_format)
     # Apple GPUs lack "border" before PyTorch 2.13. The grid leaves the frame only by rounding.
     padding = "zeros" if planes.is_mps else "border"
-    sampled = F.grid_sample(planes.flatten(1, 2), grid, padding_mode=padding, align_corners=False)
-    return sampled.unflatten(1, planes.shape[1:3])
-
-
-def _sample_each(planes: Tensor, grid: Tensor) -> Tensor:
-    """The same bits, three times as fast: one window's floats stay in the processor's cache."""
-    sampled = grid.new_empty(*planes.shape[:3], *grid.shape[1:3])
-    for window, places, out in zip(planes.transpose(1, 2), grid, sampled, strict=True):
-        places = places.expand(len(window), -1, -1, -1)
-        frames = F.grid_sample(window.float(), places, padding_mode="border", align_corners=False)
-        out.copy_(frames.transpose(0, 1))
-    return sampled
+    sample = partial(F.grid_sample, padding_mode=padding, align_corners=False)
+    if planes.is_cpu and not torch.compiler.is_compiling():
+        # The same bits, and much sooner: one window's floats stay in the processor's cache.
+        sampled = grid.new_empty(*planes.shape[:3], *grid.shape[1:3])
+        for frames, places, out in zip(planes.transpose(1, 2), grid, sampled, strict=True):
+            alike = places.expand(len(frames), -1, -1, -1)
+            out.transpose(0, 1).copy_(sample(frames.float(), alike))
+        return sampled
+    floats = planes.to(torch.float32, memory_format=torch.contiguous_format)
+    return sample(floats.flatten(1, 2), grid).unflatten(1, planes.shape[1:3])
 
 
 def _to_rgb(luma: Tensor, chroma: Tensor) -> Tensor:
