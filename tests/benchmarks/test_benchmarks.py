@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,9 +12,11 @@ import pytest
 import torch
 
 import samestep
+from benchmarks import feeding
 from benchmarks.engine import stall
 from benchmarks.jobs import PEERS, TRAINERS, Job, rewritten_layers
 from benchmarks.peers.work import Habits
+from benchmarks.plan import Plan
 from benchmarks.processes import Missing
 from benchmarks.tasks import Tiny
 from benchmarks.workloads import WORKLOADS
@@ -84,6 +87,15 @@ def test_the_command_reports_what_it_measured_and_what_it_could_not(tmp_path):
         assert (f"| {name} | {Missing(missing).reason} |" in done.stdout) == bool(missing)
         assert (name in measures["tiny"]["samples"]) == (missing is None)
         assert (f"grounding: {name}" in measures["small"]["samples"]) == (missing is None)
+
+
+@pytest.mark.slow
+def test_loaders_are_timed_beside_the_first_release_where_the_history_has_it(tmp_path):
+    section = feeding.feeding(tmp_path, Plan(recipes=("grounding",), rounds=1, quick=True))
+    has_history = (tmp_path / "release/src/samestep/data/loader.py").exists()
+    assert len(section.samples) == (4 if has_history else 2)
+    assert all(0 < seconds < math.inf for (seconds,) in section.samples.values())
+    assert [shown != "not measured" for shown in section.results.values()] == [has_history] * 2
 
 
 def test_only_two_modules_import_samesteps_internals():

@@ -13,6 +13,8 @@ import pytest
 
 import samestep
 from samestep.data import cache_folder, find_files, messages, prepare, progress
+from samestep.data.cache import sharing
+from samestep.processes import WaitEnded, listening
 
 BUILDER = """
 import os, signal, sys
@@ -173,3 +175,21 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
     assert list(progress("ab", "Reading [x]")) == ["a", "b"]
     assert "Reading [x]" in terminal.getvalue()
     assert "2/2" in terminal.getvalue()
+
+
+def test_a_stop_signal_ends_a_long_preparation_and_what_is_done_is_kept(monkeypatch):
+    monkeypatch.setattr(sharing, "LONGEST_PAUSE_SECONDS", 0)
+    files, seen = [Path(f"{number}.txt") for number in range(6)], []
+    for file in files:
+        file.touch()
+
+    def decode(path):
+        seen.append(path)
+        if len(seen) == 3:
+            stop.reasons.add("SIGTERM")
+        return np.zeros(1)
+
+    with listening() as stop, pytest.raises(WaitEnded):
+        prepare(files, decode, name="stopped", workers=1)
+    assert seen == files[:3]
+    assert len(prepare(files, decode, name="stopped", workers=1).readable) == 6 and seen == files

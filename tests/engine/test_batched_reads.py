@@ -82,6 +82,11 @@ class Stored(Rows):
         return self.generator.random() if index > 390 else 0.0
 
 
+class Peeking(Rows):
+    def row(self, index):
+        return np.random.default_rng(torch.initial_seed()).random()
+
+
 class Padding(Rows):
     def __getitems__(self, indices):
         rows = super().__getitems__(indices)
@@ -115,7 +120,8 @@ DRAWS = [random.random, np.random.rand, lambda: torch.rand(()), lambda: OWN.rand
 
 
 @pytest.mark.parametrize(
-    "kind", [*map(drawing, DRAWS), Stored, Padding, Collating, Overriding, Damaged, Unfinished]
+    "kind",
+    [*map(drawing, DRAWS), Stored, Peeking, Padding, Collating, Overriding, Damaged, Unfinished],
 )
 def test_samples_never_differ_from_those_read_one_by_one(kind):
     assert read(kind()) == read(OneByOne(kind()))
@@ -153,6 +159,20 @@ def test_a_hugging_face_dataset_gives_the_same_samples(table, form, monkeypatch)
     monkeypatch.setattr(type(dataset), "__getitem__", lambda *a: calls.append(a) or fetch(*a))
     assert read(dataset) == expected
     assert (len(calls) < 12 * STEPS) == (form != "transform")
+
+
+@pytest.mark.slow
+def test_a_table_is_digested_without_touching_its_transform(table):
+    class Holder:
+        held = None
+
+        def transform(self, rows):
+            return {"seen": rows["index"]}
+
+    dataset = table().with_transform((holder := Holder()).transform)
+    holder.held = (x for x in ())  # It cannot be copied.
+    assert hugging_face.tables_in(dataset).rows == hugging_face.tables_in(table()).rows
+    assert dataset[3] == {"seen": 3}
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,6 @@ class BatchedReads:
             return None
         groups: dict[int, list[Any]] = defaultdict(list)
         found: dict[int, Any] = {}
-        seed_host(0)
         try:
             for row, index in enumerate(indices):
                 holder, place = holder_of(self._dataset, index)
@@ -50,26 +50,26 @@ class BatchedReads:
         except Exception as error:
             self.is_possible = not isinstance(error, _Differs)
             return None
-        drawn = _next_draws()
-        seed_host(0)
-        self.is_possible = drawn == _next_draws()
-        return [found[row] for row in range(len(indices))] if self.is_possible else None
+        return [found[row] for row in range(len(indices))]
 
     def _read(self, holder: Any, places: list[int]) -> list[Any]:
+        def apart() -> list[Any]:
+            return [holder[place] for place in places]
+
+        together = partial(holder.__getitems__, places)
         if self._agreed[id(holder)] >= _TRIAL:
-            together = holder.__getitems__(places)
+            samples = _without_draws(together, seed=0)
             # One missing value turns a whole column of integers into floats.
-            if _dtypes_of(together[0]) == self._dtypes[id(holder)]:
-                return together
-        apart = [holder[place] for place in places]
-        if self._agreed[id(holder)] < _TRIAL:
-            try:
-                _require_alike(apart, holder.__getitems__(places))
-            except Exception as error:
-                raise _Differs from error
-            self._agreed[id(holder)] += len(places) - 1
-            self._dtypes[id(holder)] = _dtypes_of(apart[0])
-        return apart
+            is_usual = _dtypes_of(samples[0]) == self._dtypes[id(holder)]
+            return samples if is_usual else _without_draws(apart, seed=0)
+        samples = _without_draws(apart, seed=1)  # Another seed, for code that only looks at it.
+        try:
+            _require_alike(samples, _without_draws(together, seed=0))
+        except Exception as error:
+            raise _Differs from error
+        self._agreed[id(holder)] += len(places) - 1
+        self._dtypes[id(holder)] = _dtypes_of(samples[0])
+        return samples
 
 
 def _reads_batches(dataset: Any) -> bool:
@@ -78,6 +78,15 @@ def _reads_batches(dataset: Any) -> bool:
         if "__getitems__" in members or "__getitem__" in members:
             return callable(members.get("__getitems__")) and not transforms_batches(dataset)
     return False
+
+
+def _without_draws(read: Callable[[], list[Any]], seed: int) -> list[Any]:
+    seed_host(seed)
+    samples, drawn = read(), _next_draws()
+    seed_host(seed)
+    if drawn != _next_draws():
+        raise _Differs
+    return samples
 
 
 def _next_draws() -> tuple[float, float, float]:

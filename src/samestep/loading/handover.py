@@ -112,7 +112,8 @@ class Outbox:
         if place < len(self._free) and self._free[place].size <= 2 * size:
             block = self._free.pop(place)
         else:
-            shared = torch.zeros(_HEADER_BYTES + size, dtype=torch.uint8).share_memory_()
+            shared = _empty_bytes(_HEADER_BYTES + size).share_memory_()
+            shared[0] = 0
             block = _Block(next(self._numbers), shared)
             self._blocks[block.number], self._has_grown = block, True
         data = block.lend(size)
@@ -121,7 +122,7 @@ class Outbox:
 
     def _send(self, storage: torch.UntypedStorage) -> "_Call":
         """The call that gives the trainer these bytes."""
-        data = torch.empty(0, dtype=torch.uint8).set_(storage)
+        data = _empty_bytes(0).set_(storage)
         if len(data) <= _SMALL_BYTES:
             return _Call(_from_bytes, data.numpy().tobytes())
         if data.data_ptr() not in self._unsent:
@@ -159,6 +160,10 @@ def _is_plain(value: Any) -> bool:
         return False
     odd = value.requires_grad or value.is_quantized or value.is_nested
     return not (odd or value.is_conj() or value.is_neg()) and value.numel() > 0
+
+
+def _empty_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
 
 
 class _Call:
@@ -206,7 +211,7 @@ def _from_block(worker: int, number: int, shared: Tensor | None, size: int) -> T
 
 def _from_bytes(data: bytes) -> Tensor:
     """A copy, aligned as any tensor is: some kernels round differently otherwise."""
-    tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    tensor = _empty_bytes(len(data))
     tensor.numpy()[:] = np.frombuffer(data, np.uint8)
     return tensor
 

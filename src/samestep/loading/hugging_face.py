@@ -1,5 +1,6 @@
 """What the engine knows of a Hugging Face `Dataset`, without importing that library."""
 
+import copy
 import sys
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ def tables_in(dataset: Any, known: Tables | None = None) -> Tables | None:
         if not _is_table(table):
             digest.update(table._fingerprint.encode())
             continue
-        stored = table.with_format("arrow")
+        stored = copy.copy(table)  # `with_format` would copy all that a transform refers to.
+        stored.set_format("arrow")
         row_bytes = 1 + stored[:1].nbytes
         length = max(1, min(_MOST_ROWS, _MOST_BYTES // row_bytes) // len(found) // _RUNS)
         stride = max(length, -(-len(table) // _RUNS))

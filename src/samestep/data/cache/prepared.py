@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from samestep.data.cache.shards import FORMAT, Index, PreparedValue, ShardWriter, Span, read_bytes
-from samestep.data.cache.sharing import Use, complete, use
+from samestep.data.cache.sharing import Use, complete, heed_stop, use
 from samestep.data.files import cache_folder
 from samestep.data.messages import progress, some
 from samestep.data.strings import Indices, Strings, StrPath, encode, fingerprint, positions
@@ -197,6 +198,7 @@ def _write(
 ) -> dict[bytes, Span]:
     """Failures are added to `causes`. If there is nothing else, nothing is written."""
     spans: dict[bytes, Span] = {}
+    began = time.monotonic()
     try:
         with ExitStack() as stack:
             for result, key in results:
@@ -206,6 +208,7 @@ def _write(
                 if not spans:
                     writer = stack.enter_context(closing(ShardWriter(shard)))
                 spans[key] = writer.append(key, result)
+                heed_stop(began)
     except OSError as error:
         raise RunError(
             f"The cache in {shard.parent} cannot be written: {error.strerror}. Make room there, as "

@@ -124,11 +124,16 @@ def _is_working(token: Path, now: float) -> bool:
 
 def _pause(began: float) -> None:
     """Longer as the wait goes on, and at random, so that many jobs do not ask in step."""
-    waited = time.monotonic() - began
-    if waited > LONGEST_PAUSE_SECONDS and (stop := current_token()) and stop.signals:
-        raise WaitEnded
-    longest = min(0.01 + waited / 4, LONGEST_PAUSE_SECONDS)
+    heed_stop(began)
+    longest = min(0.01 + (time.monotonic() - began) / 4, LONGEST_PAUSE_SECONDS)
     time.sleep(_jitter.uniform(longest / 2, longest))
+
+
+def heed_stop(began: float) -> None:
+    """End what has gone on since `began`, if that is long and a stop signal has come."""
+    is_long = time.monotonic() - began > LONGEST_PAUSE_SECONDS
+    if is_long and (stop := current_token()) and stop.signals:
+        raise WaitEnded
 
 
 class Use:
