@@ -255,3 +255,12 @@ def test_a_flipped_bit_in_a_clip_is_noticed(tmp_path):
     path.write_bytes(content)
     with pytest.raises(InputError, match="Bad CRC"):
         arrays.read_arrays(path)
+
+
+def test_a_clip_reads_the_same_again_and_a_wrong_one_is_refused_again(small_folder):
+    small_folder.write_clip("b", scene=np.full((2, 6), np.nan))
+    folder = DataFolder(small_folder.path)
+    np.testing.assert_equal(vars(folder.clip(0)), vars(folder.clip(0)))
+    for _ in range(2):
+        with pytest.raises(InputError, match="it holds NaN"):
+            folder.clip(1)

@@ -23,8 +23,8 @@ MAX_BYTES = 2**30
 _ZIP_HEADER = struct.Struct("<26xHH")  # The lengths of the name and extra field that follow it.
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """An .npz file's arrays."""
+def read_arrays(path: Path, is_sound: bool = False) -> dict[str, np.ndarray]:
+    """An .npz file's arrays. If it is known to be sound, its checksums are not computed."""
     too_large = ValueError(f"it unpacks to more than {MAX_BYTES:,} bytes")
     problem, fix = f"{path} cannot be read as an .npz file", "Write it again with numpy.savez."
     with as_input_error(problem, fix), open(path, "rb", buffering=0) as file:
@@ -34,10 +34,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         archive = zipfile.ZipFile(io.BytesIO(content := file.read()))
         if sum(member.file_size for member in archive.filelist) > MAX_BYTES:
             raise too_large
-        return {
-            member.filename.removesuffix(".npy"): _as_array(_unzipped(member, archive, content))
-            for member in archive.filelist
-        }
+        arrays = {}
+        for member in archive.filelist:
+            data = _stored(member, content)
+            if data is None or not (is_sound or zlib.crc32(data) == member.CRC):
+                data = memoryview(archive.read(member))  # It unpacks, or says what is wrong.
+            arrays[member.filename.removesuffix(".npy")] = _as_array(data)
+        return arrays
 
 
 def map_array(path: Path, dimensions: int) -> np.ndarray:
@@ -53,13 +56,13 @@ def map_array(path: Path, dimensions: int) -> np.ndarray:
     return array
 
 
-def _unzipped(member: zipfile.ZipInfo, archive: zipfile.ZipFile, content: bytes) -> memoryview:
-    """In place, if it is not compressed. Otherwise `zipfile` unpacks it, or says what is wrong."""
+def _stored(member: zipfile.ZipInfo, content: bytes) -> memoryview | None:
+    """A member where it lies, unless it is compressed."""
+    if member.compress_type != zipfile.ZIP_STORED:
+        return None
     start = member.header_offset + _ZIP_HEADER.size
     start += sum(_ZIP_HEADER.unpack_from(content, member.header_offset))
-    data = memoryview(content)[start : start + member.file_size]
-    is_whole = member.compress_type == zipfile.ZIP_STORED and zlib.crc32(data) == member.CRC
-    return data if is_whole else memoryview(archive.read(member))
+    return memoryview(content)[start : start + member.file_size]
 
 
 def _as_array(data: memoryview) -> np.ndarray:

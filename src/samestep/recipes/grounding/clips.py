@@ -73,8 +73,9 @@ def write_clip(path: Path, arrays: Mapping[str, Any]) -> None:
         np.savez(partial, **{name: array for name, array in arrays.items() if array is not None})
 
 
-def read_clip(path: Path, features_root: Path | None = None) -> Clip:
-    fields = _Fields(path, read_arrays(path))
+def read_clip(path: Path, features_root: Path | None = None, is_sound: bool = False) -> Clip:
+    """Of a clip that is known to be sound, only the shapes are checked, and not every value."""
+    fields = _Fields(path, read_arrays(path, is_sound), is_sound)
     boxes = fields.take("boxes", "numbers", ("F", "P", 4)).astype(np.float32)
     valid = fields.take("valid", "true or false", ("F", "P")).astype(bool)
     size = fields.take("size", "numbers", (2,)).astype(np.float32)
@@ -90,6 +91,8 @@ def read_clip(path: Path, features_root: Path | None = None) -> Clip:
         annotated=fields.indices("annotated", ("K",), len(boxes)),
         video=str(fields.take("video", "text", ())) if "video" in fields.arrays else None,
     )
+    if is_sound:
+        return clip
     if (size < 2).any():
         raise fields.error("size", f"it is {size.tolist()}. Write the width and height in pixels")
     wrong = valid & (~fits(boxes, size) | (boxes[..., 2:] < boxes[..., :2]).any(-1))
@@ -105,8 +108,8 @@ def read_clip(path: Path, features_root: Path | None = None) -> Clip:
 class _Fields:
     """A clip file's arrays, checked as they are taken. A letter in a shape is one length."""
 
-    def __init__(self, path: Path, arrays: dict[str, np.ndarray]) -> None:
-        self.path, self.arrays = path, arrays
+    def __init__(self, path: Path, arrays: dict[str, np.ndarray], is_sound: bool) -> None:
+        self.path, self.arrays, self._is_sound = path, arrays, is_sound
         self.lengths: dict[str | int, int] = {}
 
     def error(self, name: str, cause: str) -> Exception:
@@ -124,7 +127,7 @@ class _Fields:
             for axis, length in zip(wanted, array.shape, strict=True)
         ):
             raise self.error(name, f"its shape is {list(array.shape)}. Make it {wanted}")
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if not self._is_sound and array.dtype.kind == "f" and not np.isfinite(array).all():
             raise self.error(name, "it holds NaN or infinity. Pad with zeros, and valid=False")
         self.lengths |= dict(zip(shape, array.shape, strict=True))
         return array

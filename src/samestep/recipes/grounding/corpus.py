@@ -69,6 +69,8 @@ class DataFolder(Corpus):
         self.lines = np.array(lines)
         self.clip_bytes = np.array([self._bytes_of_clip(i) for i in range(len(queries))])
         self.shape = self._first_shape()
+        self._clip_numbers = np.unique([query.clip for query in queries], return_inverse=True)[1]
+        self._is_sound = np.zeros(len(queries), bool)
 
         annotated: dict[str, list[int]] = {query.clip: [] for query in queries}
         for index, query in enumerate(queries):
@@ -76,7 +78,10 @@ class DataFolder(Corpus):
         self.annotated = {name: np.array(frames, int) for name, frames in annotated.items()}
 
     def clip(self, index: int) -> Clip:
-        clip = read_clip(self._file(index), self.info.features_root)
+        """Its values are checked when this process first reads it."""
+        number = self._clip_numbers[index]
+        clip = read_clip(self._file(index), self.info.features_root, self._is_sound[number])
+        self._is_sound[number] = True
         if clip.shape != self.shape:
             raise samestep.InputError(
                 f"{self._file(index)} has (frames, proposals, feature width, scene width) = "

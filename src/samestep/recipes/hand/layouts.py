@@ -66,7 +66,8 @@ class Photos:
         if self.joints is not None:
             joints = self.joints[row].astype(float) * self.metres
         if self.meshes is not None:
-            stored = self.meshes[0][row] if self.meshes[0].ndim == 3 else self.meshes[row]
+            first = self.meshes[0]
+            stored = first[row] if first.ndim == 3 else self.meshes[row]
             vertices = stored.astype(float) * self.metres
         return self.cameras[row].astype(float), joints, vertices
 
