@@ -51,8 +51,10 @@ def one_round(batches: Iterator[Any], seconds: float, pinned: torch.Tensor) -> d
         samples += len(batch.indices)
         del batch, tensor
     spent = _cpu_seconds_once_idle() - before
-    private = sum(process.memory_full_info().uss for process in _processes())
-    return {"seconds": spent / samples, "bytes": size / samples, "memory": private}
+    # Without mapped files, whose pages the system takes back when it needs them.
+    memory = (process.memory_info() for process in _processes())
+    own = sum(each.rss - getattr(each, "shared", 0) for each in memory)
+    return {"seconds": spent / samples, "bytes": size / samples, "memory": own}
 
 
 def _processes() -> list[psutil.Process]:
