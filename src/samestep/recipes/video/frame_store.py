@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 MAX_CACHED_BYTES = 2**30
 
 _PACK_THEM = (
-    "A new run with store=packed reads these videos several times as fast, from smaller copies "
-    "that lose a little quality."
+    "A new run with store=packed reads these videos several times as fast, from copies that "
+    "lose a little quality."
 )
 
 Size = tuple[int, int]
