@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 import samestep
 from samestep.data import find_files
-from samestep.recipes.common.images import grey_scales, read_image
+from samestep.recipes.common.images import grey_scales, read_image, read_picture
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 
@@ -101,3 +101,13 @@ def test_a_turned_photo_with_its_resolution_stored_as_text_is_read(tmp_path):
     Image.fromarray(PICTURE).save(tmp_path / "plain.jpg")
     expected = np.rot90(read_image(tmp_path / "plain.jpg"), -1)
     np.testing.assert_array_equal(read_image(tmp_path / "odd.jpg"), expected)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "avif", "gif", "bmp", "tiff", "ppm"])
+def test_a_picture_can_be_used_after_its_file_is_gone(tmp_path, suffix):
+    Image.fromarray(PICTURE).save(path := tmp_path / f"a.{suffix}")
+    with Image.open(path) as image:
+        expected = np.array(image.convert("RGB").reduce(2))
+    picture = read_picture(path)
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(picture.reduce(2), expected)

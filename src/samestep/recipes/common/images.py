@@ -48,6 +48,7 @@ def read_picture(path: Path, white: float | None = None) -> "Image":
     white: for grey of more than 8 bits, the value that becomes 255. None is `white_of` its own.
     """
     with _opened(path) as image:
+        image.load()  # While the file is open. It also turns a TIFF, and removes its tag.
         upright = _upright(image)
         if not _is_deep(upright):
             upright = upright.convert("RGBA") if upright.mode == "P" else upright
@@ -139,7 +140,6 @@ def _opened(path: Path) -> Iterator["Image"]:
 
 def _upright(image: "Image") -> "Image":
     """`exif_transpose` would also write every other tag anew, and fail on one of an odd type."""
-    image.load()  # which turns a TIFF, and removes its tag
     turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
     return image.transpose(samestep.require("PIL.Image", "hand").Transpose[turn]) if turn else image
 
