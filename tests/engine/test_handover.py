@@ -8,9 +8,16 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from samestep.loading.loader import load
+from samestep.loading.loader import Loader, load
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the readers are local functions")
+
+
+@pytest.fixture(autouse=True)
+def only_workers(monkeypatch):
+    """Reading without them would give the right batches too."""
+    monkeypatch.setattr(Loader, "_do_without_workers", lambda _, cause: pytest.fail(cause))
+
 
 TABLE = torch.arange(400_000.0).view(40, -1)
 
@@ -33,6 +40,7 @@ def of_every_kind(job):
         "inputs": tokens[:, :-1],
         "targets": tokens[:, 1:],
         "one array twice": [torch.from_numpy(numbers[:3000]), torch.from_numpy(numbers)],
+        "one small array twice": [torch.from_numpy(numbers[1:4]), torch.from_numpy(numbers[1:9])],
         "expanded": pictures[0, 0, 0].expand(500, -1),
         "row of a table": TABLE[job],
         "ragged": [torch.full((5000 * (job % 4) + n,), n) for n in range(3)],
@@ -52,7 +60,7 @@ def test_every_kind_of_tensor_arrives_as_it_was_made_even_if_all_are_kept():
     for job, batch in enumerate(list(load(of_every_kind, range(12), 2, pin=False))):
         expected = of_every_kind(job)
         torch.testing.assert_close(batch, expected, rtol=0, atol=0)
-        for name in batch.keys() - {"sparse", "ragged", "one array twice"}:
+        for name in batch.keys() - {"sparse", "ragged", "one array twice", "one small array twice"}:
             ours, theirs = batch[name], expected[name]
             assert (type(ours), ours.stride()) == (type(theirs), theirs.stride()), name
             assert ours.requires_grad == theirs.requires_grad

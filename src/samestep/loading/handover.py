@@ -139,19 +139,20 @@ class _Packer(ForkingPickler):
     def __init__(self, file: io.BytesIO, send: Callable[[torch.UntypedStorage], "_Call"]) -> None:
         super().__init__(file)
         self._send = send
-        self._sent: dict[int, _Call] = {}
+        self._sent: dict[tuple[int, int], _Call] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if not _is_plain(value):
             return NotImplemented
         storage = value.untyped_storage()
-        if (address := storage.data_ptr()) not in self._sent:
+        # Slices of one NumPy array may begin at the same address, each with a storage of its own.
+        if (span := (storage.data_ptr(), storage.nbytes())) not in self._sent:
             # PyTorch shares a tensor's whole storage once, which suits a row of a large table.
             if storage.is_shared() or storage.nbytes() > max(2 * value.nbytes, _SMALL_BYTES):
                 return NotImplemented
-            self._sent[address] = self._send(storage)
+            self._sent[span] = self._send(storage)
         layout = value.storage_offset(), tuple(value.shape), value.stride()
-        return _view, (self._sent[address], value.dtype, *layout)
+        return _view, (self._sent[span], value.dtype, *layout)
 
 
 def _is_plain(value: Any) -> bool:
