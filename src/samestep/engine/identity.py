@@ -12,13 +12,13 @@ log = logging.getLogger(__name__)
 
 def note_training_data(record: Record, dataset: Any) -> str | None:
     """Put the dataset in the record. Returns how it differs from the one there, if it does."""
-    before, samples = (record.samples, record.fingerprint), record.samples
+    samples, fingerprint = record.samples, record.fingerprint
     known = None if record.tables is None else Tables(*record.tables)
     record.samples, record.fingerprint = identity_of(dataset)
     record.tables = tables = tables_in(dataset, known)
     if samples != record.samples:
         return f"it had {samples} samples and now has {record.samples}"
-    if before != (record.samples, record.fingerprint):
+    if fingerprint != record.fingerprint:
         return "its fingerprint differs, so a file or a label is not as it was"
     if known is None or tables is None or known == tables:
         return None

@@ -42,7 +42,7 @@ def cores_shared() -> Iterator[None]:
 
 
 def _watch(crowded: Iterator[bool]) -> None:
-    while any(crowded):
+    for _ in filter(None, crowded):
         # A team lives as long as the thread that started it.
         holder = threading.Thread(target=_hold_team, args=[crowded], name="idle team", daemon=True)
         holder.start()
@@ -52,7 +52,8 @@ def _watch(crowded: Iterator[bool]) -> None:
 def _hold_team(crowded: Iterator[bool]) -> None:
     library, size = openmp(), len(_own_cores()) + 1
     library.GOMP_parallel(ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p), None, size, 0)
-    all(crowded)
+    while next(crowded, False):
+        pass
 
 
 def _crowding(threads: int, done: threading.Event) -> Iterator[bool]:

@@ -1,6 +1,5 @@
 """Reads a batch's samples in one call of `__getitems__`, where that cannot change them."""
 
-import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from samestep.loading.datasets import holder_of, holders_in
 from samestep.loading.hugging_face import transforms_batches
+from samestep.loading.seeding import next_draws
 from samestep.nested import entries, walk
 from samestep.randomness import seed_host
 
@@ -82,15 +82,15 @@ def _reads_batches(dataset: Any) -> bool:
 
 def _without_draws(read: Callable[[], list[Any]], seed: int) -> list[Any]:
     seed_host(seed)
-    samples, drawn = read(), _next_draws()
+    samples, drawn = read(), _draws_of_all()
     seed_host(seed)
-    if drawn != _next_draws():
+    if drawn != _draws_of_all():
         raise _Differs
     return samples
 
 
-def _next_draws() -> tuple[float, float, float]:
-    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()
+def _draws_of_all() -> tuple[float, float, float]:
+    return *next_draws(), torch.rand((), dtype=torch.float64).item()
 
 
 def _dtypes_of(sample: Any) -> list[Any]:

@@ -65,14 +65,14 @@ class Seeder:
                 samples = read()
             finally:
                 self._sparing = False
-            if _next_draws() == _DRAWS_AFTER_ZERO:
+            if next_draws() == _DRAWS_AFTER_ZERO:
                 return samples
             self._draws = True
         samples = read()
         if self._draws is None and self._key is not None:
-            drawn = _next_draws()
+            drawn = next_draws()
             seed_python_and_numpy(self._key)
-            self._draws = drawn != _next_draws()
+            self._draws = drawn != next_draws()
         return samples
 
 
@@ -110,7 +110,8 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _next_draws() -> tuple[float, float]:
+def next_draws() -> tuple[float, float]:
+    """Of Python's and NumPy's global generators, which tell cheaply whether those were used."""
     return random.random(), np.random.random()
 
 
