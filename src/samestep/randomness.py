@@ -41,10 +41,13 @@ class Stream(StrEnum):
     STEP = "step"
     RANK = "process"
     PASS = "pass"
+    PHASE = "phase"
     ALL_RANKS = "shared"
     EVALUATION = "evaluation"
     PREDICT = "predict"
     SCORE = "score"
+    WRITTEN_SAMPLES = "written samples"
+    ITERABLE = "iterable"
 
 
 def derive(*place: int | str) -> int:

@@ -18,7 +18,7 @@ from samestep.checks.sandbox import StepSandbox
 from samestep.engine.runtime import single_process_runtime
 from samestep.engine.step.obstacles import find_obstacle
 from samestep.engine.weights import build
-from samestep.loading.datasets import dataset_of
+from samestep.loading.splits import dataset_of
 
 
 def obstacle_of(kind, **settings):

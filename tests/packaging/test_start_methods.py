@@ -19,8 +19,8 @@ from samestep.api.resolution import request
 from samestep.api.targets import recipes
 from samestep.engine.weights import build
 from samestep.loading import loader
-from samestep.loading.datasets import dataset_of
 from samestep.loading.reading import EvaluationReader
+from samestep.loading.splits import dataset_of
 from samestep.recipes.grounding.demo import write_relations
 
 

@@ -10,7 +10,7 @@ from samestep.configuration.config_file import saved_config
 from samestep.data.messages import some
 from samestep.engine.identity import note_training_data, validation_identity
 from samestep.engine.weights import build
-from samestep.loading.datasets import dataset_of
+from samestep.loading.splits import dataset_of
 from samestep.run import snapshot
 from samestep.settings import Config
 

@@ -19,7 +19,8 @@ from samestep.engine.evaluation.predictions import write_pictures, write_predict
 from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError
-from samestep.loading.datasets import check_dataset, dataset_of, source_of
+from samestep.loading.datasets import source_of
+from samestep.loading.splits import check_dataset, dataset_of
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages, shortened
 from samestep.task import Task, overrides

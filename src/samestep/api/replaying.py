@@ -14,14 +14,16 @@ from samestep.engine.identity import note_training_data
 from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
 from samestep.engine.weights import build, give_first_weights
 from samestep.errors import InputError
-from samestep.loading.datasets import dataset_of, order_of, source_of
+from samestep.loading.datasets import order_of, source_of
 from samestep.loading.order import BatchSplit
+from samestep.loading.splits import dataset_of
 from samestep.optim.schedules import total_steps
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
-from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
+from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
 from samestep.run.folder import RunFolder
 from samestep.run.metrics import read_metrics
+from samestep.run.steps import saved_steps, step_path
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -111,7 +113,7 @@ def _rebuild(sandbox: StepSandbox, step: int) -> Replay:
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:
     for earlier in reversed([s for s in saved_steps(folder.checkpoints) if s < step]):
         try:
-            return Checkpoint(checkpoint_path(folder.checkpoints, earlier)).verify()
+            return Checkpoint(step_path(folder.checkpoints, earlier)).verify()
         except DamagedCheckpoint as error:
             log.warning(str(error))
     return None

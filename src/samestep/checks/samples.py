@@ -19,9 +19,10 @@ from samestep.engine.probing import (
     unaugmented,
 )
 from samestep.errors import InputError
-from samestep.loading.datasets import dataset_and_draws, dataset_of, order_of, source_of
+from samestep.loading.datasets import order_of, source_of
 from samestep.loading.order import BatchSplit, shuffle
 from samestep.loading.reading import SampleReader, Unreadable
+from samestep.loading.splits import dataset_and_draws, dataset_of
 from samestep.task import Task
 
 _SECONDS = 4.0  # For reading one split.

@@ -14,8 +14,8 @@ from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.step import Step
 from samestep.engine.weights import build, give_first_weights
-from samestep.loading.datasets import dataset_of
 from samestep.loading.feed import Feed
+from samestep.loading.splits import dataset_of
 from samestep.optim.schedules import Schedule
 from samestep.settings import Config
 from samestep.task import Task

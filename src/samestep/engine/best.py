@@ -15,8 +15,9 @@ from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
 from samestep.engine.weights import load_checkpoint_weights, set_clock
 from samestep.errors import InputError, RunError
-from samestep.run.checkpoints import Checkpoint, checkpoint_path
+from samestep.run.checkpoints import Checkpoint
 from samestep.run.folder import RunFolder
+from samestep.run.steps import step_path
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -115,8 +116,8 @@ def _draw_without_data(task: Task, folder: RunFolder) -> None:
 
 def _best_checkpoint(folder: RunFolder, progress: Progress) -> Checkpoint:
     try:
-        best = Checkpoint(checkpoint_path(folder.checkpoints, progress.best_step))
+        best = Checkpoint(step_path(folder.checkpoints, progress.best_step))
         return best.verify(["model", "ema"])
     except InputError as error:
         log.warning(f"{error} The last weights stand in for the best.")
-        return Checkpoint(checkpoint_path(folder.checkpoints, progress.step))
+        return Checkpoint(step_path(folder.checkpoints, progress.step))

@@ -8,9 +8,10 @@ from functools import partial
 from samestep.durations import is_time, to_seconds
 from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup
-from samestep.run.checkpoints import Saver, saved_steps
+from samestep.run.checkpoints import Saver
 from samestep.run.folder import RunFolder
 from samestep.run.lock import Lock
+from samestep.run.steps import saved_steps
 
 
 class Checkpointer:

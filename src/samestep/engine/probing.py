@@ -13,10 +13,11 @@ from torch import Tensor
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import digest
 from samestep.errors import InputError
-from samestep.loading.datasets import dataset_and_draws, dataset_of, holder_of, order_of
+from samestep.loading.datasets import holder_of, order_of
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import EvaluationReader, TrainingReader
 from samestep.loading.references import reachable
+from samestep.loading.splits import dataset_and_draws, dataset_of
 from samestep.nested import leaves
 from samestep.optim.schedules import total_steps
 from samestep.randomness import generators_kept

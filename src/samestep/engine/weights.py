@@ -16,8 +16,9 @@ from samestep.engine.progress import Progress
 from samestep.errors import InputError
 from samestep.optim.freezing import Freezing
 from samestep.randomness import Stream, derive, seed_host
-from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_path, saved_steps
+from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
 from samestep.run.folder import RunFolder
+from samestep.run.steps import saved_steps, step_path
 from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
 from samestep.state_dicts import load_own, uncompiled
@@ -118,9 +119,7 @@ def find_checkpoint(folder: RunFolder, weights: str | int) -> Checkpoint:
             f"steps: {', '.join(map(str, steps))}."
         )
     try:
-        return Checkpoint(checkpoint_path(folder.checkpoints, int(weights))).verify(
-            ["model", "ema"]
-        )
+        return Checkpoint(step_path(folder.checkpoints, int(weights))).verify(["model", "ema"])
     except DamagedCheckpoint as error:
         raise DamagedCheckpoint(
             f"{error} Choose other weights; the saved steps are {steps}."
@@ -130,7 +129,7 @@ def find_checkpoint(folder: RunFolder, weights: str | int) -> Checkpoint:
 def _newest_readable(folder: RunFolder, steps: list[int], weights_too: bool) -> Checkpoint:
     for step in reversed(steps):
         try:
-            checkpoint = Checkpoint(checkpoint_path(folder.checkpoints, step))
+            checkpoint = Checkpoint(step_path(folder.checkpoints, step))
             return checkpoint.verify(["model", "ema"] if weights_too else [])
         except DamagedCheckpoint as error:
             if step == steps[0]:

@@ -1,121 +1,13 @@
 """What the engine asks of a task's dataset. `Task.dataset` describes the optional members."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
-from numbers import Integral
-from os import PathLike
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Subset
 
-from samestep.errors import InputError
 from samestep.loading.order import Order
-from samestep.randomness import Stream, derive, host_state, seed_host
-from samestep.task import Task, overrides
-
-_FEW = 8  # A longer list is taken to hold samples, where that is in doubt.
-
-
-def dataset_of(task: Task, split: str) -> Any:
-    """Seeded alike for every split, so that a random split made in each call is the same one."""
-    return dataset_and_draws(task, split)[0]
-
-
-def dataset_and_draws(task: Task, split: str) -> tuple[Any, bool]:
-    """Also tells whether making it drew from the global generators."""
-    seed_host(derive(task.config.seed, Stream.DATASET))
-    before, dataset = host_state(), task.dataset(split)
-    if dataset is not None:
-        check_dataset(dataset, split)
-        _check_samples(dataset, split, task)
-    elif split == "train":
-        raise InputError(f'{type(task).__name__}.dataset("train") returned None. Return the data.')
-    return dataset, host_state() != before
-
-
-def check_dataset(dataset: Any, split_name: str) -> None:
-    if isinstance(dataset, IterableDataset):
-        raise InputError(
-            f"The {split_name} data is an IterableDataset. A stream cannot be entered at a given "
-            "step, so it could not resume exactly. Return a dataset with __len__ and __getitem__."
-        )
-    if mistake := _mistake(dataset):
-        method = "predict_dataset()" if split_name == "predict" else f"dataset({split_name!r})"
-        raise InputError(f"{method} returned {mistake}")
-
-
-def _mistake(value: Any) -> str | None:
-    """What was returned in the place of a dataset, and the fix."""
-    kind = type(value).__name__
-    if isinstance(value, type):
-        return f"the class {value.__name__}. Return an instance of it."
-    if isinstance(value, DataLoader):
-        return (
-            "a DataLoader. Return its .dataset; samestep makes the batches, from batch_size, "
-            "workers, collate() and sample_weights()."
-        )
-    if isinstance(value, str | bytes | PathLike):
-        return f"the {kind} {value!r}. Return the samples: read them, or wrap it in a dataset."
-    if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
-        return (
-            f"a {kind}. Return a map-style dataset, with __len__ and __getitem__; samestep makes "
-            "the batches."
-        )
-    if isinstance(value, Dataset):
-        return None
-    if hasattr(type(value), "columns") and hasattr(type(value), "iloc"):
-        return f'a {kind}, whose items are columns. Return its rows: .to_dict("records").'
-    if isinstance(value, Mapping) and not isinstance(next(iter(value), 0), Integral):
-        names = ", ".join(map(repr, list(value)[:3])) + (", …" if len(value) > 3 else "")
-        if _is_dataset(next(iter(value.values()))):
-            return (
-                f"a {kind} of datasets ({names}). Return the one for this split, or join them "
-                "with torch.utils.data.ConcatDataset."
-            )
-        return (
-            f"a {kind} with the keys {names}, but samples are found by number. If these are "
-            "columns, return torch.utils.data.StackDataset(**columns); if they are samples, "
-            "list(samples.values())."
-        )
-    return None
-
-
-def _check_samples(dataset: Any, split: str, task: Task) -> None:
-    """A list is a dataset, so one of datasets or of columns would pass for a few odd samples."""
-    if type(dataset) not in (list, tuple) or not dataset:
-        return
-    returned = f"dataset({split!r}) returned a {type(dataset).__name__} of {len(dataset)}"
-    own_collate = overrides(task, "collate")
-    if own_collate and len(dataset) >= task.config.batch_size:
-        return  # In meta-learning, each sample is a dataset.
-    loosely = not own_collate and len(dataset) <= _FEW
-    if all(_is_dataset(item, loosely) for item in dataset):
-        raise InputError(
-            f"{returned} {type(dataset[0]).__name__}s, but a split is one dataset. Return one, or "
-            "join them with torch.utils.data.ConcatDataset."
-        )
-    if not own_collate and _are_columns(dataset):
-        raise InputError(
-            f"{returned} arrays, which would be read as {len(dataset)} samples. If they are "
-            "inputs and labels, return torch.utils.data.StackDataset(inputs, labels)."
-        )
-
-
-def _is_dataset(value: Any, loosely: bool = True) -> bool:
-    """`loosely`, anything with items counts, unless the default collate takes it for a sample."""
-    if isinstance(value, Dataset | DataLoader) or hasattr(type(value), "__getitems__"):
-        return True
-    is_sample = isinstance(value, Tensor | np.ndarray | Mapping | list | tuple | str | bytes)
-    return loosely and not is_sample and hasattr(value, "__len__") and hasattr(value, "__getitem__")
-
-
-def _are_columns(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Arrays of one length that do not stack."""
-    if len(items) > _FEW or not all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in items):
-        return False
-    return len({len(x) for x in items}) == 1 and len({x.shape for x in items}) > 1
+from samestep.task import Task
 
 
 def holders_in(dataset: Any) -> list[Any]:

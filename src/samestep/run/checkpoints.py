@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +18,7 @@ from samestep.atomic import partial_name, sync
 from samestep.errors import InputError
 from samestep.run.files import read_json, staging, unused_name, writing
 from samestep.run.folder import FORMAT, check_format
+from samestep.run.steps import saved_steps, step_path
 from samestep.run.trees import put_together, take_apart
 
 log = logging.getLogger(__name__)
@@ -28,15 +28,6 @@ _MANIFEST = "manifest.json"
 
 class DamagedCheckpoint(InputError):
     """The error for a checkpoint whose files are missing, cut short or changed."""
-
-
-def checkpoint_path(folder: Path, step: int) -> Path:
-    return folder / f"step-{step:08d}"
-
-
-def saved_steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
-    return sorted(int(match[1]) for match in names if match)
 
 
 def _checksum(path: Path) -> str:
@@ -102,7 +93,7 @@ def newest_sound(folder: Path) -> Checkpoint | None:
     """The checkpoint to resume from. Newer, damaged ones are named and set aside."""
     damaged: dict[Path, str] = {}
     for step in reversed(saved_steps(folder)):
-        path = checkpoint_path(folder, step)
+        path = step_path(folder, step)
         try:
             checkpoint = Checkpoint(path).verify()
         except DamagedCheckpoint as error:
@@ -178,7 +169,7 @@ class Saver:
         progress: dict[str, Any],
         keep: Callable[[list[int]], Iterable[int]],
     ) -> None:
-        final = checkpoint_path(self._folder, progress["step"])
+        final = step_path(self._folder, progress["step"])
         with writing(final):
             with staging(final.with_name(partial_name())) as staged:
                 entries = {part: _write_part(staged, part, *value) for part, value in parts.items()}
@@ -193,7 +184,7 @@ class Saver:
             steps = saved_steps(self._folder)
             for step in set(steps) - set(keep(steps)):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-                old = checkpoint_path(self._folder, step)
+                old = step_path(self._folder, step)
                 hidden = old.rename(old.with_name(partial_name()))
                 # NFS keeps a file that is open elsewhere. The next start clears what is left.
                 shutil.rmtree(hidden, ignore_errors=True)

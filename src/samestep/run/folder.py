@@ -27,6 +27,13 @@ def check_format(found: Any, path: Path) -> None:
         )
 
 
+class Origin(pydantic.BaseModel):
+    """The checkpoint that a branch goes on from."""
+
+    run: str
+    step: int
+
+
 class Record(pydantic.BaseModel):
     """run.json: what a resume compares and reuses."""
 
@@ -51,6 +58,7 @@ class Record(pydantic.BaseModel):
     """`checkpoint.keep_every` of the latest start, in steps."""
     kept: list[int] = []
     """The checkpoints that earlier starts have kept permanently."""
+    origin: Origin | None = None
 
 
 class Start(pydantic.BaseModel):
@@ -113,6 +121,7 @@ class RunFolder:
     code = _inside("code")
     predictions = _inside("predictions")
     pictures = _inside("pictures")
+    samples = _inside("samples")
     account = _inside("data-account.txt")
     report = _inside("report.html")
 
