@@ -1,13 +1,17 @@
+import io
 import json
 import struct
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import soundfile
 import wandb
 from helpers import records, start, wait_until
 from tasks import PLAIN
+from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 from wandb.proto.wandb_internal_pb2 import Record
@@ -52,6 +56,13 @@ def wandb_records(path):
         at += 7 + size
 
 
+def wandb_row(record):
+    return {
+        item.key or ".".join(item.nested_key): json.loads(item.value_json)
+        for item in record.history.item
+    }
+
+
 def test_tensorboard_shows_each_step_once_after_a_crash():
     track(0, 4, loss=1, tensorboard=True)
     track(2, 5, loss=2, tensorboard=True)
@@ -71,10 +82,7 @@ def test_wandb_continues_the_same_run_and_keeps_steps_that_go_backwards():
     old, new = (next(r.run for r in records if r.HasField("run")) for records in (before, after))
     assert (new.run_id, new.project) == (old.run_id, "birds")
     assert any(r.metric.glob_name == "*" and r.metric.step_metric == "step" for r in after)
-    rows = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
-        for r in after
-    ]
+    rows = [wandb_row(record) for record in after]
     assert [row["step"] for row in rows if row.get("train/loss") == 2] == [11, 12, 13]
     # W&B's own counter, by which it drops rows, is never set to ours.
     assert [row["_step"] for row in rows if row] == [0, 1, 2, 3]
@@ -86,6 +94,65 @@ def last_wandb_records():
 
 def exit_codes(records):
     return [record.exit.exit_code for record in records if record.HasField("exit")]
+
+
+@pytest.fixture
+def samples(make_samples, caplog):
+    """Gives a tracker the same files at steps 0 and 5, then a loss, and returns their folder."""
+
+    def send(**log):
+        files = {"bad.png": b"?", "digit.PNG": (8, 4), "digit.txt": "<b>é</b>\n# *a*".encode()}
+        files |= {f"tones/{kind}.wav": kind for kind in ("PCM_16", "FLOAT", "DOUBLE")}
+        folder = make_samples("run", 0, files | {"film.mp4": b""})
+        with Trackers(RunFolder(Path("run").absolute()), samestep.Config(log=log), 0) as trackers:
+            for step in (0, 5):
+                trackers.write_samples(step, folder)
+            trackers.write({"step": 6, "split": "train", "loss": 1})
+        (warning,) = (r.message for r in caplog.records if r.name.startswith("samestep"))
+        assert "bad: damaged" in warning
+        return folder
+
+    return send
+
+
+def assert_same_sound(wav, path):
+    (found, rate), (expected, _) = soundfile.read(io.BytesIO(wav)), soundfile.read(path)
+    assert rate == 8000
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_samples_reach_tensorboard_although_one_is_damaged(samples):
+    folder = samples(tensorboard=True)
+    events = EventAccumulator("run/tensorboard").Reload()
+    picture = (folder / "digit.PNG").read_bytes()
+    assert [
+        (event.step, event.width, event.height, event.encoded_image_string)
+        for event in events.Images("samples/digit.PNG")
+    ] == [(0, 8, 4, picture), (5, 8, 4, picture)]
+    for path in (folder / "tones").iterdir():
+        _, event = events.Audio(f"samples/tones/{path.stem}")
+        assert_same_sound(event.encoded_audio_string, path)
+    _, event = events.Tensors("samples/digit.txt")
+    shown = plugin_util.markdown_to_safe_html(event.tensor_proto.string_val[0])
+    assert shown == "<pre><code>&lt;b&gt;é&lt;/b&gt;\n# *a*\n</code></pre>"
+    assert scalars("train/loss") == [(6, 1)]
+
+
+def test_samples_reach_wandb_although_one_is_damaged(samples):
+    folder = samples(wandb=True)
+    rows = [wandb_row(record) for record in last_wandb_records()]
+    (files,) = Path("run/wandb").glob("offline-*/files")
+
+    def stored(name, kind):
+        found = [row for row in rows if row.get(f"samples/{name}._type") == kind]
+        assert [row["step"] for row in found] == [0, 5]
+        return (files / found[1][f"samples/{name}.path"]).read_bytes()
+
+    assert stored("digit.PNG", "image-file") == (folder / "digit.PNG").read_bytes()
+    for path in (folder / "tones").iterdir():
+        assert_same_sound(stored(f"tones/{path.stem}", "audio-file"), path)
+    assert "&lt;b&gt;é&lt;/b&gt;\n# *a*</pre>" in stored("digit.txt", "html-file").decode()
+    assert [row["step"] for row in rows if "train/loss" in row] == [6]
 
 
 def test_wandb_is_told_that_a_run_failed(toy):

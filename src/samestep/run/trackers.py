@@ -1,31 +1,39 @@
-"""Copies of the metrics log for TensorBoard and Weights & Biases.
+"""Copies of the metrics log and the samples for TensorBoard and Weights & Biases.
 
 metrics.jsonl is the record. A tracker that fails is dropped with a warning, and training goes on.
 """
 
+import html
 import logging
 import os
 import secrets
+import tempfile
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.errors import missing_extra
 from samestep.run.files import write_text
 from samestep.run.folder import RunFolder
+from samestep.run.samples import Picture, Sample, Sound, is_shown, read_sample, sample_files
 from samestep.settings import Config
 
 log = logging.getLogger(__name__)
 
 # How long an unreachable server may hold up the start or the end of a run.
 PATIENCE_SECONDS = 30
+MAX_SAMPLES = 100  # Of one step.
+MAX_WARNINGS = 5  # About samples, in one start.
 
 
 class _Tracker(NamedTuple):
-    """An open tracker. `write` takes a step and its metrics, and `close` an exit status."""
+    """An open tracker. The writers take a step first, and `close` takes an exit status."""
 
     write: Callable[[int, dict[str, float]], None]
+    write_sample: Callable[[int, str, Sample], None]
     close: Callable[[int], None]
 
 
@@ -40,6 +48,7 @@ class Trackers:
             if find_spec(name) is None:
                 raise missing_extra(name, name)
         self._open: dict[str, _Tracker] = {}
+        self._warned: set[str] = set()
         for name in wanted:
             with self._guarded(name):
                 self._open[name] = kinds[name](folder, config, step)
@@ -54,6 +63,25 @@ class Trackers:
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.write(record["step"], metrics)
+
+    def write_samples(self, step: int, folder: Path) -> None:
+        """Pass on the PNG, WAV and TXT files in and below `folder`, as `samples/NAME`."""
+        if not self._open:
+            return
+        files = [(name, path) for name, path in sample_files(folder).items() if is_shown(path)]
+        if len(files) > MAX_SAMPLES:
+            self._warn_once(f"Trackers get only the first {MAX_SAMPLES} samples of a step.")
+        for name, path in files[:MAX_SAMPLES]:
+            for kind, tracker in self._open.items():
+                try:
+                    tracker.write_sample(step, f"samples/{name}", read_sample(path))
+                except Exception as error:  # If the tracker is at fault, its next `write` says so.
+                    self._warn_once(f"log.{kind} leaves out the sample {name}: {error}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(message)
+            log.warning(message)
 
     def __enter__(self) -> "Trackers":
         return self
@@ -81,6 +109,8 @@ class Trackers:
 
 
 def _tensorboard(folder: RunFolder, config: Config, step: int) -> _Tracker:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.text.summary_v2 import text_pb
     from torch.utils.tensorboard import SummaryWriter
 
     # The purge hides what a killed start logged beyond its last checkpoint.
@@ -90,7 +120,21 @@ def _tensorboard(folder: RunFolder, config: Config, step: int) -> _Tracker:
         for name, value in metrics.items():
             writer.add_scalar(name, value, step)
 
-    return _Tracker(write, lambda _status: writer.close())
+    def write_sample(step: int, name: str, sample: Sample) -> None:
+        # The files go in as they are. `add_image` and `add_audio` would need them decoded.
+        summary = Summary()
+        if isinstance(sample, Picture):
+            size = {"width": sample.width, "height": sample.height}
+            summary.value.add(tag=name, image={"encoded_image_string": sample.png, **size})
+        elif isinstance(sample, Sound):
+            audio = {"encoded_audio_string": sample.wav, "content_type": "audio/wav"}
+            summary.value.add(tag=name, audio=audio)
+        else:  # TensorBoard reads text as Markdown, in which an indented block stays as it is.
+            summary = text_pb(name, textwrap.indent(sample, "    "))
+        assert writer.file_writer
+        writer.file_writer.add_summary(summary, step)
+
+    return _Tracker(write, write_sample, lambda _status: writer.close())
 
 
 def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
@@ -110,10 +154,28 @@ def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
                     clean_up()
             message(run := _wandb_run(folder, config))
 
+    def write_sample(step: int, name: str, sample: Sample) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            tell(lambda run: run.log({"step": step, name: _wandb_media(sample, Path(scratch))}))
+
     return _Tracker(
         lambda step, metrics: tell(lambda run: run.log({"step": step, **metrics})),
+        write_sample,
         lambda status: tell(lambda run: run.finish(exit_code=status)),
     )
+
+
+def _wandb_media(sample: Sample, scratch: Path) -> Any:
+    import wandb
+
+    if isinstance(sample, Picture):
+        (path := scratch / "sample.png").write_bytes(sample.png)
+        return wandb.Image(str(path))
+    if isinstance(sample, Sound):
+        (path := scratch / "sample.wav").write_bytes(sample.wav)
+        return wandb.Audio(str(path))
+    text = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">\n{html.escape(sample)}</pre>'
+    return wandb.Html(text, inject=False)
 
 
 def _wandb_run(folder: RunFolder, config: Config) -> Any:
