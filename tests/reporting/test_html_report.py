@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import samestep
+from samestep.reporting.gallery import gallery
 from samestep.reporting.table import print_runs
 
 ODD = '<img src="x.png"><script>document.title = 1</script>&amp; é'
@@ -28,6 +29,8 @@ onload = () => {
     scripts: all("script").length,
     addresses: all("[src], [href]").map(e => (e.src || e.href).slice(0, 15)),
     pictures: all("img").map(e => e.naturalWidth),
+    drawn: all("img").map(e => [e.width, e.height, getComputedStyle(e).imageRendering]),
+    seconds: all("audio").map(e => e.duration),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     curves: all(".curve polyline").map(e => [e.getBBox().width, getComputedStyle(e).stroke]),
   });
@@ -127,6 +130,94 @@ def test_a_browser_shows_a_sweep_with_one_colour_for_each_setting(make_run, in_b
     a, b, c, d = (colour for _, colour in seen["curves"])
     assert a == b != c == d
     assert "2.500 ± 0.71" in seen["text"]
+
+
+@pytest.mark.slow
+def test_a_browser_shows_pictures_sounds_and_texts(make_run, make_samples, in_browser):
+    run = make_run("a").path
+    sounds = {f"{kind}.Wav": kind for kind in ("PCM_16", "FLOAT", "DOUBLE")}
+    text = {"<i>.TXT": ODD.encode() + b"\xff\0\r\nend"}
+    make_samples(run, 0, {"digit.PNG": (8, 8), "more/wide.png": (2000, 50)} | sounds | text)
+    seen = in_browser(run, width="400")
+    assert (seen["scripts"], seen["overflow"], seen["pictures"]) == (0, 0, [8, 2000])
+    assert seen["drawn"][0] == [128, 128, "pixelated"]
+    assert seen["seconds"] == [1, 1, 1]
+    assert f"{ODD}\ufffd\\x00\nend" in seen["text"] and "<i>" in seen["text"]
+
+
+def test_the_latest_samples_come_first_and_then_evenly_spread_ones(make_run, make_samples):
+    run = make_run("a").path
+    for step in range(0, 710, 10):
+        make_samples(run, step, {"story.txt": b"told at %d." % step})
+    make_samples(run, 710, {})
+    text = text_of(run)
+    assert re.findall(r"told at (\d+)", text) == ["700", *map(str, range(0, 700, 100))]
+    assert "8 of 71 steps" in text
+
+
+def test_samples_that_cannot_be_shown_are_named_and_hide_no_other(make_run, make_samples):
+    run = make_run("a").path
+    files = {"good.png": (8, 8), "good.wav": "FLOAT", "film.mp4": b"", "huge.wav": b""}
+    folder = make_samples(run, 1, files | {"long.txt": b"x" * 10**6, "empty.wav": b""})
+    (folder / "cut.png").write_bytes((folder / "good.png").read_bytes()[:-20])
+    os.truncate(folder / "huge.wav", 2**30)
+    (folder / "gone.txt").symlink_to("nowhere")
+    page = page_of(run)
+    assert (page.count("<img"), page.count("<audio"), page.count("x…")) == (1, 1, 1)
+    assert len(page) < 100_000
+    assert (
+        "Left out: cut.png, empty.wav (damaged); film.mp4 (not PNG, WAV or TXT); "
+        "gone.txt (not a file); huge.wav (too large)."
+    ) in page
+
+
+def test_no_damage_to_a_sample_costs_the_report(make_run, make_samples):
+    run, rng = make_run("a").path, random.Random(0)
+    for path in list(make_samples(run, 1, {"a.png": (8, 8), "a.wav": "DOUBLE"}).iterdir()):
+        whole = path.read_bytes()[:200]
+        for at in range(100):
+            changed = whole[:at] + rng.choice([b"\0\0", b"\xff\xff"]) + whole[at + 2 :]
+            path.write_bytes(rng.choice([whole[:at], changed, changed]))
+            assert "Step 1" in "".join(gallery(run / "samples", 10**6))
+
+
+def test_samples_share_a_bounded_page_in_which_the_latest_go_first(
+    make_run, make_samples, monkeypatch
+):
+    monkeypatch.setattr("samestep.reporting.html.MAX_SAMPLE_BYTES", 350_000)
+    for name in "ab":
+        run = make_run(name).path
+        for step in range(10):
+            make_samples(run, step, {"noise.png": (200, 200)})
+    page = page_of("runs")
+    assert len(page) < 370_000
+    assert re.findall(r"Step (\d)", page) == ["9", "0", "4"] * 2
+    assert page.count("<img") == 6
+
+
+def test_many_samples_are_counted_as_people_count(make_run, make_samples):
+    make_samples(make_run("a").path, 1, {f"{number}.txt": b"" for number in range(100)})
+    assert "Left out: 32.txt, 33.txt, 34.txt and 65 more (no room)" in text_of("runs")
+
+
+def test_sets_and_phases_get_a_chart_each_and_the_rate_of_weight_is_a_speed(make_run):
+    records = []
+    for step in (0, 2):
+        web = {"loss": 3 - step, "accuracy": step} | {f"ap/{n}": step for n in range(50)}
+        val = web | {f"web/{name}": value for name, value in web.items()} | {"books/loss": step}
+        train = {"weight_per_second": 9, "critic/grad_norm": 1, "critic/loss": 1, "weight": 5}
+        records += [{"step": step, "split": "val", **val}, {"step": 1, "split": "train", **train}]
+    page = page_of(make_run("a", records=records, val=val).path)
+    assert ["".join(found) for found in re.findall('<h2>(.*?)<|aria-label="(.*?)"', page)][:10] == [
+        *("Validation", "web/accuracy", "web/loss", "books/loss"),
+        *("Training", "critic/loss", "critic/grad_norm", "weight"),
+        *("Speed", "weight_per_second"),
+    ]
+
+
+def test_a_branch_names_its_origin(make_run):
+    make_run("a", origin={"run": "runs/<b>", "step": 1500})
+    assert "branched from runs/<b> at step 1,500" in text_of("runs")
 
 
 def test_a_curve_is_drawn_to_the_scale_of_its_axis(make_run):

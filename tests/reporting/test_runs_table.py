@@ -44,6 +44,65 @@ def test_neither_a_repeated_seed_nor_another_task_enters_a_mean(make_run):
     assert [row["over_seeds"] for row in samestep.runs()] == [None] * 3
 
 
+def test_folds_get_a_mean_that_leaves_out_a_run_without_a_fold(make_run, capsys):
+    for name, fold, loss in [
+        ("0", 0, 1),
+        ("1", 1, 2),
+        ("2", 2, 3),
+        ("2.old", 2, 9),
+        ("n", None, 9),
+    ]:
+        make_run(name, settings={"fold": fold}, val={"loss": loss})
+    assert printed(capsys)[5] == ["mean of 3 folds", "2.000 ± 1"]
+    assert "mean of 3 folds" in samestep.report().read_text("utf-8")
+    rows = samestep.runs()
+    over = {"folds": [0, 1, 2], "seeds": [0] * 3, "mean": {"loss": 2}, "deviation": {"loss": 1}}
+    assert [row["over_folds"] for row in rows] == [over, over, over, None, None]
+    assert [(row["group"], row["over_seeds"]) for row in rows] == [(n, None) for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("last", "mean"),
+    [
+        ("finished", ["mean of 2 seeds x 3 folds", "10.50 ± 9"]),
+        ("stopped", ["mean of 5 runs in 3 folds", "8.400 ± 8.2"]),
+    ],
+)
+def test_seeds_and_folds_are_averaged_together(make_run, capsys, last, mean):
+    for loss in (0, 1, 10, 11, 20, 21):
+        settings = {"fold": loss // 10, "seed": loss % 10}
+        status = last if loss == 21 else "finished"
+        make_run(str(loss), settings=settings, val={"loss": loss}, status=status)
+    lines = printed(capsys)
+    assert (lines[4], lines[-1]) == (["mean of 2 seeds", "0", "0.5000 ± 0.71"], mean)
+
+
+def test_a_branch_is_averaged_only_with_branches_from_the_same_step(make_run):
+    for seed, step in enumerate([5, 5, 7, None]):
+        make_run(str(seed), settings={"seed": seed}, origin=step and {"run": "a", "step": step})
+    rows = samestep.runs()
+    assert [row["group"] for row in rows] == [0, 0, 1, 2]
+    assert [row["origin"] for row in rows[2:]] == [{"run": "a", "step": 7}, None]
+
+
+@pytest.mark.parametrize(
+    ("shown", "hidden"),
+    [
+        ("loss f1 web/loss web/f1 books/loss books/f1", "recall/dog web/recall/dog"),
+        ("critic/loss critic/gap generator/loss web/critic/loss web/critic/gap", "critic/ap/dog"),
+        ("bleu news/bleu", "news/bleu/long"),
+        ("loss recall", "recall/win recall/loss loss/win"),
+    ],
+)
+def test_sets_and_phases_have_columns_and_breakdowns_have_none(make_run, capsys, shown, hidden):
+    for seed in (0, 1):
+        make_run(
+            str(seed), settings={"seed": seed}, val=dict.fromkeys(f"{shown} {hidden}".split(), 1)
+        )
+    assert printed(capsys)[1][4:] == shown.split()
+    assert list(samestep.runs()[0]["over_seeds"]["mean"]) == shown.split()
+
+
 def test_data_that_lies_inside_each_run_is_no_difference(make_run):
     for seed in (0, 1):
         make_run(str(seed), settings={"seed": seed, "data": str(Path(f"runs/{seed}/d").absolute())})

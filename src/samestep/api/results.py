@@ -17,9 +17,12 @@ def runs(folder: str | os.PathLike[str] = "runs") -> list[dict[str, Any]]:
     task, settings: the task, and the settings that decide what is computed, by dotted key.
     status, error: running, stopped, finished, failed, killed or unreadable; and the cause.
     step, steps, best_step, skipped_steps: done, planned, best and skipped.
+    origin: the `run` and `step` that a branch goes on from; None for other runs.
     val: the validation scores of the best step.
     group: a number shared by the runs that differ only in their seed.
     over_seeds: `seeds`, `mean` and `deviation` of the group's finished runs; None if under two.
+    over_folds: the same over the finished runs that differ only in `fold` and `seed`, with each
+        one's fold in `folds`; None if under two folds.
     """
     return describe(_runs_in(folder))
 

@@ -1,7 +1,7 @@
 """The report: one HTML file without scripts, which loads nothing from anywhere."""
 
-import base64
 import math
+import os
 import shlex
 from array import array
 from collections import defaultdict
@@ -18,8 +18,10 @@ from samestep.durations import describe_seconds
 from samestep.errors import InputError
 from samestep.reporting import overview, timing
 from samestep.reporting.charts import Curve, chart
+from samestep.reporting.gallery import data_address, gallery
 from samestep.reporting.markup import Child, Markup, table, tag
 from samestep.reporting.overview import Row, number, setting_text
+from samestep.reporting.scores import foremost, sets_in, without_bounds
 from samestep.run.files import write_text
 from samestep.run.folder import BadSample, RunFolder, Summary
 from samestep.run.metrics import read_metrics
@@ -27,19 +29,19 @@ from samestep.run.metrics import read_metrics
 MAX_LISTED = 100
 MAX_ACCOUNT_CHARACTERS = 200_000
 MAX_PICTURE_BYTES = 20 * 2**20
+MAX_SAMPLE_BYTES = 20 * 2**20  # Of the page, whatever the number of runs.
 COLOURS, DASHES = 8, 4
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_SPEED = ("samples_per_second", "data_wait", "memory_mb")
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
+_SPEED = ("samples_per_second", "weight_per_second", "data_wait", "memory_mb")
 
 
 class _Run:
     """All that the report shows of one run."""
 
-    def __init__(self, folder: RunFolder, row: Row, place: int, repeat: int) -> None:
+    def __init__(self, folder: RunFolder, row: Row, place: int, colour: int, dash: int) -> None:
         self.folder, self.row, self.name = folder, row, row["name"]
-        # Seeds of one setting share a colour.
-        self.style = f"r{place} c{row['group'] % COLOURS} d{repeat % DASHES}"
+        self.style = f"r{place} c{colour % COLOURS} d{dash % DASHES}"
         self.summary = Summary()
         self.settings: dict[str, Any] = {}
         self.choices: dict[str, Any] = {}
@@ -57,16 +59,26 @@ class _Run:
             for key, value in record.items():
                 if type(value) in (int, float) and abs(value) < 1e308:
                     self.series[split, key].extend((step, value))
+        self.sets = sets_in([key for split, key in self.series if split == "val"])
+        self.main_score = self._in_full(next(iter(row["val"]), ""))
+
+    def _in_full(self, score: str) -> str:
+        """`web/loss` for `loss`, which is its copy if `web` is the first set."""
+        named = (f"{name}/{score}" for name in self.sets)
+        own = self.series.get(("val", score), ())
+        return next((name for name in named if self.series.get(("val", name)) == own), score)
 
     def curve(self, split: str, key: str) -> Curve:
         steps, values = np.array(self.series[split, key]).reshape(-1, 2).T
         return Curve(self.name, self.style, steps, values)
 
     def is_telling(self, split: str, key: str) -> bool:
-        """False for a group's learning rate that is just `lr`, and for a score that never moves."""
+        """False for a copy of another curve, and for a minor score that never moves."""
         if split == "train" and key.startswith("lr/"):
             return self.series[split, key] != self.series.get((split, "lr"))
-        if split == "val" and key in (scores := self.row["val"]) and key != next(iter(scores)):
+        if split == "val" and key != self._in_full(key):
+            return False
+        if split == "val" and key in self.row["val"] and key != self.main_score:
             return len(set(self.series[split, key][1::2])) > 1
         return True
 
@@ -77,8 +89,8 @@ class _Run:
 
 def write_report(folders: Sequence[RunFolder], out: Path) -> None:
     rows = overview.describe(folders)
-    repeats = overview.repeats(row["group"] for row in rows)
-    runs = list(map(_Run, folders, rows, range(len(rows)), repeats))
+    colours = overview.experiments(rows)
+    runs = list(map(_Run, folders, rows, range(len(rows)), colours, overview.repeats(colours)))
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
     head = tag(
         "head",
@@ -100,11 +112,12 @@ def _style(count: int) -> Markup:
 
 
 def _content(runs: list[_Run]) -> Child:
+    room = MAX_SAMPLE_BYTES // max(1, sum(os.path.isdir(run.folder.samples) for run in runs))
     if len(runs) == 1:
-        return _status(runs[0]), _scores(runs[0]), _curves(runs), _story(runs[0], "h2")
+        return _status(runs[0]), _scores(runs[0]), _curves(runs), _story(runs[0], "h2", room)
     details = [
-        tag("details", tag("summary", run.name), _status(run), _scores(run), _story(run, "h3"))
-        for run in runs
+        tag("details", tag("summary", r.name), _status(r), _scores(r), _story(r, "h3", room))
+        for r in runs
     ]
     return _comparison(runs), _curves(runs), tag("h2", "Each run"), details
 
@@ -115,6 +128,8 @@ def _status(run: _Run) -> Child:
     if row["task"]:
         planned = f" of {row['steps']:,}" if row["steps"] else ""
         facts += [row["task"], f"step {row['step']:,}{planned}"]
+    if origin := row["origin"]:
+        facts.append(f"branched from {origin['run']} at step {origin['step']:,}")
     if row["best_step"] is not None:
         facts.append(f"best at step {row['best_step']:,}")
     if seconds := sum(run.summary.seconds.values()):
@@ -140,8 +155,8 @@ def _scores(run: _Run) -> Child:
 
     if not scores:
         return tag("p", "There are no validation scores.", class_="note")
-    names = overview.without_bounds(scores)
-    shown = overview.foremost(names)
+    names = without_bounds(scores)
+    shown = foremost(names)
     cards = tag("dl", map(card, shown), class_="scores")
     if not (rest := [name for name in names if name not in shown]):
         return cards
@@ -173,12 +188,12 @@ def _key(run: _Run) -> Markup:
 def _curves(runs: list[_Run]) -> Iterator[Markup]:
     found = dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
     train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
-    scores = set(overview.without_bounds(k for run in runs for s, k in run.series if s == "val"))
+    scores = set(without_bounds(k for run in runs for s, k in run.series if s == "val"))
     val = [key for split, key in found if split == "val" and key in scores]
-    first = [name for run in runs for name in run.row["val"]][:1]
+    first = [run.main_score for run in runs if run.main_score][:1]
     sections = [
         ("Validation", "val", sorted(val, key=lambda key: key not in first)),
-        ("Training", "train", sorted(train, key=lambda key: key != "loss")),
+        ("Training", "train", sorted(train, key=lambda key: key.rpartition("/")[2] != "loss")),
         ("Speed", "train", [key for key in _SPEED if ("train", key) in found]),
     ]
     marks = runs[0].marks() if len(runs) == 1 else []
@@ -187,7 +202,7 @@ def _curves(runs: list[_Run]) -> Iterator[Markup]:
             yield tag("h2", heading)
             if len(runs) > 1:
                 yield tag("p", map(_key, runs), class_="legend")
-            shown = overview.foremost(keys)
+            shown = foremost(keys)
             charts = (
                 chart(key, [r.curve(split, key) for r in runs if (split, key) in r.series], marks)
                 for key in shown
@@ -200,8 +215,9 @@ def _curves(runs: list[_Run]) -> Iterator[Markup]:
         yield tag("p", f"The horizontal axis is the step.{note}", class_="note")
 
 
-def _story(run: _Run, level: str) -> Iterator[Child]:
+def _story(run: _Run, level: str, sample_bytes: int) -> Iterator[Child]:
     sections = {
+        "Samples": list(gallery(run.folder.samples, sample_bytes)),
         "Data": list(_account(run)),
         "Pictures": list(_pictures(run)),
         "Where the time went": list(_time(run)),
@@ -224,8 +240,7 @@ def _pictures(run: _Run) -> Iterator[Markup]:
                 yield tag("p", f"pictures/{path.name} is too large to include.", class_="note")
                 continue
             room -= size
-            source = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
-            picture = tag("img", src=source, alt=path.stem)
+            picture = tag("img", src=data_address("image/png", path.read_bytes()), alt=path.stem)
             yield tag("figure", picture, tag("figcaption", path.stem), class_="picture")
 
 
@@ -270,13 +285,13 @@ def _faults(run: _Run) -> Iterator[Markup]:
         command = f"samestep replay {shlex.quote(run.row['run'])} --step {run.skipped[0]}"
         steps = some(run.skipped, MAX_LISTED)
         yield tag("p", f"At step {steps}. To find the cause: ", tag("code", command))
-    yield from _samples("Unreadable training samples that were replaced", summary.bad_samples)
-    yield from _samples("Unreadable validation samples that were left out", summary.left_out)
+    yield from _listed("Unreadable training samples that were replaced", summary.bad_samples)
+    yield from _listed("Unreadable validation samples that were left out", summary.left_out)
     if not (count or summary.bad_samples or summary.left_out) and run.row["task"]:
         yield tag("p", "None.")
 
 
-def _samples(heading: str, samples: list[BadSample]) -> Iterator[Markup]:
+def _listed(heading: str, samples: list[BadSample]) -> Iterator[Markup]:
     if samples:
         rest = " summary.json lists them all." if len(samples) > MAX_LISTED else ""
         yield tag("p", f"{heading}: {len(samples):,}.{rest}")

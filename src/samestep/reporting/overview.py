@@ -1,4 +1,4 @@
-"""Runs side by side: where they stand, how they differ, and their scores over seeds."""
+"""Runs side by side: where they stand, how they differ, and their scores over seeds and folds."""
 
 import json
 import math
@@ -14,13 +14,13 @@ from samestep.configuration.parsing import guess_types
 from samestep.configuration.yaml_reader import read_yaml
 from samestep.data.strings import natural
 from samestep.errors import InputError
+from samestep.reporting.scores import MAX_SHOWN, without_bounds, without_breakdowns
 from samestep.run.folder import RunFolder
 from samestep.run.lock import is_held
 
 Row = dict[str, Any]
 
 SEARCH_DEPTH = 4
-MAX_SHOWN = 40  # Of the scores that get a column, a card or a chart each.
 
 
 def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[RunFolder]:
@@ -43,10 +43,14 @@ def describe(folders: Sequence[RunFolder]) -> list[Row]:
         {"run": str(folder.path), "name": Path(path).relative_to(parent).as_posix()} | _read(folder)
         for folder, path in zip(folders, paths, strict=True)
     ]
-    for number, group in enumerate(_seed_groups(rows)):
-        over_seeds = _over_seeds(group)
+    for number, group in enumerate(_grouped(rows, _experiments(rows, "seed"))):
+        over_seeds = _over(group, "seed")
         for row in group:
             row |= {"group": number, "over_seeds": over_seeds}
+    for group in _grouped(rows, experiments(rows)):
+        over_folds = _over(group, "fold", "seed")
+        for row in group:
+            row["over_folds"] = over_folds
     return rows
 
 
@@ -70,7 +74,7 @@ def _read(folder: RunFolder) -> Row:
         record, summary = folder.read_record(), folder.read_summary()
         criterion = str(read_settings(folder).get("evaluate.best")).partition(":")[2]
     except InputError as error:
-        blank = dict.fromkeys(["task", "step", "steps", "best_step", "skipped_steps"])
+        blank = dict.fromkeys(["task", "step", "steps", "best_step", "skipped_steps", "origin"])
         return blank | {"status": "unreadable", "val": {}, "settings": {}, "error": str(error)}
     killed = summary.status == "running" and not (held or is_held(folder.path))
     names = sorted(summary.val, key=lambda name: name != criterion)
@@ -81,6 +85,7 @@ def _read(folder: RunFolder) -> Row:
         "steps": summary.steps,
         "best_step": summary.best_step,
         "skipped_steps": summary.skipped_steps,
+        "origin": record.origin and record.origin.model_dump(),
         "val": {name: summary.val[name] for name in names if math.isfinite(summary.val[name])},
         "settings": {key: _portable(value, folder) for key, value in record.requested.items()},
         "error": summary.error,
@@ -94,13 +99,26 @@ def _portable(value: Any, folder: RunFolder) -> Any:
     return f"RUN/{value.removeprefix(inside)}" if is_inside else value
 
 
-def _seed_groups(rows: list[Row]) -> list[list[Row]]:
-    """Runs that differ in their seed alone. A second run with the same seed is no new evidence."""
-    keys = [
-        json.dumps([row["task"], row["settings"] | {"seed": 0}], sort_keys=True) for row in rows
-    ]
-    earlier = repeats((key, repr(_seed(row))) for key, row in zip(keys, rows, strict=True))
-    return _grouped(rows, zip(keys, earlier, strict=True))
+def experiments(rows: Sequence[Row]) -> list[int]:
+    """For each run, a number that it shares with its other seeds and folds."""
+    return _experiments(rows, "seed", "fold")
+
+
+def _experiments(rows: Sequence[Row], *varied: str) -> list[int]:
+    """For each run, a number that it shares with those that differ in these settings alone.
+
+    A second run with the same values is no new evidence, and a fold of null is not a fold.
+    A branch has a past that its settings do not tell, so it goes with branches from the same step.
+    """
+
+    def key(row: Row, *hidden: str) -> str:
+        blanks = {name: row["settings"].get(name) is None for name in hidden}
+        began = row["origin"] and row["origin"]["step"]
+        return json.dumps([row["task"], began, row["settings"] | blanks], sort_keys=True)
+
+    keys = zip((key(row, *varied) for row in rows), repeats(map(key, rows)), strict=True)
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(one, len(numbers)) for one in keys]
 
 
 def repeats(values: Iterable[Hashable]) -> Iterator[int]:
@@ -118,50 +136,29 @@ def _grouped(rows: Iterable[Row], keys: Iterable[Hashable]) -> list[list[Row]]:
     return list(groups.values())
 
 
-def _seed(row: Row) -> Any:
-    return row["settings"].get("seed")
-
-
-def _over_seeds(group: list[Row]) -> dict[str, Any] | None:
+def _over(group: list[Row], *varied: str) -> dict[str, Any] | None:
+    """The scores over the finished runs, if these have several values of the first setting."""
     finished = [row for row in group if row["status"] == "finished"]
-    if len(finished) < 2:
+    tried = {f"{name}s": [row["settings"].get(name) for row in finished] for name in varied}
+    if _distinct(tried[f"{varied[0]}s"]) < 2:
         return None
     scores = {
         name: [row["val"][name] for row in finished]
         for name in score_names(finished)
         if all(name in row["val"] for row in finished)
     }
-    return {
-        "seeds": [_seed(row) for row in finished],
+    return tried | {
         "mean": {name: statistics.mean(values) for name, values in scores.items()},
         "deviation": {name: statistics.stdev(values) for name, values in scores.items()},
     }
 
 
+def _distinct(values: Iterable[Any]) -> int:
+    return len(set(map(repr, values)))
+
+
 def score_names(rows: Sequence[Row]) -> list[str]:
-    """Without breakdowns, which are named `SCORE/PART` and may run to thousands."""
-    return without_bounds(name for row in rows for name in row["val"] if "/" not in name)
-
-
-def without_bounds(names: Iterable[str]) -> list[str]:
-    """`auc_low` and `auc_high` beside `auc` are its interval, not scores of their own."""
-    distinct = dict.fromkeys(names).keys()
-    pairs = ({f"{name}_low", f"{name}_high"} for name in distinct)
-    bounds = {bound for pair in pairs if pair <= distinct for bound in pair}
-    return [name for name in distinct if name not in bounds]
-
-
-def foremost(names: Sequence[str]) -> list[str]:
-    """At most `MAX_SHOWN` names: the first, the plain ones, and the breakdowns that fit whole."""
-    plain = list(names[:1])
-    breakdowns: dict[str, list[str]] = defaultdict(list)
-    for name in names[1:]:
-        (breakdowns[name.partition("/")[0]] if "/" in name else plain).append(name)
-    chosen = set(plain[:MAX_SHOWN])
-    for parts in breakdowns.values():
-        if len(chosen) + len(parts) <= MAX_SHOWN:
-            chosen.update(parts)
-    return [name for name in names if name in chosen]
+    return without_bounds(name for row in rows for name in without_breakdowns(row["val"]))
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -181,7 +178,7 @@ def setting_text(value: Any) -> str:
 
 @dataclass
 class Comparison:
-    """The table of one task's runs, as text. A line without a row is a mean over seeds."""
+    """The table of one task's runs, as text. A line without a row is a mean over seeds or folds."""
 
     task: str
     settings: list[str]
@@ -198,15 +195,24 @@ class Comparison:
 def compare(rows: Sequence[Row]) -> Iterator[Comparison]:
     """One table for each task, since tasks have settings and scores of their own."""
     for own in _grouped(rows, (row["task"] for row in rows)):
-        settings = sorted(differing([row["settings"] for row in own]), key=lambda k: k == "seed")
+        settings = differing([row["settings"] for row in own])
+        settings.sort(key=lambda key: (key == "seed", key == "fold"))
         own.sort(key=lambda row: [_number_or_last(row["settings"].get(key)) for key in settings])
         task, scores = own[0]["task"] or "Unreadable", score_names(own)
         table = Comparison(task, settings, scores[:MAX_SHOWN], scores[MAX_SHOWN:], [])
-        for members in _grouped(own, (row["group"] for row in own)):
-            table.lines += [(row, _run_cells(row, table)) for row in members]
-            if members[0]["over_seeds"]:
-                table.lines.append((None, _mean_cells(members[0], table)))
+        for members in _grouped(own, experiments(own)):
+            table.lines += _lines(members, table)
         yield table
+
+
+def _lines(experiment: list[Row], table: Comparison) -> Iterator[tuple[Row | None, list[str]]]:
+    for fold in _grouped(experiment, (row["group"] for row in experiment)):
+        yield from ((row, _run_cells(row, table)) for row in fold)
+        if over := fold[0]["over_seeds"]:
+            yield None, _mean_cells(over, fold[0]["settings"] | {"seed": ""}, table)
+    if over := experiment[0]["over_folds"]:
+        seed = over["seeds"][0] if _distinct(over["seeds"]) == 1 else ""
+        yield None, _mean_cells(over, experiment[0]["settings"] | {"seed": seed, "fold": ""}, table)
 
 
 def _number_or_last(value: Any) -> float:
@@ -221,12 +227,22 @@ def _run_cells(row: Row, table: Comparison) -> list[str]:
     return [row["name"], row["status"], progress, *settings, *scores]
 
 
-def _mean_cells(row: Row, table: Comparison) -> list[str]:
-    seeds, mean, deviation = (row["over_seeds"][key] for key in ("seeds", "mean", "deviation"))
-    shared = row["settings"] | {"seed": ""}
+def _mean_cells(over: Mapping[str, Any], shared: Mapping[str, Any], table: Comparison) -> list[str]:
+    mean, deviation = over["mean"], over["deviation"]
     settings = [setting_text(shared.get(key, "")) for key in table.settings]
     scores = [
         f"{number(mean[name])} ± {float(f'{deviation[name]:.2g}'):g}" if name in mean else ""
         for name in table.scores
     ]
-    return [f"mean of {len(seeds)} seeds", "", "", *settings, *scores]
+    return [f"mean of {_averaged(over)}", "", "", *settings, *scores]
+
+
+def _averaged(over: Mapping[str, Any]) -> str:
+    runs, seeds = len(over["seeds"]), _distinct(over["seeds"])
+    if not (folds := _distinct(over.get("folds", ()))):
+        return f"{seeds} seeds"
+    if runs == folds:
+        return f"{folds} folds"
+    if runs == seeds * folds:
+        return f"{seeds} seeds x {folds} folds"
+    return f"{runs} runs in {folds} folds"
