@@ -7,52 +7,17 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
+
+from samestep.derivation import GOLDEN, MIX_ROUNDS, Stream, derive
 
 log = logging.getLogger(__name__)
 
-# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
-GOLDEN = 0x9E3779B97F4A7C15
-MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
-
 Shape = int | Sequence[int]
-
-
-class Stream(StrEnum):
-    """The labels that keep a run's random streams apart. They are part of the run format."""
-
-    BUILD = "build"
-    INITIALIZE = "initialize"
-    DATASET = "dataset"
-    DEMO = "demo"
-    ORDER = "order"
-    REPLACEMENT = "replacement"
-    SAMPLE = "sample"
-    DISTANT = "distant"
-    COLLATE = "collate"
-    AUGMENT = "augment"
-    RNG_CALL = "call"
-    STEP = "step"
-    RANK = "process"
-    PASS = "pass"
-    PHASE = "phase"
-    ALL_RANKS = "shared"
-    EVALUATION = "evaluation"
-    PREDICT = "predict"
-    SCORE = "score"
-    WRITTEN_SAMPLES = "written samples"
-    ITERABLE = "iterable"
-
-
-def derive(*place: int | str) -> int:
-    """A 63-bit key for a place in a run, such as `(seed, Stream.ORDER, epoch)`."""
-    return xxhash.xxh3_64_intdigest(" ".join(map(str, place)).encode()) >> 1
 
 
 def seed_host(key: int) -> None:

@@ -15,6 +15,11 @@ from samestep.data.collection import Collection
 from samestep.data.files import Files, cache_folder, find_files
 from samestep.data.layouts import read_collection
 from samestep.data.messages import progress
+from samestep.data.sampling.folds import fold
+from samestep.data.sampling.lengths import by_length
+from samestep.data.sampling.mixtures import mix
+from samestep.data.sampling.packs import pack
+from samestep.data.shards import Shards
 from samestep.data.strings import Strings, fingerprint
 from samestep.data.tables import Table, read_table, write_csv
 from samestep.data.text import read_json, read_jsonl, read_lines, read_text
@@ -24,12 +29,17 @@ __all__ = [
     "Collection",
     "Files",
     "Prepared",
+    "Shards",
     "Strings",
     "Table",
+    "by_length",
     "cache_folder",
     "find_files",
     "fingerprint",
+    "fold",
     "is_missing",
+    "mix",
+    "pack",
     "prepare",
     "printable",
     "progress",

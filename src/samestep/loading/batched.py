@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.loading.datasets import holder_of, holders_in
+from samestep.data.sampling.views import has_packs, holder_of, holders_in
 from samestep.loading.hugging_face import transforms_batches
 from samestep.loading.seeding import next_draws
 from samestep.nested import entries, walk
@@ -31,7 +31,7 @@ class BatchedReads:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.is_possible = all(map(_reads_batches, holders_in(dataset)))
+        self.is_possible = all(map(_reads_batches, holders_in(dataset))) and not has_packs(dataset)
         self._agreed = Counter[int]()
         self._dtypes: dict[int, list[Any]] = {}
 

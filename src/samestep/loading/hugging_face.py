@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from samestep.loading.datasets import holders_in
+from samestep.data.sampling.views import View, holders_in
 
 _RUNS, _MOST_ROWS, _MOST_BYTES = 64, 2**17, 2**27
 
@@ -28,8 +28,7 @@ class Tables(NamedTuple):
 
 def tables_in(dataset: Any, known: Tables | None = None) -> Tables | None:
     """No row is read if the fingerprints are those `known`. A dataset's own `fingerprint` wins."""
-    found = [x for x in holders_in(dataset) if isinstance(getattr(x, "_fingerprint", None), str)]
-    if not found or getattr(dataset, "fingerprint", None) is not None:
+    if not (found := _without_fingerprint(dataset)):
         return None
     fingerprints = xxhash.xxh3_64_hexdigest(" ".join(x._fingerprint for x in found).encode())
     if known is not None and known.fingerprints == fingerprints:
@@ -49,6 +48,15 @@ def tables_in(dataset: Any, known: Tables | None = None) -> Tables | None:
             for batch in stored[start : start + length].combine_chunks().to_batches():
                 digest.update(batch.serialize())
     return Tables(fingerprints, digest.hexdigest(), is_whole)
+
+
+def _without_fingerprint(dataset: Any) -> list[Any]:
+    """A view's fingerprint knows only the length of a part that has none."""
+    if isinstance(dataset, View):
+        return [table for part in dataset.parts for table in _without_fingerprint(part)]
+    if getattr(dataset, "fingerprint", None) is not None:
+        return []
+    return [x for x in holders_in(dataset) if isinstance(getattr(x, "_fingerprint", None), str)]
 
 
 def transforms_batches(dataset: Any) -> bool:

@@ -6,38 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.sampling.samplers import Sampler
+from samestep.derivation import Stream, derive, hashed, shuffle
 from samestep.errors import InputError
-from samestep.randomness import GOLDEN, MIX_ROUNDS, Stream, derive
 
 Span = tuple[int, int]
 
 _BLOCK = 4096  # Samples looked up at once, which spreads NumPy's cost per call.
-_SMALL = 4096  # Up to this length a shuffle is a sort: a Feistel network on few bits is biased.
-
-
-def _hash(values: np.ndarray, key: int) -> np.ndarray:
-    x = values.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(key)
-    for shift, factor in MIX_ROUNDS:
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return x
-
-
-def shuffle(places: np.ndarray, length: int, key: int) -> np.ndarray:
-    """What stands at `places` in one random order of `range(length)`, in constant memory."""
-    if length <= _SMALL:
-        return np.argsort(_hash(np.arange(length), key), kind="stable")[places]
-    half = np.uint64(((length - 1).bit_length() + 1) // 2)
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    values = places.astype(np.uint64)
-    # A Feistel network permutes a power of four; whatever lands beyond `length` goes round again.
-    outside = np.ones(len(values), dtype=bool)
-    while outside.any():
-        left, right = values[outside] >> half, values[outside] & mask
-        for round_number in range(6):
-            left, right = right, left ^ (_hash(right, derive(key, round_number)) & mask)
-        values[outside] = (left << half) | right
-        outside = values >= length
-    return values.astype(np.int64)
+_TRIED = 256  # Positions on which a dataset's own order is tried before step 1.
 
 
 class Order:
@@ -45,12 +21,20 @@ class Order:
 
     With 10 samples in batches of 4, steps 1 and 2 take the first 8 places of epoch 0's shuffle,
     steps 3 and 4 those of epoch 1's. With `weights`, each place is an independent draw.
+    A `sampler` has no such epochs: steps 1, 2 and 3 take its places 0 to 11.
     """
 
-    def __init__(self, length: int, batch_size: int, seed: int, weights: Any = None) -> None:
+    def __init__(
+        self,
+        length: int,
+        batch_size: int,
+        seed: int,
+        weights: Any = None,
+        sampler: Sampler | None = None,
+    ) -> None:
         if length == 0:
             raise InputError("The training set is empty. Check the data setting.")
-        if batch_size > length and weights is None:
+        if batch_size > length and weights is None and sampler is None:
             raise InputError(
                 f"batch_size={batch_size} is more than the {length} training samples. "
                 f"Set batch_size={length} or less."
@@ -59,6 +43,9 @@ class Order:
         self.steps_per_epoch = steps_per_epoch(length, batch_size)
         self._cumulative = None if weights is None else _cumulative(weights, length)
         self._first, self._block = 0, np.empty((0, batch_size), dtype=np.int64)
+        self._sampler = sampler
+        if sampler is not None:
+            _check_sampler(sampler, batch_size, seed, weights)
 
     def indices(self, step: int) -> list[int]:
         """The global batch of `step`, which counts from 1."""
@@ -69,13 +56,20 @@ class Order:
     def replacement(self, step: int, row: int, attempt: int) -> int:
         """The sample to try in place of an unreadable one."""
         key = derive(self.seed, Stream.REPLACEMENT, step, row, attempt)
+        if self._sampler is not None:
+            position = (step - 1) * self.batch_size + row
+            return self._sampler.replacement(position, self.seed, key, attempt)
         if self._cumulative is None:
             return key % self.length
         return int(self._draw(np.zeros(1), key)[0])
 
     def _look_up(self, step: int) -> np.ndarray:
+        count = max(1, _BLOCK // self.batch_size)
+        if self._sampler is not None:
+            positions = (step - 1) * self.batch_size + np.arange(count * self.batch_size)
+            return self._sampler(positions, self.seed).reshape(count, -1)
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        count = min(max(1, _BLOCK // self.batch_size), self.steps_per_epoch - batch)
+        count = min(count, self.steps_per_epoch - batch)
         places = np.arange(batch * self.batch_size, (batch + count) * self.batch_size)
         key = derive(self.seed, Stream.ORDER, epoch)
         if self._cumulative is None:
@@ -84,12 +78,32 @@ class Order:
 
     def _draw(self, places: np.ndarray, key: int) -> np.ndarray:
         assert self._cumulative is not None
-        uniform = (_hash(places, key) >> np.uint64(11)) / 2.0**53
+        uniform = (hashed(places, key) >> np.uint64(11)) / 2.0**53
         return np.searchsorted(self._cumulative, uniform, side="right")
 
 
 def steps_per_epoch(length: int, batch_size: int) -> int:
     return max(1, length // batch_size)
+
+
+def _check_sampler(sampler: Sampler, batch_size: int, seed: int, weights: Any) -> None:
+    if weights is not None:
+        raise InputError(
+            f"The task has sample_weights(), but the order of its data comes from {sampler.name}. "
+            "Remove one of them. samestep.data.mix gives weights to whole datasets."
+        )
+    if sampler.batch_size not in (None, batch_size):
+        raise InputError(
+            f"{sampler.name} makes batches of {sampler.batch_size}, but the run has "
+            f"batch_size={batch_size}. Pass it self.config.batch_size."
+        )
+    positions = np.arange(max(batch_size, _TRIED))
+    if not np.array_equal(sampler(positions, seed)[1:], sampler(positions[1:], seed)):
+        raise InputError(
+            "index_at gave other indices when it was asked for the same positions again, so a "
+            "resume would read other samples. Compute each index from its position and the seed "
+            "alone, not from a generator's next draw or from the other positions."
+        )
 
 
 def _cumulative(weights: Any, length: int) -> np.ndarray:

@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch.utils.data import default_collate
+
+from samestep.data.sampling.views import has_packs, holders_in, holders_of, source_of
 from samestep.errors import InputError
 from samestep.loading.batched import BatchedReads
-from samestep.loading.datasets import holder_of, holders_in, source_of
 from samestep.loading.order import Order, Span, split
 from samestep.loading.references import WIDTH
 from samestep.loading.seeding import Seeder, lent
@@ -71,11 +73,11 @@ class SampleReader:
         return len(holders) > WIDTH or bool(self._seed.distant(holders))
 
     def _distant_generators(self, index: int) -> list[Any]:
-        """Only those of the part that holds the sample, since a dataset may join thousands."""
-        part, _ = holder_of(self.dataset, index)
-        if id(part) not in self._distant:
-            self._distant[id(part)] = self._seed.distant(part)
-        return self._distant[id(part)]
+        """Only those of the parts that hold the item, since a dataset may join thousands."""
+        parts = {id(part): part for part in holders_of(self.dataset, index)}
+        for name in parts.keys() - self._distant.keys():
+            self._distant[name] = self._seed.distant(parts[name])
+        return list({id(x): x for name in parts for x in self._distant[name]}.values())
 
 
 class _BatchReader(SampleReader):
@@ -84,6 +86,11 @@ class _BatchReader(SampleReader):
     def __init__(self, dataset: Any, collate: Collate) -> None:
         super().__init__(dataset)
         self._collate = collate
+        if collate is default_collate and has_packs(dataset):
+            raise InputError(
+                "An item of samestep.data.pack is a list of samples, and such lists do not stack. "
+                "Give the task a method collate(self, samples) that joins each list into one row."
+            )
 
     def _together(self, indices: Sequence[int]) -> list[tuple[int, Any]] | None:
         """Each index with its sample, if the dataset can give them all in one call."""
