@@ -191,8 +191,8 @@ def test_a_newer_format_is_refused_by_name():
     samestep.train(Plain, run="a", stop_after=3)
     for name in ("checkpoints/step-00000003/manifest.json", "run.json"):
         path = Path("a", name)
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-        with pytest.raises(samestep.InputError, match=r"format 2.*Upgrade"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+        with pytest.raises(samestep.InputError, match=r"format 3.*Upgrade"):
             samestep.train(Plain, run="a")
     assert saved_steps("a") == [3]
 

@@ -20,9 +20,9 @@ from samestep.errors import InputError, RunError, require
 from samestep.nested import tensors_in
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
-from samestep.run.checkpoints import write_tensors
 from samestep.run.folder import RunFolder
 from samestep.run.outputs import drafting
+from samestep.run.tensors import write_tensors
 from samestep.state_dicts import uncompiled
 from samestep.task import InferenceNetwork
 

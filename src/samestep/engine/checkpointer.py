@@ -5,6 +5,9 @@ import time
 from dataclasses import replace
 from functools import partial
 
+import torch
+from torch import Tensor, nn
+
 from samestep.durations import is_time, to_seconds
 from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup
@@ -12,6 +15,7 @@ from samestep.run.checkpoints import Saver
 from samestep.run.folder import RunFolder
 from samestep.run.lock import Lock
 from samestep.run.steps import saved_steps
+from samestep.run.tensors import digest_of
 
 
 class Checkpointer:
@@ -30,8 +34,12 @@ class Checkpointer:
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
         self._saver = None
         if lock is not None:
-            self._note_permanent_checkpoints()
-            self._saver = Saver(folder.checkpoints, partial(self._before_publishing, lock))
+            with self._world.patient():
+                if self._state.step == 0:
+                    setup.record.first_weights = _digests_without_gradient(self._state.task)
+                self._note_permanent_checkpoints()
+                self._saver = Saver(folder.checkpoints, partial(self._before_publishing, lock))
+                self._saver.watch(self._state.state_dict())
 
     def is_due(self) -> bool:
         """By the step, on which all ranks agree."""
@@ -89,3 +97,11 @@ class Checkpointer:
             runtime = replace(setup.runtime, microbatch=setup.feed.microbatch)
             runtime.note_in(setup.record, self._state.task.config)
             self._folder.write_record(setup.record)
+
+
+def _digests_without_gradient(model: nn.Module) -> dict[str, str]:
+    return {
+        name: digest_of(value)
+        for name, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor) and value.layout == torch.strided and not value.requires_grad
+    }

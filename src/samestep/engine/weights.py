@@ -16,7 +16,7 @@ from samestep.engine.progress import Progress
 from samestep.errors import InputError
 from samestep.optim.freezing import Freezing
 from samestep.randomness import Stream, derive, seed_host
-from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
+from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, is_incomplete
 from samestep.run.folder import RunFolder
 from samestep.run.steps import saved_steps, step_path
 from samestep.run.trees import put_together, take_apart
@@ -147,7 +147,14 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"init_from={path} does not exist. Name a run, a checkpoint or a file.")
     if (path.parent / "manifest.json").is_file() and path.parent.name.startswith("step-"):
-        Checkpoint(path.parent).verify([path.stem])
+        checkpoint = Checkpoint(path.parent).verify([path.stem])
+        if checkpoint.frozen and path.name == "model.safetensors":
+            return checkpoint.weights(raw=True)
+    if path.suffix.lower() == ".safetensors" and is_incomplete(path):
+        raise InputError(
+            f"init_from={path} comes from a checkpoint whose frozen weights are stored beside it, "
+            "and lacks them. Name the checkpoint in its run, or a file from `samestep export`."
+        )
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)

@@ -13,7 +13,8 @@ import pydantic
 from samestep.errors import InputError
 from samestep.run.files import read_json, unused_name, write_json, writing
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. A file says 1 unless it needs more."""
 
 Status = Literal["running", "stopped", "finished", "failed"]
 Stored = TypeVar("Stored", bound=pydantic.BaseModel)
@@ -37,7 +38,7 @@ class Origin(pydantic.BaseModel):
 class Record(pydantic.BaseModel):
     """run.json: what a resume compares and reuses."""
 
-    format: int = FORMAT
+    format: int = 1
     task: str
     """A recipe's name, `module:Class` or `/path/file.py:Class`."""
     requested: dict[str, Any]
@@ -59,6 +60,8 @@ class Record(pydantic.BaseModel):
     kept: list[int] = []
     """The checkpoints that earlier starts have kept permanently."""
     origin: Origin | None = None
+    first_weights: dict[str, str] | None = None
+    """Digests of the buffers and frozen parameters at step 0. samestep 0.1 did not record them."""
 
 
 class Start(pydantic.BaseModel):
