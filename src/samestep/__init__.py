@@ -10,7 +10,8 @@ from samestep import escaping as _escaping
 
 # `as` tells type checkers and editors that a name is public. Ruff would give each its own line.
 if TYPE_CHECKING:
-    from samestep.api.caching import cache as cache  # noqa: I001
+    from samestep.api.branching import branch as branch  # noqa: I001
+    from samestep.api.caching import cache as cache
     from samestep.api.checking import check as check
     from samestep.api.exporting import export as export
     from samestep.api.inference import evaluate as evaluate, load as load, predict as predict
@@ -29,6 +30,7 @@ _escaping.escape_log_messages()
 
 # Names load on first use, so that `samestep --help` does not wait for torch.
 _HOMES = {
+    "api.branching": ("branch",),
     "api.caching": ("cache",),
     "api.checking": ("check",),
     "api.exporting": ("export",),

@@ -69,6 +69,12 @@ def _criterion(given: Any, as_text: Callable[[Any], str]) -> str:
     return value
 
 
+def _score(value: str) -> str:
+    if not re.fullmatch(r"(min|max):.+", value):
+        raise ValueError("write max:SCORE or min:SCORE, as in min:loss")
+    return value
+
+
 def _device(value: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value):
         raise ValueError("write auto, cpu, cuda, cuda:N or mps")
@@ -200,18 +206,33 @@ class OptimizerSettings(Group):
 class ScheduleSettings(Group):
     """The learning rate over the run."""
 
-    name: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    name: Literal["cosine", "linear", "step", "constant", "plateau"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: Duration = 0
     """How long the learning rate rises linearly to its peak."""
     start: Share = 0.0
     """Where the warm-up starts, as a share of the peak."""
     floor: Share = 0.0
-    """Where cosine and linear end, as a share of the peak."""
+    """Where cosine and linear end, and plateau stops falling, as a share of the peak."""
+    decay: Interval | None = None
+    """For cosine and linear: hold the peak, and fall only over this last part of the run. The
+    checkpoint where that begins is kept."""
     milestones: tuple[Duration, ...] = ("50%", "75%")
     """For step: after each of these, the learning rate is multiplied by factor."""
     factor: PositiveFloat = 0.1
-    """For step."""
+    """For step and plateau."""
+    metric: Annotated[str, AfterValidator(_score)] = "min:loss"
+    """For plateau: the validation score that should improve, as min:SCORE or max:SCORE."""
+    every: Interval = "1ep"
+    """For plateau: how often that score is measured, on all the validation data."""
+    patience: NonNegativeInt = 10
+    """For plateau: how many measurements in a row may fail to improve. The next lowers the rate."""
+
+    @pydantic.model_validator(mode="after")
+    def _decays_in_a_shape(self) -> "ScheduleSettings":
+        if self.decay is not None and self.name not in ("cosine", "linear"):
+            raise ValueError("schedule.decay needs schedule.name=cosine or linear, for its shape")
+        return self
 
 
 class CheckpointSettings(Group):
@@ -230,6 +251,8 @@ class EvaluationSettings(Group):
 
     every: Interval | None = "10%"
     """How often to validate. The last step always is; null means only then."""
+    at_start: bool = False
+    """Also validate before step 1, as a baseline. Those weights do not compete for the best."""
     best: Annotated[str, WrapValidator(_criterion), PlainSerializer(str)] = Unasked("min:loss")
     """max:SCORE, min:SCORE or last. Where no validation gives a loss, the last weights are taken;
     if you give min:loss or a patience yourself, those with the lowest training loss."""

@@ -95,9 +95,14 @@ class Task(nn.Module):
     def dataset(self, split: str) -> Any:
         """A map-style dataset for "train", "val" or "test", or None where there is none.
 
+        For "val" and "test", a dict of datasets gives each a name. For "train", an
+        `IterableDataset` is a stream, whose resume is only as exact as its `state_dict`.
+
         The global random generators are seeded for each call of `__getitem__`. A dataset may have:
 
         - `fingerprint`: text that changes when the data does. A resume compares it.
+        - `index_at(positions, seed)`: its own order, as a pure function from an array of places in
+          an endless sequence to indices.
         - `source(index)`: the name of a sample's file, for messages.
         - `for_evaluation()`: the same samples without augmentation, to evaluate this split.
         - `if_slow`: a sentence on how to read it faster, shown if training waits for data.
@@ -132,7 +137,12 @@ class Task(nn.Module):
         return default_collate(samples)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Optimiser groups: "params", and optionally "name", "lr_scale" and "weight_decay"."""
+        """Optimiser groups: "params", and optionally "name", "lr_scale" and "weight_decay".
+
+        "optimizer" is "muon", another optimizer.name, or a function from groups to an optimiser.
+        Groups with a "phase" get their own gradient and update, in that order and at each multiple
+        of "every" steps. `forward` and `loss` then get its name as their last argument.
+        """
         trained = [p for p in self.parameters() if p.requires_grad]
         return [
             {"name": "decay", "params": [p for p in trained if p.ndim >= 2]},
@@ -145,6 +155,13 @@ class Task(nn.Module):
         Its groups hold the peak learning rates, which the schedule multiplies, and the decay.
         """
         return None
+
+    def learning_rate_factor(self, step: int, steps: int) -> float:
+        """What the peak learning rate is multiplied by in `step`, from 1 to `steps`.
+
+        It takes the place of all `schedule` settings, and must depend on nothing that changes.
+        """
+        raise NotImplementedError
 
     # Starting a run
 
@@ -201,6 +218,12 @@ class Task(nn.Module):
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         """Write PNG files for the report, after the run's last evaluation."""
 
+    def write_samples(self, folder: Path) -> None:
+        """Write PNG, WAV and TXT files for the report and the trackers, at each validation.
+
+        It runs on the main process, with the evaluation's weights and always the same seed.
+        """
+
     # Sharing
 
     def inference_network(self) -> InferenceNetwork:
@@ -222,6 +245,11 @@ def overrides(task: Task, method: str) -> bool:
     """Whether the task has its own version of an optional method, perhaps as an attribute."""
     in_class = getattr(type(task), method) is not getattr(Task, method)
     return in_class or accepts_arguments_of(method, vars(task).get(method))
+
+
+def implements(task: Task, method: str) -> bool:
+    """For a method that is newer than some tasks, which may use its name for something else."""
+    return overrides(task, method) and accepts_arguments_of(method, getattr(task, method))
 
 
 def accepts_arguments_of(method: str, value: Any) -> bool:

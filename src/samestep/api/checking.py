@@ -13,10 +13,12 @@ from samestep.api.opening import resolved
 from samestep.api.rereading import reread
 from samestep.api.resolution import Request, TargetLike, layers_of, request
 from samestep.checks.finding import Finding, Level, Verdict, explain
+from samestep.checks.learning_rate import find_learning_rate
 from samestep.checks.repeating import RepeatChecks, Reread
 from samestep.checks.resuming import examine_resume
 from samestep.checks.samples import DataChecks
 from samestep.checks.steps import StepChecks
+from samestep.checks.streaming import StreamChecks
 from samestep.configuration.parsing import SettingsLayer
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import single_process_runtime
@@ -35,23 +37,35 @@ _FIX = "Fix that; `samestep train` shows the traceback."
 
 
 def check(
-    target: TargetLike, /, *words: str, overfit: int | None = None, **settings: Any
+    target: TargetLike,
+    /,
+    *words: str,
+    overfit: int | None = None,
+    find_lr: bool = False,
+    **settings: Any,
 ) -> list[Finding]:
     """Examine a task and its data, without touching a run folder.
 
     It ends early at a fault that every later finding would only repeat.
 
     overfit: only try to overfit one batch, for this many steps.
+    find_lr: only train briefly while the learning rate grows, and suggest one.
     """
-    return list(findings_of(target, words, settings, overfit))
+    return list(findings_of(target, words, settings, overfit, find_lr))
 
 
 def findings_of(
-    target: TargetLike, words: Sequence[str], settings: SettingsLayer, overfit: int | None
+    target: TargetLike,
+    words: Sequence[str],
+    settings: SettingsLayer,
+    overfit: int | None,
+    find_lr: bool,
 ) -> Iterator[Finding]:
     """Each as soon as it is known."""
     if overfit is not None and overfit < 1:
         raise InputError(f"overfit={overfit} must be a number of steps, 1 or more.")
+    if overfit is not None and find_lr:
+        raise InputError("--overfit and --find-lr each take the place of the check. Give one.")
     with borrowing_generators(), messages():
         asked = request(target, layers_of(words, settings))
         try:
@@ -60,6 +74,11 @@ def findings_of(
             yield Finding("data", "fault", explain(error, _FIX))
             return
         task = build(asked.target.kind, config)
+        if find_lr:
+            with (runtime := single_process_runtime(task, {})).applied():
+                search = partial(find_learning_rate, type(task), config, runtime)
+                yield _examine("learning rate", search)
+            return
         if overfit is None:
             restarted = partial(reread, asked, config) if _can_restart(target, asked) else None
             for finding in _examine_data(task, restarted):
@@ -78,15 +97,21 @@ def _examine_data(task: Task, restarted: Reread | None) -> Iterator[Finding]:
     log.info("Reading the data.")
     try:
         data = DataChecks(task)
+        stream = data.stream is not None and StreamChecks(task, data.stream)
     except bdb.BdbQuit:
         raise
     except Exception as error:
         yield Finding("data", "fault", explain(error, _FIX))
         return
     repeating = RepeatChecks(task, data.datasets, restarted)
-    yield _examine("data", data.reads)
-    yield _examine("repeatability", repeating.repeats)
-    yield _examine("overlap", data.overlap)
+    if data.datasets:
+        yield _examine("data", data.reads)
+        yield _examine("repeatability", repeating.repeats)
+    if stream:
+        yield _examine("stream", stream.round_trip)
+        yield _examine("sharing", stream.sharing)
+    else:
+        yield _examine("overlap", data.overlap)
 
 
 def _examine_steps(task: Task, overfit: int | None) -> Iterator[Finding]:
@@ -124,13 +149,12 @@ def _examine_steps(task: Task, overfit: int | None) -> Iterator[Finding]:
 
 
 def _for_checks(task: Task) -> Config:
-    """A small batch of at least two groups, at the peak learning rate from the first step."""
+    """A small batch of at least two groups, with the run's peak learning rate."""
     config, group = task.config, task.group_size
     wanted = _BATCH_SIZE if config.microbatch == "auto" else min(_BATCH_SIZE, config.microbatch)
     return config.replace(
         batch_size=min(config.batch_size, group * max(2, -(-wanted // group))),
         optimizer={"lr": peak_learning_rate(config), "reference_batch": None},
-        schedule={"name": "constant", "warmup": 0},
         evaluate={"batch_size": None},
     )
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,13 +12,14 @@ from samestep.checks.repeating import collates_randomly
 from samestep.checks.sandbox import StepSandbox
 from samestep.data import progress
 from samestep.engine.identity import note_training_data
+from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
 from samestep.engine.weights import build, give_first_weights
 from samestep.errors import InputError
 from samestep.loading.datasets import order_of, source_of
 from samestep.loading.order import BatchSplit
-from samestep.loading.splits import dataset_of
-from samestep.optim.schedules import total_steps
+from samestep.loading.splits import dataset_of, is_stream
+from samestep.optim.schedules import schedule_of, total_steps
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
@@ -60,6 +62,15 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         asked = saved_request(run, layers_of(words, settings))
         folder, task = asked.folder, build(asked.target.kind, asked.config)
         record, dataset = folder.read_record(), dataset_of(task, "train")
+        if is_stream(dataset):
+            raise InputError(
+                f"{folder.path} trains on a stream, whose batches do not follow from the step's "
+                "number, so they cannot be replayed. samestep.data.Shards and map-style datasets can."
+            )
+        if (origin := record.origin) and 1 <= step <= origin.step:
+            raise InputError(
+                f"Step {step} was taken before this branch began. Replay it in {origin.run}."
+            )
         if record.samples is not None and note_training_data(record, dataset):
             fix = "Name that with data=" if hasattr(asked.config, "data") else "Put that back"
             raise InputError(f"The training data is not what {folder.path} trained on. {fix}.")
@@ -81,7 +92,8 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         with runtime.applied():
             if needs_state and start is None:
                 give_first_weights(task)
-            sandbox = StepSandbox(task, dataset, runtime)
+            schedule = schedule_of(task, order.steps_per_epoch, _plateaus(folder))
+            sandbox = StepSandbox(task, dataset, runtime, schedule=schedule)
             if start is not None:
                 sandbox.state.load_state_dict(start.read())
             if not skipped:
@@ -117,6 +129,15 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             log.warning(str(error))
     return None
+
+
+def _plateaus(folder: RunFolder) -> list[int]:
+    """A run saves when it finds one, so its newest checkpoint has them all."""
+    for step in reversed(saved_steps(folder.checkpoints)):
+        with suppress(DamagedCheckpoint):
+            saved = Checkpoint(step_path(folder.checkpoints, step)).progress
+            return Progress.model_validate(saved).plateau.milestones
+    return []
 
 
 def _explained(result: Replay, found: Diagnosis | None) -> Replay:

@@ -50,6 +50,10 @@ class Request:
     def changed(self, **changes: Any) -> "Request":
         return replace(self, config=self.config.replace(**changes))
 
+    @property
+    def has_given_class(self) -> bool:
+        return self.folder.path in _given
+
     def remember_class(self) -> None:
         _given[self.folder.path] = self.target
 
@@ -129,9 +133,11 @@ def expand(target: TargetLike, grid: Grid, layers: Sequence[SettingsLayer]) -> l
 
 
 def _check_schedule(asked: Request) -> None:
-    """Where neither the length of the data nor the task's `resolve` has a say in it."""
-    config, resolve = asked.config, inspect.getattr_static(asked.target.kind, "resolve")
-    if resolve is vars(Task)["resolve"] and config.steps is not None:
+    """Where neither the length of the data nor the task's own code has a say in it."""
+    config, kind = asked.config, asked.target.kind
+    own = ("resolve", "learning_rate_factor")
+    is_plain = all(inspect.getattr_static(kind, name) is vars(Task)[name] for name in own)
+    if is_plain and config.steps is not None:
         Schedule(config, steps_per_epoch=0)
 
 

@@ -64,7 +64,7 @@ def train(target: TargetLike, /, *words: str, fresh: bool = False, **settings: A
     fresh: move the existing run aside and start again.
     """
     with borrowing_generators(), listening() as stop, messages(is_main_process()):
-        return _train(
+        return train_request(
             request(target, layers_of(words, settings)), fresh, isinstance(target, type), stop
         )
 
@@ -91,7 +91,7 @@ def sweep(
                 continue
             log.info(f"Run {number} of {len(requests)}: {folder.path.name}")
             try:
-                result = _train(each, fresh, isinstance(target, type), stop)
+                result = train_request(each, fresh, isinstance(target, type), stop)
                 results.append(Result(result.status, result.step, result.metrics, result.run))
             except (InputError, RunError) as error:
                 if placement() is not None:  # The other processes may not have failed with us.
@@ -120,12 +120,12 @@ def demo(recipe: TargetLike = "audio", /, *words: str, **settings: Any) -> Resul
         preset = [{"preset": "demo"}] if "demo" in first.target.kind.presets else []
         named = request(recipe, [*preset, {"processes": 1}, *layers, {"data": os.sep}])
         run = absolute(named.config.run or Path("runs", f"demo-{named.target.name}-{named.digest}"))
-        return _train(
+        return train_request(
             named.changed(run=run, data=run / DEMO_DATA), False, isinstance(recipe, type), stop
         )
 
 
-def _train(asked: Request, fresh: bool, given_class: bool, stop: StopToken) -> Result:
+def train_request(asked: Request, fresh: bool, given_class: bool, stop: StopToken) -> Result:
     folder = asked.folder
     asked, fresh = asked.changed(run=folder.path), fresh and not is_restart()
     if given_class:

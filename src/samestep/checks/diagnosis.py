@@ -13,6 +13,7 @@ from samestep.checks.sandbox import StepSandbox
 from samestep.engine.step.losses import read_loss
 from samestep.loading.order import Span
 from samestep.nested import tensors_in
+from samestep.optim.groups import Phase
 
 _Place = tuple[str, str, Any]  # The stage, the layer, and what tells it from other places there.
 
@@ -34,10 +35,12 @@ class Diagnosis(NamedTuple):
     """A module's name, or "forward" or "loss" for the task's own code in that method."""
     rows: list[int]
     """Of the global batch. Empty if no sample in particular is to blame."""
+    phase: str | None = None
 
     def __str__(self) -> str:
         place = f"{self.layer}()" if self.layer in _METHODS else f"the layer {self.layer}"
-        return f"{_STAGES[self.stage]}{f', first seen in {place}' if self.layer else ''}."
+        stage = _STAGES[self.stage] + (f" in the phase {self.phase!r}" if self.phase else "")
+        return f"{stage}{f', first seen in {place}' if self.layer else ''}."
 
 
 def non_finite_rows(tree: Any, size: int) -> list[int] | None:
@@ -55,16 +58,19 @@ def diagnose(sandbox: StepSandbox, number: int) -> Diagnosis | None:
     watch = _WatchedStep(sandbox, number)
     if watch.result.applied:
         return None
+    failed = (name for name, result in watch.result.phases.items() if not result.applied)
+    phase = Phase(next(failed, None))
     # Masks of minus infinity and labels of NaN are no cause, and a sound step has them too.
     other = _WatchedStep(sandbox, number + 1)
     sandbox.state.load_state_dict(before)
     usual = other.seen if other.result.applied else {}
     seen = {place: rows for place, rows in watch.seen.items() if place not in usual} or watch.seen
     if not seen:  # Every gradient is finite, but their norm overflows.
-        return Diagnosis("backward", None, [])
+        return Diagnosis("backward", None, [], phase.name)
     (stage, *_), rows = next(iter(seen.items()))
     layer = next((layer for kind, layer, _ in seen if kind != "data"), None)
-    return Diagnosis(stage, layer, sorted(rows) or _rows_that_fail_alone(sandbox, number))
+    blamed = sorted(rows) or _rows_that_fail_alone(sandbox, number, phase)
+    return Diagnosis(stage, layer, blamed, phase.name)
 
 
 class _WatchedStep:
@@ -90,11 +96,11 @@ class _WatchedStep:
 
     @contextmanager
     def _watching_loss(self, sandbox: StepSandbox) -> Iterator[None]:
-        plain: Callable[[Any, Any], Any] = sandbox.step.gradients.loss
+        plain: Callable[..., Any] = sandbox.step.gradients.loss
 
-        def loss(output: Any, batch: Any) -> Any:
+        def loss(*arguments: Any) -> Any:
             self._enter("loss", None, ())
-            returned = plain(output, batch)
+            returned = plain(*arguments)
             read = read_loss(returned)
             self._leave(None, (), None if read.weight == 0 else read.value)
             return returned
@@ -141,7 +147,7 @@ class _WatchedStep:
             self.seen.setdefault(place, set()).update(span[0] + row for row in rows)
 
 
-def _rows_that_fail_alone(sandbox: StepSandbox, number: int) -> list[int]:
+def _rows_that_fail_alone(sandbox: StepSandbox, number: int, phase: Phase) -> list[int]:
     task, size, rows = sandbox.task, sandbox.task.group_size, list[int]()
     sandbox.feed.divide(size)
     for module in task.modules():
@@ -150,7 +156,7 @@ def _rows_that_fail_alone(sandbox: StepSandbox, number: int) -> list[int]:
     for group, batch in enumerate([] if task.whole_batch_loss else sandbox.augmented(number)):
         task.zero_grad()
         with suppress(ValueError, RuntimeError):  # Not every task can run on so few samples.
-            loss = read_loss(task.loss(task(batch), batch))
+            loss = read_loss(task.loss(task(batch, *phase.arguments), batch, *phase.arguments))
             loss.value.backward()
             spoilt = non_finite_rows([loss.value, *(p.grad for p in task.parameters())], 1)
             if spoilt is not None and loss.weight != 0:

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from samestep.checks.finding import Verdict, explain
-from samestep.checks.samples import name_of, scattered
+from samestep.checks.samples import labelled, name_of, scattered
 from samestep.checks.sandbox import with_data
 from samestep.engine.probing import FOLLOWS_CLOCK, content, follows_clock
 from samestep.engine.runtime import single_process_runtime
 from samestep.errors import RunError
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import Collate, EvaluationReader, LocalBatch, Unreadable
+from samestep.loading.splits import dataset_of, is_stream
 from samestep.randomness import Stream, derive
 from samestep.task import Task, overrides
 
@@ -65,7 +67,7 @@ class RepeatChecks:
         return readings
 
     def repeats(self) -> Verdict:
-        task, train = self._task, self._datasets["train"]
+        task, train = self._task, self._datasets.get("train")
         here = self._read(workers=0)
         if what := self._difference(here, read_again(task, list(here))):
             return "fault", (
@@ -78,7 +80,7 @@ class RepeatChecks:
                 f"{what} is not the same in a data worker. Open files and connections in the "
                 "process that reads them, and make no use of get_worker_info(); or set workers=0."
             )
-        if follows_clock(task, train, workers=0):
+        if train is not None and follows_clock(task, train, workers=0):
             return "fault", FOLLOWS_CLOCK
         return self._after_a_restart(here) or self._lesser_findings()
 
@@ -98,13 +100,13 @@ class RepeatChecks:
         return None
 
     def _lesser_findings(self) -> Verdict:
-        task, train = self._task, self._datasets["train"]
+        task, train = self._task, self._datasets.get("train")
         if self._workers_error is not None:
             has_workers = single_process_runtime(task, {}).workers > 0
             return "fault" if has_workers else "warning", (
                 f"Data workers fail. {explain(self._workers_error, 'Fix that, or set workers=0.')}"
             )
-        if collates_randomly(task, train):
+        if train is not None and collates_randomly(task, train):
             return "warning", (
                 "collate draws random numbers. A resume is exact, but the draws change with "
                 "microbatch and the number of processes. To avoid that, draw them in the "
@@ -129,7 +131,7 @@ class RepeatChecks:
 def read_again(task: Task, places: list[tuple[str, int]]) -> Readings:
     """From a new task and new datasets, in the other order."""
     task, train, val = with_data(type(task), task.config)
-    readers = {"train": _reader(task, train)} | ({} if val is None else {"val": _reader(task, val)})
+    readers = {split: _reader(task, dataset) for split, dataset in labelled(train, val).items()}
     readings = {}
     for split, number in reversed(places):
         (batch,) = load(readers[split], [number], workers=0, pin=False)
@@ -141,7 +143,11 @@ def collates_randomly(task: Task, dataset: Any) -> bool:
     if not overrides(task, "collate"):
         return False
     reader = EvaluationReader(dataset, task.collate, [], 1, None, 0)
-    read = (reader.sample(index, 0) for index in scattered(dataset, 2 * _batch_size(task)))
+    count = 2 * _batch_size(task)
+    if is_stream(dataset):
+        read: Iterable[Any] = islice(dataset_of(task, "train"), count)
+    else:
+        read = (reader.sample(index, 0) for index in scattered(dataset, count))
     samples = [sample for sample in read if not isinstance(sample, Unreadable)]
     with suppress(Exception):  # The step will show that.
         keys = (derive(Stream.COLLATE, number) for number in range(_TRIES))

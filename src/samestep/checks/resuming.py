@@ -33,7 +33,7 @@ def examine_resume(kind: type[Task], config: Config, runtime: Runtime) -> Verdic
             "Training changes what the dataset or collate gives. Workers read ahead from a copy, "
             "so they would miss that. Keep what changes in a buffer, and apply it in augment()."
         )
-    saved, halfway = _as_read_back(straight.state.copy()), holdings(straight.task)
+    saved, halfway = as_read_back(straight.state.copy()), holdings(straight.task)
     end = _take(straight, _STOP + 1, _END)
 
     task, train, _ = with_data(kind, config)
@@ -90,7 +90,7 @@ def _take(sandbox: StepSandbox, first: int, last: int) -> list[int]:
     return [digest(tensor) for tensor in tensors_in(sandbox.state.state_dict())]
 
 
-def _as_read_back(parts: dict[str, Any]) -> dict[str, Any]:
+def as_read_back(parts: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint gives for these parts, without its files."""
     read = {}
     for name, part in parts.items():

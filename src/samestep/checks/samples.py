@@ -19,10 +19,11 @@ from samestep.engine.probing import (
     unaugmented,
 )
 from samestep.errors import InputError
-from samestep.loading.datasets import order_of, source_of
-from samestep.loading.order import BatchSplit, shuffle
+from samestep.loading.datasets import source_of
+from samestep.loading.order import shuffle
 from samestep.loading.reading import SampleReader, Unreadable
-from samestep.loading.splits import dataset_and_draws, dataset_of
+from samestep.loading.splits import Sets, dataset_and_draws, dataset_of, is_stream
+from samestep.loading.stream_feed import feed_of
 from samestep.task import Task
 
 _SECONDS = 4.0  # For reading one split.
@@ -48,18 +49,24 @@ def name_of(dataset: Any, index: int) -> str:
     return source_of(dataset, index) or f"sample {index}"
 
 
+def labelled(train: Any, val: Sets) -> dict[str, Any]:
+    """The datasets that are read by index, under the names by which a finding calls them."""
+    sets = {f"val {name}".strip(): dataset for name, dataset in val.items()}
+    return sets if is_stream(train) else {"train": train} | sets
+
+
 class DataChecks:
     """The checks of a task's data. `reads` comes first, and covers as much as time allows."""
 
     def __init__(self, task: Task) -> None:
         """Makes the datasets, and refuses what a run would: too large a batch, say."""
         train, (val, self._drew) = dataset_of(task, "train"), dataset_and_draws(task, "val")
-        BatchSplit(order_of(task, train).batch_size, task.group_size)
-        if val is not None and not len(val):
+        feed_of(task, train)
+        if not all(map(len, val.values())):
             raise InputError("The validation set is empty. Without one, dataset() returns None.")
         self._task = task
-        self.datasets = {"train": train} | ({} if val is None else {"val": val})
-        self._inputs: dict[str, dict[int, int]] = {"train": {}, "val": {}}
+        self.stream, self.datasets = train if is_stream(train) else None, labelled(train, val)
+        self._inputs: dict[str, dict[int, int]] = {split: {} for split in self.datasets}
         """A digest of the input of each sample that was read."""
 
     def reads(self) -> Verdict:
@@ -88,9 +95,12 @@ class DataChecks:
         return "ok", f"Read {' and '.join(read)} samples."
 
     def overlap(self) -> Verdict:
-        if "val" not in self.datasets:
+        if not (verdicts := [self._overlap(split) for split in self.datasets if split != "train"]):
             return "ok", "There is no validation data."
-        train, val = self.datasets["train"], self.datasets["val"]
+        return next((verdict for verdict in verdicts if verdict[0] != "ok"), verdicts[0])
+
+    def _overlap(self, split: str) -> Verdict:
+        train, val = self.datasets["train"], self.datasets[split]
         gallery = {int(index) for index in getattr(val, "gallery", ())}
         queries = [index for index in range(min(len(val), _MOST)) if index not in gallery]
         files = _sources(train, range(min(len(train), _MOST * 10)))
@@ -99,7 +109,7 @@ class DataChecks:
         }
         # An input that training has many times, such as silence, is no sign of a leak.
         once = {value for value, n in Counter(self._inputs["train"].values()).items() if n == 1}
-        shared |= {i for i, value in self._inputs["val"].items() if value in once} - gallery
+        shared |= {i for i, value in self._inputs[split].items() if value in once} - gallery
         if not shared:
             return "ok", "No validation sample was found in the training data."
         fix = (
@@ -109,7 +119,7 @@ class DataChecks:
         if self._drew and begin_alike(train, val, workers=0):
             fix = GENERATED_ALIKE
         return "fault", (
-            f"{len(shared)} validation sample(s) are also in the training data: "
+            f"{len(shared)} validation{split.removeprefix('val')} sample(s) are also in the training data: "
             f"{some([name_of(val, i) for i in sorted(shared)])}. The scores would flatter the "
             f"model. {fix}"
         )

@@ -1,6 +1,7 @@
 """A task with its step but without a run folder, for `check` and `replay` to experiment on."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -14,22 +15,38 @@ from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.step import Step
 from samestep.engine.weights import build, give_first_weights
-from samestep.loading.feed import Feed
-from samestep.loading.splits import dataset_of
+from samestep.loading.splits import Sets, dataset_of
+from samestep.loading.stream_feed import feed_of
 from samestep.optim.schedules import Schedule
-from samestep.settings import Config
+from samestep.settings import Config, ScheduleSettings
 from samestep.task import Task
 
 
 class StepSandbox:
-    """A state, a feed and a step in one process, which take any step in any order."""
+    """A state, a feed and a step in one process, which take any step in any order.
 
-    def __init__(self, task: Task, dataset: Any, runtime: Runtime, on_device: bool = False) -> None:
-        self.task, self.feed = task, Feed(task, dataset)
+    schedule: the run's. Without it this is a trial: at the peak rate, and with every phase.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        dataset: Any,
+        runtime: Runtime,
+        on_device: bool = False,
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.task, self.feed = task, feed_of(task, dataset)
         self.feed.divide(runtime.microbatch)
         self.state = State(task, runtime, on_device, Progress())
-        schedule = Schedule(task.config, self.feed.order.steps_per_epoch)
-        self.step = Step(self.state, schedule, runtime, Parallel(task, World(), self.feed.split))
+        parallel = Parallel(task, World(), self.feed.split)
+        self.step = Step(self.state, schedule or self.shaped(lambda _: 1), runtime, parallel)
+        self.step.is_trial = schedule is None
+
+    def shaped(self, factor: Callable[[int], float]) -> Schedule:
+        """A schedule in which a function of the step multiplies the peak rate."""
+        config = self.task.config.replace(schedule=ScheduleSettings())
+        return Schedule(config, self.feed.steps_per_epoch, lambda step, _: factor(step))
 
     def take(self, number: int) -> StepResult:
         return self.step.run(number, self.feed.pop(number))
@@ -39,8 +56,8 @@ class StepSandbox:
         return self.step.augment(self.step.prepare(number, self.feed.pop(number))).microbatches
 
 
-def with_data(kind: type[Task], config: Config) -> tuple[Task, Any, Any]:
-    """A new task with its training and validation set, as every start makes them."""
+def with_data(kind: type[Task], config: Config) -> tuple[Task, Any, Sets]:
+    """A new task with its training set and validation sets, as every start makes them."""
     task = build(kind, config)
     return task, dataset_of(task, "train"), dataset_of(task, "val")
 

@@ -19,14 +19,15 @@ from samestep.checks.sandbox import FirstStarts, StepSandbox
 from samestep.cluster.world import World
 from samestep.data.messages import progress, some
 from samestep.engine.cautions import cautions
-from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.evaluation.rehearsal import rehearse_validation
+from samestep.engine.evaluation.sets import Evaluators
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import attributes, plain_tensors
 from samestep.engine.step.obstacles import find_obstacle
 from samestep.loading.reading import LocalBatch
 from samestep.nested import leaves, map_tensors
+from samestep.optim.schedules import schedule_of
 from samestep.settings import Config
 from samestep.task import Task, overrides
 
@@ -115,12 +116,11 @@ class StepChecks:
 
     def validation(self) -> Verdict:
         task, train, val = self._start(self._config)
-        if val is None:
-            return "ok", "There is no validation data."
-        evaluator = Evaluator(task, val, replace(self._runtime, workers=0), World())
+        evaluators = Evaluators.of(task, val, replace(self._runtime, workers=0), World())
         with StepSandbox(task, train, self._runtime).state.evaluating():
             try:
-                evaluator.predict_alone(evaluator.batch_size)
+                for evaluator in evaluators.values():
+                    evaluator.predict_alone(evaluator.batch_size)
             except Exception as error:
                 if is_out_of_memory(error) or not overrides(task, "augment"):
                     raise
@@ -128,14 +128,15 @@ class StepChecks:
                     f"{explain(error, 'Fix that.')} Note that validation does not run augment. "
                     f"{_NOISE_FROM_THE_DATASET}"
                 )
-            rehearse_validation(task, evaluator, World())
-        return "ok", "A validation batch is predicted, scored and written."
+            rehearse_validation(task, evaluators, World())
+        return "ok", "A validation is predicted, scored and written, as far as the task has one."
 
     def settings(self, of_the_run: Config) -> Verdict:
         """What `train` would warn of."""
         task, train, _ = self._start(of_the_run)
         microbatch = None if of_the_run.microbatch == "auto" else of_the_run.microbatch
         sandbox = StepSandbox(task, train, replace(self._runtime, microbatch=microbatch))
+        schedule_of(task, sandbox.feed.steps_per_epoch)
         found = " ".join(cautions(sandbox.step, sandbox.feed))
         return ("warning", found) if found else ("ok", "No setting is overruled.")
 
@@ -187,6 +188,8 @@ class StepChecks:
         With `cut`, the microbatches are rows of the whole batch.
         """
         sandbox = self._sandbox(optimizer={"sam_rho": 0.0, "clip_norm": None})
+        # An earlier phase's update would magnify the rounding in a later one's gradient.
+        sandbox.step.schedule = sandbox.shaped(lambda _: 0)
         whole = sandbox.feed.pop(number).microbatches[0] if cut else None
         sandbox.feed.divide(microbatch)
         batch = sandbox.feed.pop(number)
@@ -216,6 +219,8 @@ class StepChecks:
     def overfit(self, steps: int | None) -> Verdict:
         """Without `steps`, only until the loss has halved or a few seconds are up."""
         sandbox, losses = self._sandbox(), []
+        if len(sandbox.state.optimizer.phases) > 1:
+            return "ok", "Not tried, since phases may work against each other."
         brief = _within(_OVERFIT_SECONDS, _OVERFIT_STEPS)
         for _ in progress(range(steps), "Overfitting") if steps else brief:
             losses.append(float(sandbox.step.run(1, sandbox.feed.copy(1)).loss))

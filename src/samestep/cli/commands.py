@@ -148,6 +148,17 @@ def train(
 
 
 @_command_with_settings
+def branch(
+    run: RunArgument,
+    settings: SettingsArgument = None,
+    step: Annotated[int | None, typer.Option(help="A saved step. By default the latest.")] = None,
+) -> None:
+    """Go on from a run's checkpoint in a new folder, run=NEW, under other settings."""
+    with listening(owns_process=True):
+        _show([samestep.branch(run, step, *settings or [])])
+
+
+@_command_with_settings
 def evaluate(
     run: RunArgument,
     settings: SettingsArgument = None,
@@ -181,9 +192,19 @@ def export(
     out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file.")],
     weights: WeightsOption = "best",
     module: Annotated[str | None, typer.Option(help="Only this submodule.")] = None,
+    trained_only: Annotated[
+        bool, typer.Option("--trained-only", help="Leave out what training has not changed.")
+    ] = False,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="The trained weights, not their moving average.")
+    ] = False,
 ) -> None:
     """Write a run's weights, or its inference network."""
-    _print(samestep.export(run, out, weights=weights, module=module))
+    _print(
+        samestep.export(
+            run, out, weights=weights, module=module, trained_only=trained_only, raw=raw
+        )
+    )
 
 
 @_command_with_settings
@@ -193,12 +214,15 @@ def check(
     overfit: Annotated[
         int | None, typer.Option(metavar="STEPS", min=1, help="Only try to overfit one batch.")
     ] = None,
+    find_lr: Annotated[
+        bool, typer.Option("--find-lr", help="Only look for a learning rate.")
+    ] = False,
 ) -> None:
     """Find a task's faults before a long job."""
     from samestep.api.checking import findings_of
 
     faults = []
-    for finding in findings_of(target, settings or [], {}, overfit):
+    for finding in findings_of(target, settings or [], {}, overfit, find_lr):
         _print(f"{finding.level:8}{finding.name}: {finding.message}")
         if finding.level == "fault":
             faults.append(finding.name)

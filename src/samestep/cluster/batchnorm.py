@@ -39,7 +39,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return _summed(gradient)
+        # A gradient penalty differentiates this again.
+        return _Sum.apply(gradient) if torch.is_grad_enabled() else _summed(gradient)
 
 
 def _summed(tensor: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import Subset
 
 from samestep.atomic import remove_partial_files
-from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.evaluation.predictions import write_pictures, write_predictions
+from samestep.engine.evaluation.sets import Evaluations
 from samestep.engine.faults import bad_sample
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
@@ -33,7 +33,7 @@ def update_best(setup: Setup, folder: RunFolder, interrupted: Callable[[], bool]
     if best is None or best.samples == criterion.samples or not progress.best_is_by(name):
         return True
     step, scores = best.step, {}
-    if setup.evaluator is not None:
+    if setup.evaluators:
         checkpoint = setup.step.world.from_main(lambda: _best_checkpoint(folder, progress))
         if (evaluation := _validate(setup, checkpoint, interrupted)) is None:
             return False
@@ -56,22 +56,21 @@ def update_best(setup: Setup, folder: RunFolder, interrupted: Callable[[], bool]
 
 def _validate(
     setup: Setup, checkpoint: Checkpoint, interrupted: Callable[[], bool]
-) -> Evaluation | None:
+) -> Evaluations | None:
     """With the weights of `checkpoint`. Afterwards the state is as it was."""
-    assert setup.evaluator is not None
     state, saved = setup.state, setup.state.copy()
     try:
         with state.evaluating():
             with setup.step.world.patient():
                 load_checkpoint_weights(state.task, checkpoint)
-            return setup.evaluator.run(state.task.config.evaluate.samples, interrupted)
+            return setup.evaluators.run(state.task.config.evaluate.samples, interrupted)
     finally:
         state.load_state_dict(saved)
         set_clock(state.task, state.progress)
 
 
 def evaluate_best(
-    setup: Setup, folder: RunFolder, of_last: Evaluation | None, interrupted: Callable[[], bool]
+    setup: Setup, folder: RunFolder, of_last: Evaluations | None, interrupted: Callable[[], bool]
 ) -> bool:
     """Leave the best weights in the task and their scores in the summary. False if interrupted.
 
@@ -86,18 +85,20 @@ def evaluate_best(
     if world.is_main:
         remove_partial_files(folder.predictions)
         remove_partial_files(folder.pictures)
-    if setup.evaluator is None:
+    if not setup.evaluators:
         world.from_main(lambda: _draw_without_data(task, folder))
         return True
     evaluation = of_last if summary.best_step == setup.state.step else None
-    if (evaluation := evaluation or setup.evaluator.run(None, interrupted)) is None:
+    if (evaluation := evaluation or setup.evaluators.run(None, interrupted)) is None:
         return False
     summary.val = evaluation.defined_scores
     summary.left_out = [bad_sample(sample) for sample in evaluation.unreadable]
     if world.is_main:
         with world.patient():
-            write_predictions(task, evaluation, folder.predictions / task.prediction_name("val"))
-            write_pictures(task, evaluation.rows, evaluation.samples, folder.pictures)
+            for own, result in evaluation.by_folder().items():
+                out = folder.predictions / own / task.prediction_name("val")
+                write_predictions(task, result, out)
+                write_pictures(task, result.rows, result.samples, folder.pictures / own)
     return True
 
 

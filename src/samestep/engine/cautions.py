@@ -1,11 +1,14 @@
 """Warnings about a run that does what it was told, which is probably not what was meant."""
 
+import inspect
 from collections.abc import Iterator
 
 from samestep._torch import BatchNorm
 from samestep.data.messages import some
 from samestep.engine.step.step import Step
 from samestep.loading.feed import Feed
+from samestep.settings import ScheduleSettings
+from samestep.task import Task, implements, overrides
 
 _INITIAL_SHARE = 0.1
 
@@ -13,6 +16,15 @@ _INITIAL_SHARE = 0.1
 def cautions(step: Step, feed: Feed) -> Iterator[str]:
     state, task = step.state, step.state.task
     yield from state.optimizer.warnings
+    for name in ("learning_rate_factor", "write_samples"):
+        if overrides(task, name) and not implements(task, name):
+            wanted = ", ".join(inspect.signature(getattr(Task, name)).parameters)
+            yield f"The task's {name} is not used, since it is no method {name}({wanted})."
+    if implements(task, "learning_rate_factor") and task.config.schedule != ScheduleSettings():
+        yield (
+            "The task's learning_rate_factor() takes the place of the schedule settings. They have "
+            "no effect, unless it reads them."
+        )
     if state.woken:
         yield (
             f"{some(state.woken)} was put in eval mode, but training calls train(), which turns "

@@ -1,19 +1,32 @@
 """Whether a dataset is still the one that a run has trained on."""
 
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 from samestep.loading.datasets import identity_of
 from samestep.loading.hugging_face import Tables, tables_in
+from samestep.loading.splits import Sets, is_stream
 from samestep.run.folder import Record
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Unsized:
+    fingerprint: Any
+
+    def __len__(self) -> int:
+        return 0
 
 
 def note_training_data(record: Record, dataset: Any) -> str | None:
     """Put the dataset in the record. Returns how it differs from the one there, if it does."""
     samples, fingerprint = record.samples, record.fingerprint
     known = None if record.tables is None else Tables(*record.tables)
+    if is_stream(dataset):  # Whatever length it claims, nothing is counted by it.
+        found = getattr(dataset, "fingerprint", None)
+        dataset = _Unsized(found() if callable(found) else found)
     record.samples, record.fingerprint = identity_of(dataset)
     record.tables = tables = tables_in(dataset, known)
     if samples != record.samples:
@@ -32,5 +45,7 @@ def note_training_data(record: Record, dataset: Any) -> str | None:
     return None
 
 
-def validation_identity(dataset: Any) -> tuple[int, str | None]:
-    return (0, None) if dataset is None else identity_of(dataset)
+def validation_identity(sets: Sets) -> tuple[int, str | None]:
+    """The number of samples, and a fingerprint."""
+    own = {name: identity_of(dataset) for name, dataset in sets.items()}
+    return own.get("") or (sum(count for count, _ in own.values()), str(own) if own else None)

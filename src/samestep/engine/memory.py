@@ -44,8 +44,10 @@ def within_memory(step: Step, feed: Feed, work: Callable[[], Value], halve: bool
         except Exception as error:
             # Once this rank has joined a collective of the step, it cannot go back alone.
             alone = step.world.collectives == collectives
-            if step.graph is None or not is_out_of_memory(error):
-                smaller = _halved(step, feed, error, possible=halve and alone)
+            # Nor can a phase's update be taken back, but in a trial, which is undone as a whole.
+            whole = step.is_trial or not step.has_updated
+            if step.graph is None or not (whole and is_out_of_memory(error)):
+                smaller = _halved(step, feed, error, possible=halve and alone and whole)
         # Out here, the failed pass's memory has been freed.
         if not release_graph(step):
             feed.divide(smaller)

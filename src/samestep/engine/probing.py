@@ -17,7 +17,7 @@ from samestep.loading.datasets import holder_of, order_of
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import EvaluationReader, TrainingReader
 from samestep.loading.references import reachable
-from samestep.loading.splits import dataset_and_draws, dataset_of
+from samestep.loading.splits import Sets, dataset_and_draws, dataset_of, is_stream
 from samestep.nested import leaves
 from samestep.optim.schedules import total_steps
 from samestep.randomness import generators_kept
@@ -39,10 +39,12 @@ FOLLOWS_CLOCK = (
 )
 
 
-def probed_datasets(task: Task, runtime: Runtime, has_trained: bool) -> tuple[Any, Any]:
-    """The training and the validation set. The task must still be on the host."""
+def probed_datasets(task: Task, runtime: Runtime, has_trained: bool) -> tuple[Any, Sets]:
+    """The training set and the validation sets. The task must still be on the host."""
     train, (val, drew) = dataset_of(task, "train"), dataset_and_draws(task, "val")
-    if drew and val is not None and begin_alike(train, val, runtime.workers):
+    if is_stream(train):
+        return train, val
+    if drew and any(begin_alike(train, each, runtime.workers) for each in val.values()):
         log.warning(
             "The validation samples are also in the training data, so the scores will flatter "
             f"the model. {GENERATED_ALIKE}"

@@ -8,6 +8,9 @@ import pydantic
 
 from samestep.errors import InputError
 from samestep.run.folder import BadSample
+from samestep.settings import ScheduleSettings
+
+_THRESHOLD = 1e-4  # A plateau's score must improve by this share of itself.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,32 @@ class Best(pydantic.BaseModel):
     """On which samples. samestep 0.1 did not record it."""
 
 
+class Plateau(pydantic.BaseModel):
+    """What `schedule.name=plateau` has found so far."""
+
+    milestones: list[int] = []
+    """The steps after which the learning rate fell."""
+    measured: int = 0
+    """The last step whose score was taken in."""
+    metric: str | None = None
+    best: float | None = None
+    stale: int = 0
+
+    def judge(self, step: int, scores: Mapping[str, float], settings: ScheduleSettings) -> bool:
+        """Take in a step's scores as `ReduceLROnPlateau` would. True if the rate falls."""
+        direction, _, name = settings.metric.partition(":")
+        value = scores.get(name, math.nan) * (1 if direction == "max" else -1)
+        best = self.best if self.metric == settings.metric else None  # A branch may have another.
+        self.measured, self.stale = step, self.stale + 1
+        if math.isfinite(value) and (best is None or value > best + _THRESHOLD * abs(best)):
+            self.metric, self.best, self.stale = settings.metric, value, 0
+        if self.stale <= settings.patience:
+            return False
+        self.milestones.append(step)
+        self.stale = 0
+        return True
+
+
 class Progress(pydantic.BaseModel):
     """The step number and the counters beside it. Only the trainer advances them."""
 
@@ -64,11 +93,16 @@ class Progress(pydantic.BaseModel):
     loss_sum: float = 0.0
     loss_count: int = 0
     """Of the steps since the last validation."""
+    plateau: Plateau = Plateau()
 
     def count_good_step(self, loss: float) -> None:
         self.skipped_in_a_row = 0
         self.loss_sum += loss
         self.loss_count += 1
+
+    @property
+    def is_validated(self) -> bool:
+        return 0 < self.step == self.validated
 
     def reached(self, *intervals: int | None) -> bool:
         """Whether the step is a multiple of any of these."""

@@ -22,6 +22,8 @@ from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
 from samestep.errors import InputError
 from samestep.loading.feed import Feed
+from samestep.loading.stream_feed import StreamFeed
+from samestep.run.trees import take_apart
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ _TIMED_STEPS = 3
 def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Runtime, float]:
     """Returns the runtime with every choice made, and about how many seconds a step takes."""
     state, world, compiles = step.state, step.world, runtime.compile
-    rewind = Rewind(state)
+    rewind, step.is_trial = Rewind(state), True
     try:
         if world.size > 1 and state.task.config.microbatch == "auto":
             _fit_in_memory_alone(step, feed, runtime)
@@ -41,6 +43,8 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
             rewind(step)
         seconds = _fit_in_memory(step, feed, runtime, world.local_size, halve=world.size == 1)
         rewind.require_a_storable_state()
+        if isinstance(feed, StreamFeed):
+            take_apart(feed.place_after(state.step + 1), {}, "stream")
         for caution in cautions(step, feed):
             log.warning(caution)
         graphs = can_capture(step, feed, runtime)
@@ -58,6 +62,7 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
                 capture(step, feed, runtime)
                 seconds = _timed(step, feed)
     finally:
+        step.is_trial = False
         rewind(step)
     captured = step.graph is not None
     return replace(runtime, microbatch=feed.microbatch, compile=compiles, graph=captured), seconds
@@ -90,6 +95,7 @@ def _fit_in_memory_alone(step: Step, feed: Feed, runtime: Runtime) -> None:
     own_rows = replace(feed.split, batch_size=stop - start, processes=1)
     parallel = Parallel(step.state.task, World(), own_rows, trial=True)
     alone = Step(step.state, step.schedule, runtime, parallel)
+    alone.is_trial = True
     try:
         _fit_in_memory(alone, feed, runtime, world.local_size, halve=True)
     except Exception as error:

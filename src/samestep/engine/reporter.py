@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ class MetricsReporter:
         self.summary = setup.summary
         self._setup, self._folder, self._world = setup, folder, setup.step.world
         self._config, self._progress = setup.state.task.config, setup.state.progress
-        self._order, self._schedule = setup.feed.order, setup.step.schedule
+        self._steps_per_epoch, self._schedule = setup.feed.steps_per_epoch, setup.step.schedule
+        self._weight = 0.0
+        """The sum of the loss's "weight" since the last record."""
         self._every = setup.to_steps(self._config.log.every) or 1
         self._seconds = defaultdict(float, self.summary.seconds)
         self._seconds["setup"] += setup_seconds
@@ -97,13 +100,13 @@ class MetricsReporter:
         """The files, trackers and progress bar that `note_step` writes to."""
         with ExitStack() as stack:
             if self._world.is_main:
-                progress, order, step = self._progress, self._order, self._progress.step
-                self._log = MetricsLog(self._folder.metrics, step, progress.validated == step)
+                progress, step = self._progress, self._progress.step
+                self._log = MetricsLog(self._folder.metrics, step, progress.is_validated)
                 self._sinks = [stack.enter_context(closing(self._log))]
-                trackers = Trackers(self._folder, self._config, step)
-                self._sinks.append(stack.enter_context(trackers))
+                self._trackers = Trackers(self._folder, self._config, step)
+                self._sinks.append(stack.enter_context(self._trackers))
                 self._display = ProgressDisplay(
-                    step, progress.steps, order.steps_per_epoch, order.batch_size
+                    step, progress.steps, self._steps_per_epoch, self._config.batch_size
                 )
                 stack.callback(self._display.close)
             yield
@@ -125,17 +128,26 @@ class MetricsReporter:
         self._seconds["data"] += times.waiting
         self._seconds["step"] += times.computing
         self._advise_if_starved(times)
+        self._weight += result.total_weight or 0.0
         metrics = {}
         if result.is_bad or step % self._every == 0 or step == self._progress.steps:
-            metrics = result.metrics
-            if self._world.size > 1:
-                metrics = weighted_means(self._world.all_gather((result.weight, metrics)))
-            metrics |= {"loss": result.loss, "grad_norm": result.grad_norm}
+            metrics = self._metrics_of(result)
             self._write_step(step, metrics | ({"skipped": True} if result.is_bad else {}))
         if self._display is not None:
             self._display.update(step, result.loss, self._schedule(step))
             if time.monotonic() - self._summarised > _SUMMARY_SECONDS:
                 self._write_summary()
+        return metrics
+
+    def _metrics_of(self, result: StepResult) -> dict[str, float]:
+        metrics = result.metrics
+        if self._world.size > 1:
+            metrics = weighted_means(self._world.all_gather((result.weight, metrics)))
+        metrics = metrics | {"loss": result.loss, "grad_norm": result.grad_norm}
+        if result.total_weight is not None:
+            metrics["weight"] = result.total_weight
+        for phase, own in result.phases.items():
+            metrics |= {f"{phase}/{name}": value for name, value in self._metrics_of(own).items()}
         return metrics
 
     def _advise_if_starved(self, times: StepTimes) -> None:
@@ -159,11 +171,13 @@ class MetricsReporter:
         own = {
             "lr": rates[0],
             **{f"lr/{name}": rate for name, rate in zip(optimizer.names, rates, strict=True)},
-            "epoch": round(step / self._order.steps_per_epoch, 4),
-            "samples_per_second": round(steps * self._order.batch_size / seconds, 1),
+            "epoch": round(step / self._steps_per_epoch, 4),
+            "samples_per_second": round(steps * self._config.batch_size / seconds, 1),
             "data_wait": round(waiting / seconds, 3),
             "memory_mb": used_megabytes(self._setup.runtime.device),
         }
+        if "weight" in metrics:
+            own["weight_per_second"], self._weight = round(self._weight / seconds, 1), 0.0
         self._write(step, "train", metrics, own)
 
     def note_validation(self, scores: Mapping[str, float], best: bool) -> None:
@@ -178,6 +192,10 @@ class MetricsReporter:
             log.warning(
                 f"The validation gives no loss, so {outcome} evaluate.best can name another score."
             )
+
+    def note_samples(self, folder: Path) -> None:
+        """On rank 0."""
+        self._trackers.write_samples(self._progress.step, folder)
 
     def _write(
         self, step: int, split: str, metrics: Mapping[str, Any], own: dict[str, Any]

@@ -11,8 +11,8 @@ import torch
 
 from samestep.cluster.world import World
 from samestep.durations import describe_seconds, to_steps
-from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.evaluation.rehearsal import rehearse_validation
+from samestep.engine.evaluation.sets import Evaluators
 from samestep.engine.identity import note_training_data, validation_identity
 from samestep.engine.memory import release_graph
 from samestep.engine.probing import probed_datasets
@@ -22,10 +22,13 @@ from samestep.engine.runtime import Runtime, choose_runtime, hardware_of, needs_
 from samestep.engine.state import State
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
+from samestep.engine.stream_probing import require_distinct_readers
 from samestep.engine.weights import give_first_weights, misfit, set_clock, share_first_weights
 from samestep.errors import InputError
 from samestep.loading.feed import Feed
-from samestep.optim.schedules import Schedule
+from samestep.loading.splits import Sets
+from samestep.loading.stream_feed import StreamFeed, feed_of
+from samestep.optim.schedules import schedule_of
 from samestep.run.checkpoints import Checkpoint, newest_sound
 from samestep.run.folder import Record, RunFolder, Summary
 from samestep.settings import Unasked
@@ -43,7 +46,7 @@ class Setup:
     state: State
     feed: Feed
     step: Step
-    evaluator: Evaluator | None
+    evaluators: Evaluators
     runtime: Runtime
     criterion: Criterion
     step_seconds: float
@@ -51,7 +54,7 @@ class Setup:
     summary: Summary
 
     def to_steps(self, duration: int | str | None) -> int | None:
-        per_epoch, total = self.feed.order.steps_per_epoch, self.step.schedule.total
+        per_epoch, total = self.feed.steps_per_epoch, self.step.schedule.total
         return None if duration is None else to_steps(duration, per_epoch, total)
 
 
@@ -65,13 +68,14 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
         with world.patient():
             has_trained = world.from_main(folder.has_trained)
             train, val = world.main_first(lambda: probed_datasets(task, runtime, has_trained))
-            world.from_main(lambda: _compare_data(folder, record, train))
+            world.from_main(lambda: _compare_data(folder, record, summary, train))
             record.validation = world.from_main(lambda: validation_identity(val))
-            feed = stack.enter_context(closing(Feed(task, train, world.rank, world.size)))
+            feed = stack.enter_context(closing(feed_of(task, train, world.rank, world.size)))
             checkpoint = world.from_main(lambda: _checkpoint_to_resume(folder, summary))
             if checkpoint is None:
                 world.from_main(lambda: give_first_weights(task))  # Perhaps a download.
                 share_first_weights(task, world, device)
+            runtime = replace(runtime, workers=_take_up(feed, checkpoint, runtime.workers, world))
             _point_to_a_small_preset(task, device, None)
             attempt = partial(_rehearsed, task, feed, val, checkpoint, folder, world)
             try:
@@ -81,20 +85,21 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
                     raise
                 log.info("The model fails on channels-last tensors, so the plain layout is used.")
                 parts = None
-            step, evaluator, runtime, seconds = parts or attempt(
+            step, evaluators, runtime, seconds = parts or attempt(
                 replace(runtime, channels_last=False)
             )
-        if evaluator is not None:
-            stack.enter_context(closing(evaluator))
+        stack.enter_context(closing(evaluators))
         state, criterion = step.state, _criterion(task, *record.validation)
         state.progress.adapt(step.schedule.total, criterion.text)
         set_clock(task, state.progress)
         _point_to_a_small_preset(task, device, seconds * (step.schedule.total - state.step))
-        yield Setup(state, feed, step, evaluator, runtime, criterion, seconds, record, summary)
+        yield Setup(state, feed, step, evaluators, runtime, criterion, seconds, record, summary)
 
 
-def _compare_data(folder: RunFolder, record: Record, dataset: Any) -> None:
-    if (how := note_training_data(record, dataset)) and folder.has_trained():
+def _compare_data(folder: RunFolder, record: Record, summary: Summary, dataset: Any) -> None:
+    if (how := note_training_data(record, dataset)) and record.origin and not summary.starts:
+        log.warning(f"The branch has other training data than {record.origin.run}: {how}.")
+    elif how and folder.has_trained():
         raise InputError(
             f"The training data of {folder.path} has changed: {how}. Put the data back, "
             f"or name another folder with run=, adding init_from={folder.path} to start "
@@ -118,15 +123,27 @@ def _checkpoint_to_resume(folder: RunFolder, summary: Summary) -> Checkpoint | N
     return checkpoint
 
 
+def _take_up(feed: Feed, checkpoint: Checkpoint | None, workers: int, world: World) -> int:
+    """Put a stream where the checkpoint left it. Returns the number of workers to read with."""
+    if not isinstance(feed, StreamFeed):
+        return workers
+    if checkpoint is not None:
+        saved = checkpoint.read(["stream"]).get("stream")
+        return feed.take_up(checkpoint.progress["step"], saved, workers)
+    workers = feed.take_up(0, None, workers)
+    require_distinct_readers(replace(feed.reader(), workers=workers), world)
+    return workers
+
+
 def _rehearsed(
     task: Task,
     feed: Feed,
-    val: Any,
+    val: Sets,
     checkpoint: Checkpoint | None,
     folder: RunFolder,
     world: World,
     runtime: Runtime,
-) -> tuple[Step, Evaluator | None, Runtime, float]:
+) -> tuple[Step, Evaluators, Runtime, float]:
     progress = Progress.model_validate(checkpoint.progress if checkpoint else {})
     state = State(task, runtime, runtime.device.type == "cuda", progress)
     if checkpoint is not None:
@@ -134,18 +151,21 @@ def _rehearsed(
             state.load_state_dict(checkpoint.read())
         except (RuntimeError, ValueError, KeyError) as error:
             raise misfit(checkpoint, error) from error
-    schedule = Schedule(task.config, feed.order.steps_per_epoch)
+    schedule = schedule_of(task, feed.steps_per_epoch, progress.plateau.milestones)
+    if schedule.total < progress.step:
+        raise InputError(
+            f"The run is at step {progress.step}, but these settings make it {schedule.total} "
+            "steps long. The length counts from step 1: give a larger one."
+        )
     feed.divide(runtime.microbatch)
     # One past the end, since a rehearsal compares two steps.
     feed.prefetch(runtime.workers, pin=runtime.device.type == "cuda", last=schedule.total + 1)
     step = Step(state, schedule, runtime, Parallel(task, world, feed.split))
     runtime, seconds = rehearse(step, feed, runtime, folder.path / ".cache")
-    if val is None:
-        return step, None, runtime, seconds
-    evaluator = Evaluator(task, val, runtime, world, make_room=partial(release_graph, step))
-    with state.evaluating(), closing(evaluator):
-        rehearse_validation(task, evaluator, world)
-    return step, evaluator, replace(runtime, graph=step.graph is not None), seconds
+    evaluators = Evaluators.of(task, val, runtime, world, make_room=partial(release_graph, step))
+    with state.evaluating(), closing(evaluators):
+        rehearse_validation(task, evaluators, world)
+    return step, evaluators, replace(runtime, graph=step.graph is not None), seconds
 
 
 def _criterion(task: Task, count: int, fingerprint: str | None) -> Criterion:

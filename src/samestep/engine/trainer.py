@@ -10,7 +10,6 @@ import torch
 from samestep.cluster.world import World
 from samestep.engine.best import evaluate_best, update_best
 from samestep.engine.checkpointer import Checkpointer
-from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.faults import count_bad_step, count_unreadable
 from samestep.engine.memory import within_memory
 from samestep.engine.profiling import profiled
@@ -18,6 +17,7 @@ from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup, set_up
 from samestep.engine.step.result import StepInFlight
 from samestep.engine.time_limit import TimeLimit
+from samestep.engine.validation import Validation, Verdict
 from samestep.processes import StopToken, WaitEnded
 from samestep.run.folder import RunFolder, Summary
 from samestep.run.lock import Lock
@@ -63,11 +63,9 @@ class Trainer:
         self._config = config = setup.state.task.config
         self._checkpointer = Checkpointer(setup, folder, lock, reporter)
         self._time_limit = TimeLimit(config.time_limit, stop, setup.state, setup.step_seconds)
-        self._validate_every = setup.to_steps(config.evaluate.every)
+        self._validation = Validation(setup, reporter, folder, self._should_stop)
         self._stop_after = setup.to_steps(config.stop_after)
         self._in_flight: StepInFlight | None = None
-        self._validated: Evaluation | None = None
-        """Of the current step, if it was validated on all samples."""
 
     def train(self) -> bool:
         """Returns True at the run's end, with the best weights in the task, and False at a stop."""
@@ -85,7 +83,7 @@ class Trainer:
             self._checkpointer.wait()
         with self._reporter.timing("evaluate"):
             return finished and evaluate_best(
-                self._setup, self._folder, self._validated, self._should_stop
+                self._setup, self._folder, self._validation.of_this_step, self._should_stop
             )
 
     def _loop(self) -> bool:
@@ -97,9 +95,9 @@ class Trainer:
         while True:
             stop, save = votes.stop, votes.save
             # A validation that a stop cut short is made up for here, first thing after the resume.
-            if self._validation_is_due() and not stop:
-                complete, is_best = self._validate()
-                stop, save = not complete, save or is_best
+            if self._validation.is_due() and not stop:
+                verdict = self._validate()
+                stop, save = verdict.interrupted, save or verdict.must_save
             finished = progress.validated == progress.steps or self._out_of_patience()
             stop = stop or progress.step >= (self._stop_after or progress.steps + 1)
             if save or stop or finished or self._checkpointer.is_due():
@@ -126,7 +124,7 @@ class Trainer:
         in_flight.mark()
         in_flight.download(within_memory(step, feed, lambda: step.run(number, feed.pop(number))))
         in_flight.mark()
-        self._progress.step, self._validated = number, None
+        self._progress.step = number
         self._collect_result()  # Of the step before, while a GPU works on this one.
         self._in_flight = in_flight
         if not in_flight.is_asynchronous:
@@ -147,26 +145,13 @@ class Trainer:
         elif result.is_bad:
             count_bad_step(self._state, in_flight.number, metrics, self._folder.path)
 
-    def _validate(self) -> tuple[bool, bool]:
-        """Returns whether it ran to its end, and whether these weights are the best so far."""
+    def _validate(self) -> Verdict:
         self._collect_result()
-        evaluator, most, scores = self._setup.evaluator, self._config.evaluate.samples, {}
         try:
-            if evaluator is not None:
-                with self._reporter.timing("evaluate"), self._state.evaluating():
-                    evaluation = evaluator.run(most, self._should_stop)
-                if evaluation is None:
-                    return False, False
-                scores = evaluation.scores
-                if most is None or most >= len(evaluator.dataset):
-                    self._validated = evaluation
-            is_best = self._progress.judge(scores, self._setup.criterion)
+            return self._validation.run()
         except Exception:
             self._save()  # The training is sound, and should not be lost to a fault in scoring.
             raise
-        if evaluator is not None:
-            self._reporter.note_validation(scores, is_best)
-        return True, is_best
 
     def _save(self) -> None:
         self._collect_result()
@@ -176,10 +161,6 @@ class Trainer:
         """For this rank alone. A vote makes the ranks agree."""
         self._time_limit.check()
         return bool(self._stop.reasons)
-
-    def _validation_is_due(self) -> bool:
-        due = self._progress.reached(self._validate_every, self._progress.steps)
-        return due and self._progress.validated < self._progress.step
 
     def _out_of_patience(self) -> bool:
         patience = self._config.evaluate.patience

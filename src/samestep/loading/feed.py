@@ -20,13 +20,17 @@ class Feed:
     """
 
     def __init__(self, task: Task, dataset: Any, rank: int = 0, ranks: int = 1) -> None:
-        self.dataset, self.order = dataset, order_of(task, dataset)
-        self.split = BatchSplit(self.order.batch_size, task.group_size, ranks)
-        self._task, self._rank = task, rank
+        self.dataset, self._task, self._rank = dataset, task, rank
+        self.steps_per_epoch = self._count_an_epoch()
+        self.split = BatchSplit(task.config.batch_size, task.group_size, ranks)
         self._workers, self._pin, self._last = 0, False, 0
         self._loader: Generator[LocalBatch, None, None] | None = None
         self._coming = range(0)
         self._ready: dict[int, LocalBatch] = {}
+
+    def _count_an_epoch(self) -> int:
+        self._order = order_of(self._task, self.dataset)
+        return self._order.steps_per_epoch
 
     def prefetch(self, workers: int, pin: bool, last: int) -> None:
         """Read ahead in so many processes, up to the step `last`."""
@@ -36,6 +40,7 @@ class Feed:
         """Wait for a step's batch, and keep it for `pop`."""
         if step not in self._ready:
             if self._loader is None or step not in self._coming[:1]:
+                self.close()
                 self._loader = self._start(step)
             coming, self._coming = self._coming[1:], range(0)  # An exception ends the loader.
             self._ready[step], self._coming = next(self._loader), coming
@@ -81,10 +86,9 @@ class Feed:
         self._ready.clear()
 
     def _start(self, step: int) -> Generator[LocalBatch, None, None]:
-        self.close()
         task, spans = self._task, self.split.of_microbatches(self._rank)
         tolerated = task.config.faults.bad_samples
-        reader = TrainingReader(self.dataset, collate_of(task), self.order, spans, tolerated)
+        reader = TrainingReader(self.dataset, collate_of(task), self._order, spans, tolerated)
         self._coming = range(step, max(step, self._last) + 1)
         return load(reader, self._coming, self._workers, self._pin)
 

@@ -65,7 +65,7 @@ class Loader:
             if self._workers and jobs:
                 self._hand_out(jobs)
             while self._workers and done < len(jobs):
-                if isinstance(batch := _next_batch(self._iterator), Undelivered):
+                if isinstance(batch := next_batch(self._iterator), Undelivered):
                     self._do_without_workers(batch.cause)
                 else:
                     done += 1
@@ -73,36 +73,24 @@ class Loader:
         finally:
             if done < len(jobs):
                 self.close()
-        batches = (_on_one_thread(self._reader, job) for job in jobs[done:])
+        batches = (on_one_thread(self._reader, job) for job in jobs[done:])
         for _ in jobs[done:]:
-            yield _next_batch(batches)
+            yield next_batch(batches)
 
     def close(self) -> None:
         iterator, self._iterator, self._loader = self._iterator, None, None
         if iterator is not None:
-            _end_workers(iterator)
+            end_workers(iterator)
 
     def _hand_out(self, jobs: Sequence[int]) -> None:
         self._jobs.numbers = jobs
         if self._loader is not None:
             iter(self._loader)
             return
-        self._loader = DataLoader(
-            _Work(self._reader),
-            batch_size=None,
-            sampler=self._jobs,
-            num_workers=min(self._workers, len(jobs)),
-            collate_fn=_unchanged,
-            pin_memory=self._pin,
-            worker_init_fn=partial(_start_worker, os.getpid()),
-            generator=torch.Generator(),
-            persistent_workers=True,
-        )
-        if os.name == "posix" and _start_method() != "fork":
-            resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
-        # Workers inherit the block, so they outlive a signal to the group and feed the last step.
-        with stop_signals_blocked(), _garbage_frozen():
-            self._iterator = iter(self._loader)
+        options = worker_options(min(self._workers, len(jobs)), self._pin)
+        work = _Work(self._reader)
+        self._loader = DataLoader(work, sampler=self._jobs, persistent_workers=True, **options)
+        self._iterator = start(self._loader)
 
     def _do_without_workers(self, cause: str) -> None:
         self.close()
@@ -122,7 +110,28 @@ def load(
         yield from loader.batches(jobs)
 
 
-def _next_batch(batches: Iterator[Any]) -> Any:
+def worker_options(workers: int, pin: bool) -> dict[str, Any]:
+    """For a DataLoader whose items are whole batches."""
+    return {
+        "batch_size": None,
+        "num_workers": workers,
+        "collate_fn": _unchanged,
+        "pin_memory": pin,
+        "worker_init_fn": partial(_start_worker, os.getpid()),
+        "generator": torch.Generator(),
+    }
+
+
+def start(loader: DataLoader) -> Any:
+    """Start its workers, and return its iterator."""
+    if os.name == "posix" and _start_method() != "fork":
+        resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
+    # Workers inherit the block, so they outlive a signal to the group and feed the last step.
+    with stop_signals_blocked(), _garbage_frozen():
+        return iter(loader)
+
+
+def next_batch(batches: Iterator[Any]) -> Any:
     try:
         return next(batches)
     except BatchOverdue as overdue:
@@ -131,10 +140,10 @@ def _next_batch(batches: Iterator[Any]) -> Any:
 
 def awaits_batch(frame: FrameType) -> bool:
     """Every wait for data has such a frame in its stack."""
-    return frame.f_code is _next_batch.__code__
+    return frame.f_code is next_batch.__code__
 
 
-def _end_workers(iterator: Any) -> None:
+def end_workers(iterator: Any) -> None:
     """The loader would wait for each stuck worker in turn, and they are deaf to its SIGTERM."""
     workers = workers_of(iterator)
 
@@ -168,14 +177,14 @@ def _garbage_frozen() -> Iterator[None]:
             gc.unfreeze()
 
 
-def _on_one_thread(reader: Callable[[int], LocalBatch], job: int) -> LocalBatch:
+def on_one_thread(read: Callable[..., Any], *arguments: Any) -> Any:
     """Read as a worker would: a large sum rounds differently on several threads."""
     threads = torch.get_num_threads()
     if threads == 1:
-        return reader(job)
+        return read(*arguments)
     torch.set_num_threads(1)
     try:
-        return reader(job)
+        return read(*arguments)
     finally:
         torch.set_num_threads(threads)
 

@@ -1,5 +1,6 @@
 """Asks a task for the data of a split, and refuses what is no dataset."""
 
+import re
 from collections.abc import Mapping
 from numbers import Integral
 from os import PathLike
@@ -15,6 +16,9 @@ from samestep.task import Task, overrides
 
 _FEW = 8  # A longer list is taken to hold samples, where that is in doubt.
 
+Sets = dict[str, Any]
+"""The datasets of an evaluation, by name. The name is empty where the task gives just one."""
+
 
 def dataset_of(task: Task, split: str) -> Any:
     """Seeded alike for every split, so that a random split made in each call is the same one."""
@@ -22,26 +26,52 @@ def dataset_of(task: Task, split: str) -> Any:
 
 
 def dataset_and_draws(task: Task, split: str) -> tuple[Any, bool]:
-    """Also tells whether making it drew from the global generators."""
+    """Also tells whether making it drew from the global generators.
+
+    "train" gives a dataset or a stream. Another split gives `Sets`, perhaps none.
+    """
     seed_host(derive(task.config.seed, Stream.DATASET))
-    before, dataset = host_state(), task.dataset(split)
-    if dataset is not None:
+    before, given = host_state(), task.dataset(split)
+    drew = host_state() != before
+    if split == "train" and given is None:
+        raise InputError(f'{type(task).__name__}.dataset("train") returned None. Return the data.')
+    if split == "train" and is_stream(given):
+        return given, drew
+    named = given if split != "train" and _are_named_sets(given) else {"": given}
+    sets = {name: dataset for name, dataset in named.items() if dataset is not None}
+    for name, dataset in sets.items():
+        if named is given and not re.fullmatch(r"\w[\w .+-]*", name):
+            raise InputError(
+                f"dataset({split!r}) names a set {name!r}. That becomes a folder and a part of its "
+                "scores' names, so use letters, digits, spaces and _ . + -."
+            )
         check_dataset(dataset, split)
         _check_samples(dataset, split, task)
-    elif split == "train":
-        raise InputError(f'{type(task).__name__}.dataset("train") returned None. Return the data.')
-    return dataset, host_state() != before
+    return given if split == "train" else sets, drew
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
 
 
 def check_dataset(dataset: Any, split_name: str) -> None:
-    if isinstance(dataset, IterableDataset):
+    if is_stream(dataset):
         raise InputError(
-            f"The {split_name} data is an IterableDataset. A stream cannot be entered at a given "
-            "step, so it could not resume exactly. Return a dataset with __len__ and __getitem__."
+            f"The {split_name} data is an IterableDataset, but an evaluation counts each sample "
+            "once, by its index. Return a dataset with __len__ and __getitem__, such as "
+            "list(itertools.islice(stream, 1000))."
         )
     if mistake := _mistake(dataset):
         method = "predict_dataset()" if split_name == "predict" else f"dataset({split_name!r})"
         raise InputError(f"{method} returned {mistake}")
+
+
+def _are_named_sets(value: Any) -> bool:
+    if isinstance(value, Dataset) or not (isinstance(value, Mapping) and value):
+        return False
+    if not isinstance(next(iter(value)), str) or _are_columns(list(value.values())):
+        return False
+    return all(isinstance(name, str) and not isinstance(x, dict) for name, x in value.items())
 
 
 def _mistake(value: Any) -> str | None:
@@ -70,7 +100,7 @@ def _mistake(value: Any) -> str | None:
         if _is_dataset(next(iter(value.values()))):
             return (
                 f"a {kind} of datasets ({names}). Return the one for this split, or join them "
-                "with torch.utils.data.ConcatDataset."
+                "with torch.utils.data.ConcatDataset or samestep.data.mix."
             )
         return (
             f"a {kind} with the keys {names}, but samples are found by number. If these are "

@@ -1,4 +1,4 @@
-"""The optimisers of `optimizer.name`.
+"""The optimisers that have a name.
 
 Each has all its state from the start and never replaces a tensor, so a captured graph can hold on
 to it.
@@ -7,7 +7,7 @@ to it.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samestep.errors import InputError
@@ -15,26 +15,45 @@ from samestep.optim.adam import HostAdam
 from samestep.optim.lars import Lars
 from samestep.settings import OptimizerSettings
 
+FUSED = ("adamw", "adam", "sgd", "lars")
+NAMES = (*FUSED, "muon")
 
-def build(
-    settings: OptimizerSettings, groups: list[dict[str, Any]], peak: float, on_device: bool
-) -> Optimizer:
-    parameters = [p for group in groups for p in group["params"]]
-    fused = all(p.is_floating_point() for p in parameters)
+
+def check(name: str, groups: list[dict[str, Any]], model: nn.Module) -> None:
     for option in ("amsgrad", "dampening"):
         if any(group.get(option) for group in groups):
             raise InputError(
-                f"parameter_groups() sets {option!r}, which optimizer.name={settings.name} does "
+                f"parameter_groups() sets {option!r}, which optimizer.name={name} does "
                 "not apply. Return PyTorch's optimiser from make_optimizer(groups) instead."
             )
-    if settings.name == "lars":
-        if not fused:
-            raise InputError("lars cannot train complex weights. Choose another optimizer.name.")
+    held = {p for group in groups for p in group["params"]}
+    for key, parameter in model.named_parameters():
+        if parameter in held and name in ("lars", "muon") and parameter.is_complex():
+            raise InputError(f"{name} cannot train complex weights. Choose another optimiser.")
+        if parameter in held and name == "muon" and parameter.ndim != 2:
+            raise InputError(
+                f"Muon trains only matrices, but {key} has the shape {tuple(parameter.shape)}. Put "
+                'it in a group without "optimizer".'
+            )
+
+
+def build(
+    name: str,
+    settings: OptimizerSettings,
+    groups: list[dict[str, Any]],
+    peak: float,
+    on_device: bool,
+) -> Optimizer:
+    parameters = [p for group in groups for p in group["params"]]
+    fused = all(p.is_floating_point() for p in parameters)
+    if name == "muon":  # Scaled so that AdamW's learning rate and decay suit it.
+        return torch.optim.Muon(groups, peak, adjust_lr_fn="match_rms_adamw")
+    if name == "lars":
         return Lars(groups, peak, settings.momentum, settings.weight_decay, settings.trust)
-    if settings.name == "sgd":
+    if name == "sgd":
         return torch.optim.SGD(groups, peak, momentum=settings.momentum, fused=fused)
     kind = HostAdam if fused and parameters[0].is_cpu and not on_device else torch.optim.Adam
-    decoupled = settings.name == "adamw"
+    decoupled = name == "adamw"
     return kind(
         groups, peak, settings.betas, settings.eps, fused=fused, decoupled_weight_decay=decoupled
     )
@@ -48,22 +67,17 @@ def make_state(optimizer: Optimizer, group: dict[str, Any]) -> None:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
-        elif group["momentum"] or isinstance(optimizer, Lars):
+        elif group["momentum"] or not isinstance(optimizer, torch.optim.SGD):
             # Left to itself, fused SGD keeps uninitialised memory here if step 1 is skipped.
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def state_of(optimizer: Optimizer) -> dict[str, Any]:
-    return {"state": optimizer.state_dict()["state"]}
-
-
-def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    current = state_of(optimizer)["state"]
-    if _shapes(current) != _shapes(saved["state"]):
+def load_state(current: dict[int, dict[str, Tensor]], saved: dict[int, dict[str, Tensor]]) -> None:
+    if _shapes(current) != _shapes(saved):
         raise ValueError("the optimiser's parameters differ from those that were saved")
     for number, state in current.items():
         for name, tensor in state.items():
-            tensor.copy_(saved["state"][number][name])
+            tensor.copy_(saved[number][name])
 
 
 def _shapes(state: dict[int, dict[str, Tensor]]) -> dict[tuple[int, str], torch.Size]:

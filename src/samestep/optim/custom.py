@@ -1,4 +1,4 @@
-"""The optimiser that a task's `make_optimizer` returns, which may wrap others.
+"""An optimiser that a task makes itself, in `make_optimizer` or for a group. It may wrap others.
 
 Its groups, as it returns them, hold the peak learning rates and the weight decay. The schedule
 multiplies those rates.
@@ -21,11 +21,11 @@ from samestep.nested import entries, rebuilt, tensors_in, walk
 _WRAPPED = "samestep.wrapped"
 
 
-def checked(optimizer: Any) -> Optimizer:
+def checked(optimizer: Any, maker: str) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise InputError(
-            f"make_optimizer() returned a {type(optimizer).__name__}. Return one optimiser: a step "
-            "is one gradient and one update, so alternating optimisers (GANs) are not supported."
+            f"{maker} returned a {type(optimizer).__name__}. Return one optimiser. For several, "
+            'give each group of parameter_groups() its "optimizer", and for a GAN its "phase".'
         )
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
@@ -43,14 +43,16 @@ def peak_of(optimizer: Optimizer, group: dict[str, Any]) -> float:
     return rate if math.isclose(rate, float(default) * scale) else rate * scale
 
 
-def overruled_settings(optimizer: Optimizer, offered: list[dict[str, Any]]) -> Iterator[str]:
+def overruled_settings(
+    optimizer: Optimizer, offered: list[dict[str, Any]], maker: str
+) -> Iterator[str]:
     """Warnings for a rate or a decay that was asked for, and that no group has."""
     for option in ("lr", "weight_decay"):
         used = _values(optimizer.param_groups, option)
         asked = _values(offered, option)
         if any(asked) and not _overlap(used, filter(None, asked)):
             yield (
-                f"optimizer.{option} gives {max(asked):g}, but the optimiser of make_optimizer() "
+                f"optimizer.{option} gives {max(asked):g}, but the optimiser of {maker} "
                 f"has {option}={max(used, default=0):g}, and that is used. To follow the setting, "
                 "build the optimiser on `groups`."
             )
@@ -59,7 +61,7 @@ def overruled_settings(optimizer: Optimizer, offered: list[dict[str, Any]]) -> I
             parameter = inspect.signature(type(each)).parameters.get(option)
             if given and parameter and given != parameter.default and not _overlap(used, [given]):
                 yield (
-                    f"make_optimizer() gives {type(each).__name__} {option}={float(given):g}, but "
+                    f"{maker} gives {type(each).__name__} {option}={float(given):g}, but "
                     f"its groups have {option}={max(used, default=0):g}, and that is used. Set "
                     f"optimizer.{option}={float(given):g} instead."
                 )
@@ -94,7 +96,7 @@ def state_of(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
-    """A function among a group's options is no state: `make_optimizer` gives it again."""
+    """A function among a group's options is no state: the task gives it again."""
     if "param_groups" not in state:
         return state
     groups = [{k: v for k, v in g.items() if not callable(v)} for g in state["param_groups"]]

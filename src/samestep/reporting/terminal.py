@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from samestep.durations import describe_seconds
+from samestep.reporting.scores import without_breakdowns
 
 log = logging.getLogger("samestep")
 
@@ -98,9 +99,8 @@ def describe_scores(scores: Mapping[str, float], details: bool = False) -> list[
         if random in scores:
             texts[name] += f" ({random} {scores[random]:.4g})"
             folded.add(random)
-    return [
-        text for name, text in texts.items() if name not in folded and (details or "/" not in name)
-    ]
+    shown = scores if details else without_breakdowns(scores)
+    return [texts[name] for name in shown if name not in folded]
 
 
 def describe_validation(scores: Mapping[str, float]) -> str:

@@ -32,6 +32,8 @@ def take_apart(value: Any, tensors: dict[str, Tensor], name: str = "") -> Any:
     if isinstance(value, list | tuple):
         items = [take_apart(item, tensors, f"{prefix}{i}") for i, item in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     if isinstance(value, float):
         return {"float": repr(value)}  # JSON has no infinity.
     if value is None or isinstance(value, str | int):
@@ -81,6 +83,8 @@ def put_together(value: Any, tensors: Mapping[str, Tensor]) -> Any:
             return {put_together(k, tensors): put_together(v, tensors) for k, v in pairs}
         case {"tuple": items}:
             return tuple(put_together(items, tensors))
+        case {"bytes": text}:
+            return bytes.fromhex(text)
         case {"float": text}:
             return float(text)
         case list():

@@ -23,6 +23,7 @@ from samestep.loading.loader import Loader, collate_of
 from samestep.loading.reading import EvaluationReader, LocalBatch, Unreadable
 from samestep.loading.references import Condition
 from samestep.nested import copied
+from samestep.optim.groups import Phase, phases_of, takes_phases
 from samestep.processes import WaitEnded
 from samestep.randomness import Stream, derive, seed_all
 from samestep.task import Task, overrides
@@ -43,10 +44,6 @@ class Evaluation:
     unreadable: list[Unreadable]
     mean_losses: dict[str, float] = field(default_factory=dict)
     """The means of what `loss` returns, with which the scores begin."""
-
-    @property
-    def defined_scores(self) -> dict[str, float]:
-        return {name: value for name, value in self.scores.items() if math.isfinite(value)}
 
 
 class _Part(NamedTuple):
@@ -75,12 +72,14 @@ class Evaluator:
         world: World,
         scored: bool = True,
         make_room: Callable[[], bool] = lambda: False,
+        batch_size: int | None = None,
     ) -> None:
         self._task, self._runtime, self._world, self._scored = task, runtime, world, scored
         self.dataset = dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
-        self.batch_size = task.config.evaluate.batch_size or task.config.batch_size
+        self.batch_size = batch_size or task.config.evaluate.batch_size or task.config.batch_size
         self._microbatch = runtime.microbatch or self.batch_size
         self._predicts = overrides(task, "predict")
+        self._phases = phases_of(task) if scored and takes_phases(task) else [Phase()]
         self._make_room, self._without_gradients = make_room, NoGradUnlessNeeded()
         self._said: set[str] = set()
         self._loader: Loader | None = None
@@ -227,7 +226,9 @@ class Evaluator:
     def _losses_or_error(self, batches: list[Any], sizes: list[int]) -> tuple[_Losses, str | None]:
         """Unlabelled data has no loss, nor has a model that returns one only in training mode."""
         try:
-            return self._losses(batches, sizes), None
+            *earlier, last = self._phases
+            losses = [x for phase in earlier for x in self._losses(copied(batches), sizes, phase)]
+            return losses + self._losses(batches, sizes, last), None
         except (NameError, ImportError):
             raise
         except Exception as error:
@@ -239,18 +240,18 @@ class Evaluator:
                 raise
             return [], f"{type(error).__name__}: {error}"
 
-    def _losses(self, batches: list[Any], sizes: list[int]) -> _Losses:
-        task = self._task
+    def _losses(self, batches: list[Any], sizes: list[int], phase: Phase) -> _Losses:
+        task, named, prefix = self._task, phase.arguments, f"{phase.name}/" if phase.name else ""
         if task.whole_batch_loss:
             joiner = BatchJoiner(World(), sizes, [sum(sizes)])
-            output = joiner.outputs([task(batch) for batch in batches], strict=True)
-            returned, sizes = iter([task.loss(output, joiner.batch(batches))]), [sum(sizes)]
+            output = joiner.outputs([task(batch, *named) for batch in batches], strict=True)
+            returned, sizes = iter([task.loss(output, joiner.batch(batches), *named)]), [sum(sizes)]
         else:
-            returned = (task.loss(task(batch), batch) for batch in batches)
+            returned = (task.loss(task(batch, *named), batch, *named) for batch in batches)
         return [
             (
                 float(size if loss.weight is None else loss.weight),
-                {name: float(value) for name, value in loss.metrics.items()},
+                {prefix + name: float(value) for name, value in loss.metrics.items()},
             )
             for size, loss in zip(sizes, map(read_loss, returned), strict=True)
         ]

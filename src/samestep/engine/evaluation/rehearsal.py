@@ -10,12 +10,14 @@ from typing import Any
 
 from samestep._torch import as_if_alone
 from samestep.cluster.world import World
-from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
+from samestep.engine.evaluation.evaluator import Evaluation
+from samestep.engine.evaluation.samples import write_samples
+from samestep.engine.evaluation.sets import Evaluations, Evaluators
 from samestep.engine.memory import is_out_of_memory
 from samestep.engine.rewinding import Attributes
 from samestep.engine.step.attributes import changed, digest, snapshot
 from samestep.errors import InputError
-from samestep.task import Task
+from samestep.task import Task, implements
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,28 @@ log = logging.getLogger(__name__)
 _MISTAKES = (InputError, NameError, AttributeError, TypeError, KeyError, ImportError)
 
 
-def rehearse_validation(task: Task, evaluator: Evaluator, world: World) -> None:
-    """Predict, score and write once, on every rank alone. The task must be in eval mode."""
+def rehearse_validation(task: Task, evaluators: Evaluators, world: World) -> None:
+    """Predict, score and write once. The task must be in eval mode."""
     before = Attributes(task)
+    if evaluators:
+        _rehearse_scores(task, evaluators, world, before)
+    elif task.config.schedule.name == "plateau":
+        raise InputError(
+            'schedule.name=plateau follows a validation score, but dataset("val") gives no data. '
+            "Return some, or choose another schedule."
+        )
+    if implements(task, "write_samples"):
+        with tempfile.TemporaryDirectory() as folder:
+            world.from_main(lambda: write_samples(task, Path(folder, "samples")))
+        before.put_back()
+
+
+def _rehearse_scores(task: Task, evaluators: Evaluators, world: World, before: Attributes) -> None:
+    """On every rank alone."""
     # What fails on a few samples is tried on all, since a score may need every class.
-    for most in (evaluator.batch_size, task.config.evaluate.samples):
+    for most in (evaluators.batch_size, task.config.evaluate.samples):
         with world.patient():
-            error = _failure(task, evaluator, most, world.size)
+            error = _failure(task, evaluators, most, world.size)
         before.put_back()
         if error is None:
             break
@@ -42,15 +59,18 @@ def rehearse_validation(task: Task, evaluator: Evaluator, world: World) -> None:
         )
 
 
-def _failure(task: Task, evaluator: Evaluator, most: int | None, ranks: int) -> Exception | None:
+def _failure(task: Task, evaluators: Evaluators, most: int | None, ranks: int) -> Exception | None:
     """Of `score` or the writers. An error of `predict` or the loss is raised."""
     states = [_state_of(task)] if ranks > 1 else []
-    evaluation = evaluator.predict_alone(most)
+    results = {name: evaluator.predict_alone(most) for name, evaluator in evaluators.items()}
     states += [_state_of(task)] if ranks > 1 else []
     try:
         with _silenced():
-            _require_the_criterion(task, evaluator.score(evaluation))
-            _write(task, evaluation)
+            for name, result in results.items():
+                result.scores = evaluators[name].score(result)
+            _require_the_criterion(task, Evaluations(results).scores)
+            for result in results.values():
+                _write(task, result)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -74,6 +94,12 @@ def _require_the_criterion(task: Task, scores: dict[str, float]) -> None:
         raise InputError(
             f"evaluate.best={criterion}, but the scores are {', '.join(scores) or 'none'}. Name "
             "one of those, or set evaluate.best=last. A score that is undefined should be None."
+        )
+    schedule = task.config.schedule
+    if schedule.name == "plateau" and schedule.metric.partition(":")[2] not in scores:
+        raise InputError(
+            f"schedule.metric={schedule.metric}, but the scores are {', '.join(scores) or 'none'}. "
+            "Name one of those."
         )
 
 

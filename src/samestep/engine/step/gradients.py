@@ -14,10 +14,12 @@ from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
 from samestep.engine.step.losses import Loss, NoGradUnlessNeeded, read_loss, weighted_means
 from samestep.engine.step.parallel import Parallel
+from samestep.engine.step.phases import unknown_phase
 from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
 from samestep.loading.reading import LocalBatch
 from samestep.nested import copied, detached, map_tensors, tensors_in
+from samestep.optim.groups import Phase
 from samestep.task import overrides
 
 
@@ -28,6 +30,8 @@ class BatchLoss(NamedTuple):
     weight: Tensor | float
     metrics: dict[str, Tensor]
     outputs: list[Any]
+    total_weight: Tensor | None = None
+    """Over all ranks, if the task's loss has a "weight"."""
 
 
 class Gradients:
@@ -36,14 +40,15 @@ class Gradients:
     def __init__(self, state: State, runtime: Runtime, parallel: Parallel, seeds: Seeds) -> None:
         task = state.task
         self.parallel = parallel
-        self.forward: Callable[[Any], Any] = task
-        self.loss: Callable[[Any, Any], Any] = task.loss
+        self.forward: Callable[..., Any] = task
+        self.loss: Callable[..., Any] = task.loss
         self._state, self._autocast, self._seeds = state, runtime.autocast, seeds
         self._world, self._parameters = parallel.world, list(task.parameters())
         self._couples_samples = task.whole_batch_loss
         self._keeps_outputs = overrides(task, "after_step")
         self._uses_sam = task.config.optimizer.sam_rho > 0
         self._without_gradients = NoGradUnlessNeeded()
+        self._phase = Phase()
         self._hooks = ExitStack()
         """On the parameters, for one backward pass."""
 
@@ -58,11 +63,15 @@ class Gradients:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def compute(self, batch: LocalBatch) -> BatchLoss:
-        state, divisor = self._state, None
+    def compute(self, batch: LocalBatch, phase: Phase) -> BatchLoss:
+        state, self._phase, divisor = self._state, phase, None
         state.add_unfrozen()
-        self.clear()
-        self.parallel.begin(state.optimizer.freezing.trained)
+        own = state.optimizer.parameters_of(phase) if phase.name else self._parameters
+        for parameter in own:
+            parameter.grad = None
+        self.parallel.begin(
+            own if phase.name else state.optimizer.freezing.trained, bool(phase.name)
+        )
         if not self._couples_samples:
             loss, divisor = self._mean_over_microbatches(batch)
         elif len(batch.sizes) == 1:
@@ -70,10 +79,12 @@ class Gradients:
         else:
             loss = self._whole_batch_in_two_stages(batch)
         self.parallel.end(unfrozen=state.add_unfrozen())
+        if phase.name and all(parameter.grad is None for parameter in own):
+            raise unknown_phase(phase, "its loss depends on none of its parameters")
         if (scale := state.loss_scale) is not None:
             divisor = scale.value * (1.0 if divisor is None else divisor)
         if divisor is not None:
-            torch._foreach_div_(state.optimizer.gradients(), divisor)
+            torch._foreach_div_(state.optimizer.gradients(phase), divisor)
         return loss
 
     def joiner(self, batch: LocalBatch) -> BatchJoiner:
@@ -100,13 +111,17 @@ class Gradients:
 
         self._accumulate(objective, batch)
         if is_whole:
-            return BatchLoss(parts[0][1]["loss"], *parts[0], outputs), None
+            weight, metrics = parts[0]
+            total = weight if isinstance(weight, Tensor) else None
+            return BatchLoss(metrics["loss"], weight, metrics, outputs, total), None
         metrics, weight = weighted_means(parts), sum(part[0] for part in parts)
         sums = torch.stack([weight * metrics["loss"], weight + torch.zeros_like(metrics["loss"])])
         loss_sum, total = self._world.all_reduce(sums)
-        total = total + (total == 0)
-        divisor = total / ranks if isinstance(weight, Tensor) else None
-        return BatchLoss(loss_sum / total, weight, metrics, outputs), divisor
+        divisor = total + (total == 0)
+        loss = BatchLoss(loss_sum / divisor, weight, metrics, outputs)
+        if not isinstance(weight, Tensor):
+            return loss, None
+        return loss._replace(total_weight=total), divisor / ranks
 
     def _weighted(self, mean: Tensor, weight: Tensor, is_whole: bool) -> Tensor:
         """What to differentiate, so that the parameters get `weight` times the mean's gradient.
@@ -129,7 +144,7 @@ class Gradients:
         def objective(index: int) -> Tensor:
             output = self._forward(batch, index, repeated=self._uses_sam)
             loss = self._whole_loss([output], batch)
-            results.append(BatchLoss(loss.metrics["loss"], 1.0, loss.metrics, [detached(output)]))
+            results.append(_of_whole_batch(loss, [detached(output)]))
             return self._scaled(loss.value)
 
         self._accumulate(objective, batch)
@@ -148,7 +163,10 @@ class Gradients:
         self._state.buffers.restore(before)  # The second stage updates them.
         leaves = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), outputs)
         loss = self._whole_loss(leaves, first)
-        self._scaled(loss.value).backward()  # Reaches the parameters that only `loss` uses, too.
+        only = self.parallel.only
+        inputs = only and [*only, *(leaf for leaf in tensors_in(leaves) if leaf.requires_grad)]
+        # Reaches the parameters that only `loss` uses, too.
+        self._scaled(loss.value).backward(inputs=inputs)
 
         def objective(index: int) -> Any:
             output = self._forward(batch, index, repeated=True)
@@ -156,7 +174,7 @@ class Gradients:
             return sum((new * old.grad).sum() for new, old in pairs if old.grad is not None)
 
         self._accumulate(objective, batch)
-        return BatchLoss(loss.metrics["loss"], 1.0, loss.metrics, outputs)
+        return _of_whole_batch(loss, outputs)
 
     def _whole_loss(self, outputs: list[Any], batch: LocalBatch) -> Loss:
         outputs = self.parallel.owned(outputs)
@@ -174,11 +192,14 @@ class Gradients:
         if repeated:
             self._seeds.enter_pass(index)
         with self._autocast(), self.parallel.forward_pass():
-            return self.forward(batch.microbatches[index])
+            return self.forward(batch.microbatches[index], *self._phase.arguments)
 
     def _loss(self, output: Any, microbatch: Any) -> Loss:
         with self._autocast():
-            return read_loss(self.loss(output, microbatch))
+            returned = self.loss(output, microbatch, *self._phase.arguments)
+        if returned is None and self._phase.name:
+            raise unknown_phase(self._phase, "loss() returned None")
+        return read_loss(returned)
 
     def _scaled(self, loss: Tensor) -> Tensor:
         if not loss.requires_grad:
@@ -187,6 +208,10 @@ class Gradients:
                 "or a no_grad() between the model and the loss."
             )
         return loss if self._state.loss_scale is None else loss * self._state.loss_scale.value
+
+
+def _of_whole_batch(loss: Loss, outputs: list[Any]) -> BatchLoss:
+    return BatchLoss(loss.metrics["loss"], 1.0, loss.metrics, outputs, loss.weight)
 
 
 def copy_of(batch: LocalBatch) -> LocalBatch:

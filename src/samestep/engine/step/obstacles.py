@@ -30,8 +30,10 @@ def find_obstacle(step: Step, feed: Feed, first: int, on_host: Iterable[Tensor] 
 
     On a CPU, `on_host` are the task's tensors that would stay on the host beside a GPU.
     """
-    if not step.state.optimizer.built_in:
-        return "the task's own optimiser may keep state on the host; optimizer.name's do not"
+    if not step.state.optimizer.is_fused:
+        return "Muon or the task's own optimiser may use the host; optimizer.name's do not"
+    if rare := [phase.name for phase in step.state.optimizer.phases if phase.every > 1]:
+        return f"the phase {rare[0]!r} runs in only some steps"
     if any(parameter.is_complex() for parameter in step.state.task.parameters()):
         return "the fused optimisers take no complex weights"
     if any(buffer.layout != torch.strided for buffer in step.state.task.buffers()):

@@ -26,7 +26,8 @@ class Parallel:
 
     Gradients are averaged over the ranks by DDP, during the backward pass. Those that DDP cannot
     take are averaged after it: sparse ones, and those of reentrant checkpointing. The first step,
-    which is always a rehearsal, shows whether there are any.
+    which is always a rehearsal, shows whether there are any. So are those of a phase, which has
+    only some of the parameters and may differentiate twice.
 
     In a world of one, nothing is exchanged. A `trial` of one rank's rows computes as it would among
     others, and so takes as much memory.
@@ -39,12 +40,20 @@ class Parallel:
         self._shares_statistics = task.sync_batch_norm and (world.size > 1 or trial)
         self._ddp: DistributedDataParallel | None = None
         self._trained: list[nn.Parameter] = []
+        self.only: list[Any] | None = None
         self._agreed: Layout | None = None
         self._is_first_step = world.size > 1
         self._suits_ddp = not any(getattr(m, "sparse", None) is True for m in task.modules())
 
-    def begin(self, trained: list[nn.Parameter]) -> None:
-        """Call before a gradient's passes, with the parameters that may get one."""
+    def begin(self, trained: list[nn.Parameter], only: bool) -> None:
+        """Call before a gradient's passes, with the parameters that may get one.
+
+        With `only`, the others get none, even where the loss depends on them.
+        """
+        self.only = (
+            [parameter for parameter in trained if parameter.requires_grad] if only else None
+        )
+        self._suits_ddp = self._suits_ddp and not only
         if self._ddp is not None and trained is not self._trained:
             self._ddp = None  # Frees its buckets first.
             self._ddp = _wrapped(trained, self.world)
@@ -76,7 +85,15 @@ class Parallel:
             value = objective()
             if self._is_first_step and _recomputes_reentrantly(value):
                 self._suits_ddp = False
-            value.backward()
+            try:
+                value.backward(inputs=self.only)
+            except RuntimeError as error:
+                if self.only is None or not _recomputes_reentrantly(value):
+                    raise
+                raise InputError(
+                    "Reentrant checkpointing cannot keep a gradient to one phase's parameters. "
+                    "Give checkpoint() use_reentrant=False."
+                ) from error
             return
         with nullcontext() if last else self._ddp.no_sync():
             value = self._ddp(objective)

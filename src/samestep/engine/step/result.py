@@ -1,8 +1,9 @@
 """What a step reports, and how that reaches the host without making a GPU wait."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,10 @@ class StepResult(NamedTuple):
     weight: Any
     """What this rank's `metrics` count for beside those of the others."""
     metrics: dict[str, Any]
+    total_weight: Any = None
+    """The sum over the global batch of the loss's "weight", if it has one."""
+    phases: Mapping[str, "StepResult"] = MappingProxyType({})
+    """Of those that ran. The step is `applied` if all were, and has the loss of one of them."""
     vector: Tensor | None = None
     """On a GPU, all of them in one tensor, which one copy brings to the host."""
 
@@ -31,6 +36,8 @@ class StepResult(NamedTuple):
             scale_search=function(self.scale_search),
             weight=function(self.weight),
             metrics={name: function(value) for name, value in self.metrics.items()},
+            total_weight=None if self.total_weight is None else function(self.total_weight),
+            phases={name: result.map(function) for name, result in self.phases.items()},
         )
 
     def packed(self) -> "StepResult":
@@ -79,7 +86,7 @@ class StepInFlight:
         if result.vector is None:
             self._result = result.map(float)
         else:
-            self._result = result.map(lambda _: None)  # Keeps none of a graph's memory alive.
+            self._result = result.map(lambda _: 0.0)  # Keeps none of a graph's memory alive.
             self._values = result.vector.to("cpu", non_blocking=True)
 
     def wait(self) -> tuple[StepResult, StepTimes]:

@@ -25,7 +25,7 @@ class Seeds:
 
     def __init__(self, seed: int, rank: int, device: torch.device) -> None:
         self._seed, self._rank, self._device = seed, f"{Stream.RANK} {rank}", device
-        self._key = partial(derive, seed)
+        self._key, self._phase = partial(derive, seed), ""
         self._entered: list[str] = []
         self._generators: list[tuple[str, torch.Generator]] = []
         self._capturing = False
@@ -33,9 +33,14 @@ class Seeds:
 
     def begin(self, step: int) -> None:
         self._key, self._entered = partial(derive, self._seed, Stream.STEP, step), []
+        self._phase = ""
         seed_all(self._key(self._rank), self._device)
         for place, generator in self._generators:
             generator.manual_seed(self._key(place))
+
+    def enter_phase(self, name: str) -> None:
+        self._phase = f"{Stream.PHASE} {name} "
+        self._enter(self._rank)
 
     def enter_pass(self, microbatch: int) -> None:
         self._enter(f"{self._rank} {Stream.PASS} {microbatch}")
@@ -45,6 +50,7 @@ class Seeds:
         self._enter(Stream.ALL_RANKS)
 
     def _enter(self, place: str) -> None:
+        place = self._phase + place
         if self._capturing:
             self._default().graphsafe_set_state(self._generators[len(self._entered)][1])
         else:

@@ -2,7 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,9 +18,11 @@ from samestep.engine.state import State
 from samestep.engine.step.gradients import BatchLoss, Gradients, copy_of
 from samestep.engine.step.graph import Graph, Scalars
 from samestep.engine.step.parallel import Parallel
+from samestep.engine.step.phases import explained, joined
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.seeds import Seeds
 from samestep.loading.reading import LocalBatch
+from samestep.optim.groups import Phase
 from samestep.optim.sam import perturbed
 from samestep.optim.schedules import Schedule
 from samestep.randomness import Rng, Stream, derive
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 
 class Step:
     """A function from a step's number and batch to the next weights: augment, gradient, update.
+
+    A task with phases has a gradient and an update for each.
 
     With an optimiser that is `on_device`, `compute` reads nothing from the device, so the whole
     of it can be one CUDA graph.
@@ -49,6 +55,11 @@ class Step:
         self._augment_key = torch.zeros((), dtype=torch.int64, device=runtime.device)
         self._buffers, self._parameters = state.buffers, list(task.parameters())
         self._captured_with: Any = None
+        self._due = self._optimizer.phases
+        self.is_trial = False
+        """A trial takes every phase, whatever its number."""
+        self.has_updated = False
+        """A step has failed after one of its phases, so it cannot simply be taken again."""
         self.before_first_replay: Callable[[], None] | None = None
         """If set, the next step runs eagerly, and this is called after it."""
         # On the device, `after_step` runs in a bad step too, and may write to a momentum encoder.
@@ -84,20 +95,44 @@ class Step:
         if not self._optimizer.on_device:
             self._optimizer.set_learning_rate(self.schedule(number))
         self.seeds.begin(number)
+        phases = self._optimizer.phases
+        self._due = [p for p in phases if self.is_trial or number % p.every == 0]
         return batch._replace(microbatches=to_device(batch.microbatches, self._device))
 
     def compute(self, batch: LocalBatch) -> StepResult:
+        """The step that was prepared."""
+        self.has_updated = False
         before, frozen = self._buffers.save(), self._frozen.save()
-        try:
+        with self._undone_if_it_fails(before, frozen):
             batch = self.augment(batch)
-            loss = self.gradients.compute(copy_of(batch) if self._settings.sam_rho else batch)
-            if self._settings.sam_rho:
-                self._gradient_nearby(batch, before)
+        results: dict[Phase, StepResult] = {}
+        applied = None
+        for phase in self._due:
+            is_last = phase is self._due[-1]
+            before = self._buffers.save() if results else before
+            with self._undone_if_it_fails(before, frozen), explained(phase):
+                loss = self._gradient(batch if is_last else copy_of(batch), phase, before)
+            with torch.no_grad():
+                norm, applied = self._update(phase, loss, applied)
+                self._settle(applied, before, frozen, (batch, loss) if is_last else None)
+            results[phase] = StepResult(
+                loss.value, norm, applied, False, loss.weight, loss.metrics, loss.total_weight
+            )
+            self.has_updated = True
+            if not (is_last or self._optimizer.on_device or applied):
+                break
+        self.has_updated = False
+        return self._with_loss_scale(joined(results)).packed()
+
+    @contextmanager
+    def _undone_if_it_fails(self, before: SavedBuffers, frozen: list[Tensor]) -> Iterator[None]:
+        """So that the step can be tried again in smaller parts."""
+        try:
+            yield
         except BaseException:
-            self._buffers.restore(before)  # So that the step can be tried again in smaller parts.
+            self._buffers.restore(before)
             self._frozen.restore(frozen)
             raise
-        return self._update(batch, loss, before, frozen).packed()
 
     def augment(self, batch: LocalBatch) -> LocalBatch:
         if not self._augments:
@@ -108,43 +143,64 @@ class Step:
             augmented = list(map(self._task.augment, batch.microbatches, map(Rng, keys)))
         return batch._replace(microbatches=augmented)
 
-    def _gradient_nearby(self, batch: LocalBatch, before: SavedBuffers) -> None:
-        """SAM's second pass. It starts from the same buffers as the first, and leaves no trace."""
+    def _gradient(self, batch: LocalBatch, phase: Phase, before: SavedBuffers) -> BatchLoss:
+        if phase.name:
+            self.seeds.enter_phase(phase.name)
+        if not (rho := self._settings.sam_rho):
+            return self.gradients.compute(batch, phase)
+        loss = self.gradients.compute(copy_of(batch), phase)
+        # SAM's second pass starts from the same buffers as the first, and leaves no trace.
         after = self._buffers.save()
         self._buffers.restore(before)
-        with perturbed(self._optimizer.parameters, self._settings.sam_rho):
-            self.gradients.compute(batch)
+        with perturbed(self._optimizer.parameters_of(phase), rho):
+            self.gradients.compute(batch, phase)
         self._buffers.restore(after)
+        return loss
 
-    @torch.no_grad()
     def _update(
-        self, batch: LocalBatch, loss: BatchLoss, before: SavedBuffers, frozen: list[Tensor]
-    ) -> StepResult:
-        gradients, scale = self._optimizer.gradients(), self.state.loss_scale
+        self, phase: Phase, loss: BatchLoss, earlier: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the gradient's norm, and whether it was applied, which needs `earlier` true."""
+        gradients = self._optimizer.gradients(phase)
         norm = self._parallel.norm(gradients)
         if self._settings.clip_norm is not None:
             torch._foreach_mul_(gradients, (self._settings.clip_norm / (norm + 1e-6)).clamp(max=1))
         applied = loss.value.abs() + norm < math.inf  # False for NaN too.
+        applied = applied if earlier is None else applied & earlier
         if self._optimizer.on_device:
-            self._optimizer.step(unless=~applied)
-            self._after_update(batch, loss, applied)
-            self._buffers.restore(before, only_if=~applied)
-            self._frozen.restore(frozen, only_if=~applied)
+            self._optimizer.step(phase, unless=~applied)
         elif applied:
-            self._optimizer.step()
-            self._after_update(batch, loss, applied)
-        else:
-            self._buffers.restore(before)
-        scale_search = scale.update(loss.value.isfinite(), applied) if scale else False
-        return StepResult(loss.value, norm, applied, scale_search, loss.weight, loss.metrics)
+            self._optimizer.step(phase)
+        return norm, applied
 
-    def _after_update(self, batch: LocalBatch, loss: BatchLoss, applied: Tensor) -> None:
-        if self._has_after_step:
+    def _settle(
+        self,
+        applied: Tensor,
+        before: SavedBuffers,
+        frozen: list[Tensor],
+        last: tuple[LocalBatch, BatchLoss] | None,
+    ) -> None:
+        """All that follows an update, or is undone with it. `last` is given in the last phase."""
+        if not (self._optimizer.on_device or applied):
+            self._buffers.restore(before)
+            return
+        if last and self._has_after_step:
+            batch, loss = last
             self._task.after_step(self.gradients.joiner(batch).outputs(loss.outputs, strict=False))
         self._buffers.settle()
         self._parallel.agree_on(self._buffers)
-        if self.state.average is not None:
+        if last and self.state.average is not None:
             self.state.average.update(applied)
+        if self._optimizer.on_device:
+            self._buffers.restore(before, only_if=~applied)
+            self._frozen.restore(frozen, only_if=~applied)
+
+    @torch.no_grad()
+    def _with_loss_scale(self, result: StepResult) -> StepResult:
+        if (scale := self.state.loss_scale) is None:
+            return result
+        losses = reduce(torch.add, [each.loss for each in result.phases.values() or [result]])
+        return result._replace(scale_search=scale.update(losses.isfinite(), result.applied))
 
     def _scalars(self, number: int) -> Scalars:
         """The tensors through which a step learns its number, with their values."""
