@@ -11,7 +11,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import engine, feeding, figures, kills, machine, processes, recipes, video_decoding
+from benchmarks import (
+    engine,
+    feeding,
+    figures,
+    kills,
+    machine,
+    processes,
+    recipes,
+    sampling,
+    video_decoding,
+)
 from benchmarks.internals import TRAINING_MODULE
 from benchmarks.jobs import PEERS
 from benchmarks.plan import RECIPES, Plan
@@ -21,6 +31,7 @@ log = logging.getLogger("benchmarks")
 MEASURES = {
     "feeding": feeding.feeding,
     "decoding": video_decoding.decoding,
+    "shards": sampling.shards,
     "small": recipes.small,
     "busy": recipes.busy,
     "tiny": engine.tiny,

@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import samestep
+from samestep.data.sampling.views import sampler_of
 from samestep.engine import devices
 from samestep.engine.runtime import set_memory_format, single_process_runtime
 from samestep.engine.trainer import Trainer

@@ -48,7 +48,7 @@ def time_decoder(_folder: Path, name: str, data: Path, rounds: int) -> list[list
             (catalog.open(index, _SIZE).read if ours else theirs)(indices)
         return len(paths)
 
-    return _in_turn([partial(read, False), partial(read, True)], rounds)
+    return in_turn([partial(read, False), partial(read, True)], rounds)
 
 
 def time_table(_folder: Path, rounds: int) -> list[list[float]]:
@@ -65,16 +65,22 @@ def time_table(_folder: Path, rounds: int) -> list[list[float]]:
     def plain(_epoch: int) -> int:
         return sum(len(batch["y"]) for batch in DataLoader(table, _BATCH, True, drop_last=True))
 
-    return _in_turn([ours, plain], rounds)
+    return in_turn([ours, plain], rounds)
 
 
-def _in_turn(readers: list[Callable[[int], int]], rounds: int) -> list[list[float]]:
+def in_turn(
+    readers: list[Callable[[int], int]],
+    rounds: int,
+    clock: Callable[[], float] = time.process_time,
+    before_each: Callable[[], None] = lambda: None,
+) -> list[list[float]]:
     """A reader takes the round's number, and returns how many samples it has read."""
     torch.set_num_threads(1)
     seconds: list[list[float]] = [[] for _ in readers]
     for number in range(rounds + 1):
         for reader, own in zip(readers, seconds, strict=True):
-            start = time.process_time()
+            before_each()
+            start = clock()
             samples = reader(number)
-            own.append((time.process_time() - start) / samples)
+            own.append((clock() - start) / samples)
     return [own[1:] for own in seconds]  # The first round warms up.

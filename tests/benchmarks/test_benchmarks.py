@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import samestep
-from benchmarks import feeding
+from benchmarks import feeding, sampling
 from benchmarks.engine import stall
 from benchmarks.jobs import PEERS, TRAINERS, Job, rewritten_layers
 from benchmarks.peers.work import Habits
@@ -96,6 +96,15 @@ def test_loaders_are_timed_beside_the_first_release_where_the_history_has_it(tmp
     assert len(section.samples) == (4 if has_history else 2)
     assert all(0 < seconds < math.inf for (seconds,) in section.samples.values())
     assert [shown != "not measured" for shown in section.results.values()] == [has_history] * 2
+
+
+@pytest.mark.slow
+def test_shards_are_timed_beside_webdataset(tmp_path, monkeypatch):
+    pytest.importorskip("webdataset")
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sampling, "apart", lambda folder, call, *rest: call(folder, *rest))
+    section = sampling.shards(tmp_path, Plan(rounds=1, quick=True))
+    assert not section.failed and all("×" in shown for shown in section.results.values())
 
 
 def test_only_two_modules_import_samesteps_internals():

@@ -113,6 +113,8 @@ def test_a_wrapper_that_hides_an_order_is_named(caplog):
     shards = Shards(write_numbers("web", [9]))
     order(ConcatDataset([shards, shards]))
     order(holder := Holder(mix([shards], [1])))
+    holder.index_at = None
+    assert order(holder).indices(4) == order(range(9)).indices(4)
     holder.index_at = holder.inner.index_at
     assert order(holder).indices(4) == order(holder.inner).indices(4)
     first, second = caplog.messages

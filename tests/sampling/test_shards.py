@@ -66,7 +66,8 @@ def test_shards_are_named_as_in_a_shell(path, expected, monkeypatch):
         ("empty", "no .tar files in empty"),
         ("web/{000..002}.tar", "no web/002.tar"),
         ("web/x*.tar", r"no web/x\*.tar"),
-        ([], "empty list"),
+        (None, "got None"),
+        ("lin*.tar", "No such file.*link.tar"),
         ("pipe:cat web/000.tar", "only files"),
         ("packed", "compressed"),
         ("disguised.tar", "compressed"),
@@ -77,6 +78,7 @@ def test_shards_are_named_as_in_a_shell(path, expected, monkeypatch):
 )
 def test_what_is_no_set_of_shards_is_refused(path, message):
     Path("empty").mkdir()
+    Path("link.tar").symlink_to("nowhere")
     first = (write_numbers("web", [1, 1]) / "000.tar").read_bytes()
     Path("joined.tar").write_bytes(first + first)
     write_tar("packed/0.tar.gz", [("a.txt", b"")], mode="w:gz")

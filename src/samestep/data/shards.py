@@ -69,14 +69,12 @@ class Shards:
         shard, key, members = self._find(index)
         stamp = tuple(self._stamps[shard].tolist())
         file = _opened(self._paths[shard], stamp, os.getpid(), threading.get_ident())
-        sample: dict[str, Any] = {"__key__": key}
-        for suffix, (start, size) in members.items():
-            sample[suffix] = file.read(start, size)
+        sample = {"__key__": key, **file.read(members)}
         return sample if self._transform is None else self._transform(sample)
 
     @property
     def index_at(self) -> Callable[[Indices, int], np.ndarray]:
-        """The order: in each epoch the shards are shuffled, and then the samples of every 8."""
+        """The order: in each epoch the shards are shuffled, then the samples of up to 8."""
         return self._order
 
     def source(self, index: int) -> str:
@@ -115,15 +113,17 @@ class _File:
     """An open shard, which is closed when nothing refers to it."""
 
     def __init__(self, path: str, stamp: tuple[int, ...]) -> None:
-        self._file, self._stamp = open(path, "rb", 4096), stamp  # noqa: SIM115
+        # With hardly a buffer, but unlike a raw file it never reads less than it is asked for.
+        self._file, self._stamp = open(path, "rb", buffering=2), stamp  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        data = self._file.read(size)
+    def read(self, members: Members) -> dict[str, bytes]:
+        """In one request, since each costs a disk's latency."""
+        first = self._file.seek(min(members.values())[0])
+        data = self._file.read(sum(max(members.values())) - first)
         if _stamp(os.fstat(self._file.fileno())) != self._stamp:
             raise InputError(f"{self._file.name} has changed while it was in use. Start again.")
-        return data
+        return {name: data[at - first : at - first + size] for name, (at, size) in members.items()}
 
 
 @lru_cache(_OPEN_FILES)

@@ -27,9 +27,9 @@ _MOST_PADDING = 2**21  # More zeros than this are what an unfinished download ha
 
 def find_tars(where: StrPath | Iterable[StrPath]) -> list[Path]:
     """In the order given. Those of a folder or a glob are sorted by name."""
-    inputs = [where] if isinstance(where, str | os.PathLike) else list(where)
+    inputs = [where] if isinstance(where, str | os.PathLike) else list(where or ())
     if not inputs:
-        raise InputError("Shards got an empty list. Give it tar files, a folder or a pattern.")
+        raise InputError(f"Shards got {where!r}. Give it tar files, a folder or a pattern.")
     return [path.absolute() for one in inputs for path in _find(os.path.expanduser(one))]
 
 
@@ -42,7 +42,7 @@ def _find(name: str) -> list[Path]:
         if not found:
             raise InputError(f"Found no .tar files in {name} or its subfolders. Check the path.")
         return [files.root / each for each in found]
-    if os.path.exists(name):
+    if os.path.lexists(name):
         return [Path(name)]
     if re.match(r"pipe:|\w{2,}:/", name):
         raise InputError(f"Shards reads only files, not {name}. Download them, or mount the store.")

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.sampling.arguments import length_of, one_each, whole
 from samestep.data.sampling.samplers import Sampler
-from samestep.data.sampling.views import View, length_of, one_each, sampler_of, whole
+from samestep.data.sampling.views import View, sampler_of
 from samestep.derivation import Stream, derive, hashed
 from samestep.errors import InputError
+
+_MISSING = ("", "nan", "<NA>")
 
 
 def fold(
@@ -37,7 +40,7 @@ def _numbered(groups: Any, length: int) -> np.ndarray:
     """By first appearance, so that renaming the groups changes nothing."""
     numbers: dict[Any, int] = {}
     names = one_each(groups, length, "fold's groups").tolist()
-    keys = (object() if name in (None, "", "nan") or name != name else name for name in names)
+    keys = (object() if name is None or str(name) in _MISSING else name for name in names)
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 

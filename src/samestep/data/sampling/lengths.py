@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.sampling.arguments import amounts, length_of, whole
 from samestep.data.sampling.samplers import Epochs, Sampler, grouped
-from samestep.data.sampling.views import View, amounts, length_of, sampler_of, whole
+from samestep.data.sampling.views import View, sampler_of
 from samestep.data.strings import Indices
 from samestep.derivation import Stream, derive, shuffle
 from samestep.errors import InputError

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.sampling.arguments import amounts, length_of
 from samestep.data.sampling.samplers import Epochs, Sampler
-from samestep.data.sampling.views import View, amounts, length_of, sampler_of
+from samestep.data.sampling.views import View, sampler_of
 from samestep.derivation import Stream, derive, hashed
 from samestep.errors import InputError
 

@@ -61,11 +61,12 @@ class Epochs(Sampler):
             return shuffle(places, self.length, key)
         shards = np.argsort(hashed(np.arange(count), derive(key, Stream.SHARDS)), kind="stable")
         edges = np.append(0, np.cumsum(self._counts[shards]))
-        windows = edges[even_cuts(count, -(-count // _WINDOW))]
-        for window, at in grouped(span_of(places, windows)):
+        cuts = -(-count // _WINDOW)
+        windows = edges[np.arange(cuts + 1) * count // cuts]
+        for window, at in grouped(_span_of(places, windows)):
             start, stop = windows[window : window + 2].tolist()
             places[at] = start + shuffle(places[at] - start, stop - start, derive(key, window))
-        turns = span_of(places, edges)
+        turns = _span_of(places, edges)
         return self.edges[shards[turns]] + places - edges[turns]
 
     def replacement(self, position: int, seed: int, key: int, attempt: int) -> int:
@@ -115,11 +116,6 @@ def grouped(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return zip(found.tolist(), np.split(order, starts)[1:], strict=True)
 
 
-def span_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def _span_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """For each value, the i with `edges[i] <= value < edges[i + 1]`."""
     return np.searchsorted(edges, values, side="right") - 1
-
-
-def even_cuts(count: int, parts: int) -> np.ndarray:
-    """The edges of so many parts of `range(count)`."""
-    return np.arange(parts + 1) * count // parts

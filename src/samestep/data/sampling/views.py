@@ -6,11 +6,8 @@ import logging
 import sys
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
-from os import PathLike
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from samestep.data.sampling.samplers import Epochs, OwnOrder, Sampler
 from samestep.data.strings import fingerprint
@@ -162,10 +159,11 @@ def _name_lost_orders(wrapper: Any, kind: str) -> None:
             "fit in memory. Give Shards the files to read, or use samestep.data.fold."
         )
     # A user's class may hold a dataset for any purpose, so this too is only a warning.
-    if not parts and any(map(_has_order, getattr(wrapper, "__dict__", {}).values())):
+    held = getattr(wrapper, "__dict__", {}).values()
+    if not (parts or hasattr(wrapper, "index_at")) and any(map(_has_order, held)):
         log.warning(
             f"{kind} has no index_at, so the order of the dataset inside it is not used. If their "
-            "indices agree, set self.index_at to that dataset's index_at."
+            "indices agree, set self.index_at to that dataset's. None asks for a plain shuffle."
         )
 
 
@@ -185,50 +183,3 @@ def _takes_two(function: Callable[..., Any]) -> bool:
     except ValueError:  # Compiled code has no signature.
         pass
     return True
-
-
-def length_of(dataset: Any, what: str) -> int:
-    """Refuses what has no samples by index. `what` names it, as "Source 1 of mix"."""
-    stream = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
-    has_items = all(hasattr(type(dataset), name) for name in ("__len__", "__getitem__"))
-    has_names = isinstance(dataset, Mapping) and 0 not in dataset
-    if not has_items or has_names or isinstance(dataset, (stream, str, bytes, PathLike)):
-        kind = "IterableDataset" if isinstance(dataset, stream) else type(dataset).__name__
-        raise InputError(
-            f"{what} is of type {kind}, which has no samples by index. Give it a map-style "
-            "dataset, with __len__ and __getitem__."
-        )
-    if not len(dataset):
-        raise InputError(f"{what} is empty. Check its path, or leave it out.")
-    return len(dataset)
-
-
-def one_each(values: Any, count: int, what: str, of: str = "samples") -> np.ndarray:
-    """`values` as an array of `count`."""
-    try:
-        array = np.array(values.cpu().numpy() if hasattr(values, "cpu") else values)
-    except ValueError:  # Rows of several lengths.
-        array = np.array(None)
-    if array.shape != (count,):
-        found = len(array) if array.ndim == 1 else f"a {type(values).__name__} of another shape"
-        raise InputError(
-            f"{what} must be a list with one for each of the {count} {of}, not {found}."
-        )
-    return array
-
-
-def amounts(values: Any, count: int, what: str, of: str = "samples") -> np.ndarray:
-    """`one_each`, for numbers that are finite and not negative."""
-    array = one_each(values, count, what, of)
-    if array.dtype.kind not in "iuf":
-        raise InputError(f"{what} must be numbers, not {array[:3].tolist()}.")
-    if (wrong := ~np.isfinite(array) | (array < 0)).any():
-        at = wrong.argmax()
-        raise InputError(f"{what} must be finite and not negative, but number {at} is {array[at]}.")
-    return array
-
-
-def whole(value: Any, least: int, what: str) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{what} must be a whole number from {least} up, not {value!r}.")
-    return int(value)
