@@ -7,7 +7,7 @@
 
 import ctypes
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors as flatten_tensors
+from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
 from torch._utils import _unflatten_dense_tensors as unflatten_tensors
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
@@ -24,6 +25,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data._utils.collate import default_collate_fn_map as collate_functions
 
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+
+TENSOR_BUILDERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _rebuild_tensor_v3,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+}
+"""By the names under which `torch.save` pickles a dense tensor."""
 
 UPLOADS_ASSIGNED_NUMBERS = torch.__version__ < "2.15.0a0"
 """Whether `x[rows] = 0.0` makes a host tensor of the number, and copies that to the device."""

@@ -1,12 +1,9 @@
 """Building a task and giving it weights: its first ones, or those of a checkpoint."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from samestep._torch import as_if_alone
@@ -18,10 +15,11 @@ from samestep.optim.freezing import Freezing
 from samestep.randomness import Stream, derive, seed_host
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, is_incomplete
 from samestep.run.folder import RunFolder
+from samestep.run.foreign import read_state_dict
 from samestep.run.steps import saved_steps, step_path
 from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
-from samestep.state_dicts import load_own, uncompiled
+from samestep.state_dicts import load_own
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -76,8 +74,8 @@ def _take_weights_of(task: Task, path: Path) -> None:
         ) from error
 
 
-def load_checkpoint_weights(task: Task, checkpoint: Checkpoint) -> None:
-    weights = checkpoint.weights()
+def load_checkpoint_weights(task: Task, checkpoint: Checkpoint, raw: bool = False) -> None:
+    weights = checkpoint.weights(raw)
     try:
         load_own(task, weights, task.step.device)
     except RuntimeError as error:
@@ -155,27 +153,4 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             f"init_from={path} comes from a checkpoint whose frozen weights are stored beside it, "
             "and lacks them. Name the checkpoint in its run, or a file from `samestep export`."
         )
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        state: Any = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise InputError(
-            f"init_from={path} is damaged, or holds more than tensors ({type(error).__name__}). "
-            "Other Python objects could run code, so they are never loaded: save the model's "
-            "state_dict() alone, or as safetensors."
-        ) from error
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping):
-        raise InputError(f"init_from={path} holds a {type(state).__name__}, not a state_dict.")
-    return _without_wrappers(state)
-
-
-def _without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop the prefixes that DDP and torch.compile leave in other programs' checkpoints."""
-    plain = {uncompiled(str(key)): value for key, value in state.items()}
-    if all(key.startswith("module.") for key in plain):
-        return {key.removeprefix("module."): value for key, value in plain.items()}
-    return plain
+    return read_state_dict(path)
