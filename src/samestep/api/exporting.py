@@ -15,14 +15,16 @@ from samestep.api.inference import trained
 from samestep.api.inputs import inputs_of
 from samestep.api.resolution import saved_request
 from samestep.configuration.values import absolute, computed
-from samestep.engine.weights import find_checkpoint
+from samestep.engine.weights import find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError, require
 from samestep.nested import tensors_in
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
+from samestep.run.checkpoints import Checkpoint
 from samestep.run.folder import RunFolder
+from samestep.run.frozen import freezing_in
 from samestep.run.outputs import drafting
-from samestep.run.tensors import write_tensors
+from samestep.run.tensors import digest_of, write_tensors
 from samestep.state_dicts import uncompiled
 from samestep.task import InferenceNetwork
 
@@ -38,53 +40,84 @@ def export(
     *,
     weights: str | int = "best",
     module: str | None = None,
+    trained_only: bool = False,
+    raw: bool = False,
 ) -> Path:
     """Write `out`: .safetensors with the task's own key names, or .onnx for inference.
 
     module: export only this submodule, with the key names that it has by itself.
+    trained_only: leave out the frozen weights and the buffers that are as they were at step 0.
+    raw: with `optimizer.ema`, export the weights themselves instead of their average.
     """
     path, folder = absolute(Path(out)), RunFolder(absolute(Path(run))).require()
     suffix = path.suffix.lower()
     if suffix not in (".safetensors", ".onnx"):
         raise InputError(f"Cannot tell the format of {out}. End its name in .safetensors or .onnx.")
-    if suffix == ".onnx" and module is not None:
-        raise InputError(
-            "--module goes with .safetensors. ONNX holds the task's inference network."
-        )
+    if suffix == ".onnx" and (module is not None or trained_only):
+        flag = "--trained-only" if trained_only else "--module"
+        raise InputError(f"{flag} goes with .safetensors. ONNX holds the task's inference network.")
     if path.is_dir():
         raise InputError(f"{out} is a folder. Name a file.")
     if path.is_relative_to(folder.checkpoints):
         raise InputError(f"{out} is inside the run's checkpoints. Name a file elsewhere.")
     with borrowing_generators(), messages(), drafting(path, inputs_of(folder, path)) as draft:
         if suffix == ".onnx":
-            _to_onnx(folder, draft.path, weights)
+            _to_onnx(folder, draft.path, weights, raw)
         else:
-            _to_safetensors(folder, draft.path, weights, module)
+            _to_safetensors(folder, draft.path, weights, module, trained_only, raw)
     return path
 
 
-def _to_safetensors(folder: RunFolder, out: Path, weights: str | int, module: str | None) -> None:
+def _to_safetensors(
+    folder: RunFolder,
+    out: Path,
+    weights: str | int,
+    module: str | None,
+    trained_only: bool,
+    raw: bool,
+) -> None:
     checkpoint = find_checkpoint(folder, weights)
-    saved = checkpoint.weights()
-    state = {uncompiled(k): v.to_dense() for k, v in saved.items() if isinstance(v, Tensor)}
-    if module is not None:
-        module = uncompiled(f"{module}.").removesuffix(".")
-        known = dict.fromkeys(key.partition(".")[0] for key in state if "." in key)
-        state = {
-            k.removeprefix(f"{module}."): v for k, v in state.items() if k.startswith(f"{module}.")
-        }
-        if not state:
+    saved = {k: v.to_dense() for k, v in checkpoint.weights(raw).items() if isinstance(v, Tensor)}
+    prefix = "" if module is None else uncompiled(f"{module}.")
+    keys = [key for key in saved if uncompiled(key).startswith(prefix)]
+    if not keys:
+        known = dict.fromkeys(key.partition(".")[0] for key in map(uncompiled, saved) if "." in key)
+        raise InputError(
+            f"The task has no weights under {prefix[:-1]!r}. Its modules: {', '.join(known)}."
+        )
+    if trained_only:
+        untouched = _untouched(saved, folder, checkpoint)
+        if not (keys := [key for key in keys if key not in untouched]):
             raise InputError(
-                f"The task has no weights under {module!r}. Its modules: {', '.join(known)}."
+                f"Training has changed nothing under {module!r}. Leave out --trained-only, or "
+                "name another module."
             )
+    state = {uncompiled(key).removeprefix(prefix): saved[key] for key in keys}
     write_tensors(state, out, {"format": "pt", "step": str(checkpoint.progress["step"])})
 
 
-def _to_onnx(folder: RunFolder, out: Path, weights: str | int) -> None:
+def _untouched(state: dict[str, Tensor], folder: RunFolder, checkpoint: Checkpoint) -> set[str]:
+    if (first := folder.read_record().first_weights) is not None:
+        return {key for key in first.keys() & state.keys() if digest_of(state[key]) == first[key]}
+    log.warning(
+        f"{folder.path} has no record of its first weights. So the parameters that never had a "
+        "gradient are left out, even if the task changed them itself, and all buffers are written."
+    )
+    never_trained = freezing_in(checkpoint.verify(["optimizer"]).read(["optimizer"]))[-2]
+    # A tied matrix is listed under only one of its names.
+    matrices = {
+        digest_of(state[key]) for key in state.keys() & never_trained if state[key].ndim > 1
+    }
+    return {*never_trained, *(key for key in state if digest_of(state[key]) in matrices)}
+
+
+def _to_onnx(folder: RunFolder, out: Path, weights: str | int, raw: bool) -> None:
     for library in ("onnx", "onnxscript", "onnxruntime"):
         require(library, "onnx")
     asked = saved_request(folder.path)
     task = trained(asked, weights)
+    if raw:
+        load_checkpoint_weights(task, find_checkpoint(folder, int(task.step)), raw=True)
     network = task.inference_network()
     network.module.eval()
     batch = torch.export.Dim.DYNAMIC
