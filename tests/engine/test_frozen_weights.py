@@ -81,6 +81,16 @@ def test_a_run_with_little_that_is_frozen_keeps_the_first_format():
     assert json.loads((run / "run.json").read_text())["format"] == 1
 
 
+def test_weights_that_no_gradient_reaches_count_as_frozen_but_not_those_of_a_warm_up():
+    class Detached(Probe):
+        def forward(self, batch):
+            return self.net[-1](self.net[:-1](batch["x"]).detach())
+
+    settings = {"freeze": 99, "steps": 2, "schedule": {"warmup": 2}, "checkpoint": {"every": 1}}
+    assert formats(samestep.train(Probe, **settings).run) == [1, 1]
+    assert formats(samestep.train(Detached, **settings).run) == [1, 2]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: os.truncate(path, 50)])
 def test_no_single_file_of_the_checkpoints_costs_the_run(damage, monkeypatch):
@@ -137,6 +147,7 @@ def test_a_weight_that_has_trained_is_stored_once_it_is_frozen():
     assert_same_weights(samestep.load("a").state_dict(), task.state_dict())
 
 
+@pytest.mark.slow
 def test_a_moved_run_gives_whole_weights_in_every_way():
     result = samestep.train(Probe, run="before")
     weights = result.task.state_dict()

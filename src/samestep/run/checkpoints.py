@@ -220,7 +220,9 @@ class Saver:
     ) -> None:
         final = step_path(self._folder, progress["step"])
         with writing(final):
-            frozen = self._frozen.store(parts["model"][1], freezing)
+            # A warm-up's first step has a rate of zero, and so leaves every weight as it was.
+            too_early = progress["step"] <= 1 and not any(freezing)
+            frozen = {} if too_early else self._frozen.store(parts["model"][1], freezing)
             with staging(final.with_name(partial_name())) as staged:
                 entries = {
                     part: _write_part(staged, part, *value, frozen if part == "model" else {})
