@@ -11,7 +11,7 @@ from pathlib import Path
 import peft
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load, save_file
+from safetensors.torch import load, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import samestep
@@ -22,7 +22,8 @@ def adapter(run: Path, folder: Path):
     file = folder / "adapter_model.safetensors"
     samestep.export(run, file, module="net", trained_only=True)
     # peft adds the adapter's name as it loads, and passes over keys that have one already.
-    save_file({k.replace(".default.", "."): v for k, v in load(file.read_bytes()).items()}, file)
+    weights = load(file.read_bytes())
+    file.write_bytes(save({key.replace(".default.", "."): weights[key] for key in weights}))
     samestep.load(run).net.active_peft_config.save_pretrained(folder)
 
 
