@@ -301,6 +301,61 @@ class Thawing(Plain):
             self.net[0].bias.requires_grad_(False)
 
 
+class Adversarial(Plain):
+    """A critic with a gradient penalty, and a generator that learns in every second step."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.critic = self.critic_layers()
+
+    def critic_layers(self):
+        return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 1, bias=False))
+
+    def parameter_groups(self):
+        return [
+            {"params": self.critic.parameters(), "phase": "critic"},
+            {"params": self.net.parameters(), "phase": "generator", "every": switch("EVERY", 2)},
+        ]
+
+    def forward(self, batch, phase):
+        if phase == switch("PHASE", phase):
+            self.misbehave(len(batch["x"]))
+        fake, real = self.net(batch["x"]), batch["mask"].float()  # Neither is detached.
+        if phase == "generator":
+            return {"fake": self.critic(fake)}
+        between = (fake + real).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
+        return {"fake": self.critic(fake), "real": self.critic(real), "slope": slope.norm(dim=1)}
+
+    def loss(self, output, batch, phase):
+        loss = -output["fake"].mean()
+        if phase == "critic":
+            loss = (output["slope"] - 1).square().mean() - output["real"].mean() - loss
+        is_spoilt = self.training and self.at("NAN") and phase == switch("PHASE", phase)
+        return loss * float("nan") if is_spoilt else loss
+
+
+class NoisyAdversarial(Adversarial):
+    """With dropout, and statistics over all processes, in both players."""
+
+    sync_batch_norm = True
+
+    def layers(self, width):
+        return nn.Sequential(*Normed.layers(self, width), nn.Dropout(0.2))
+
+    def critic_layers(self):
+        hidden = nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2)
+        return nn.Sequential(*hidden, nn.Linear(8, 1, bias=False))
+
+
+class Orthogonal(Plain):
+    """Muon for the first matrix, and optimizer.name for the rest."""
+
+    def parameter_groups(self):
+        first, *rest = self.parameters()
+        return [{"params": rest[:1]}, {"params": first, "optimizer": "muon"}, {"params": rest[1:]}]
+
+
 class Reducing(Plain):
     """Sums over the processes when there are several, as torchmetrics and DETR's loss do."""
 

@@ -6,6 +6,8 @@
 # ruff: noqa: F401
 
 import ctypes
+import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -96,6 +98,23 @@ def as_if_alone() -> Iterator[None]:
         yield
     finally:
         dist.group.WORLD = group
+
+
+@contextmanager
+def as_if_rank(rank: int, size: int) -> Iterator[None]:
+    """Let a task's code believe that it is one of several processes. Collectives do nothing."""
+    from unittest.mock import patch
+
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    hook = sys.excepthook  # PyTorch wraps it, to put the rank before each line.
+    with patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(size)):
+        dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+            sys.excepthook = hook
 
 
 def silence_uncaptured_warning(optimizer: torch.optim.Optimizer) -> None:

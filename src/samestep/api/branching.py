@@ -99,7 +99,7 @@ def _create(source: Request, asked: Request, checkpoint: Checkpoint) -> None:
     parts, record = _state_for(source, asked, checkpoint), source.folder.read_record()
     record.requested |= changes
     record.origin, record.kept = Origin(run=str(source.folder.path), step=step), [step]
-    record.keep_every = None
+    record.keep_every = record.decay_start = None
     path, target = asked.folder.path, asked.target
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,13 +14,14 @@ from samestep.api.targets import allowed_during_import
 from samestep.cluster.rendezvous import join
 from samestep.configuration.values import absolute, map_paths
 from samestep.durations import to_seconds
-from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
+from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.evaluation.predictions import write_pictures, write_predictions
+from samestep.engine.evaluation.sets import Evaluations, Evaluators
 from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError
 from samestep.loading.datasets import source_of
-from samestep.loading.splits import check_dataset, dataset_of
+from samestep.loading.splits import Sets, check_dataset, sets_of
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages, shortened
 from samestep.task import Task, overrides
@@ -62,22 +63,22 @@ def evaluate(
     with borrowing_generators(), messages():
         asked = saved_request(run, layers_of(words, settings))
         task = trained(asked, weights)
-        if (dataset := dataset_of(task, split)) is None:
+        if not (sets := sets_of(task, split)):
             raise InputError(
                 f"This data has no {split!r} split. Choose another with --split, or other data "
                 "with data=."
             )
-        evaluation = _run(asked, task, dataset, scored=True)
-        variant = _variant(asked, weights)
-        out = asked.folder.predictions / variant / task.prediction_name(split)
-        try:
-            if write_predictions(task, evaluation, out):
-                log.info(f"Wrote the predictions to {out}")
-        except RunError as error:  # Someone else's run, say. The scores are still worth having.
-            log.warning(str(error))
-        if split == "val":
-            _draw(task, evaluation, asked.folder.pictures / variant)
-        return evaluation.defined_scores
+        results, variant = _run(asked, task, sets, scored=True), _variant(asked, weights)
+        for own, evaluation in results.by_folder().items():
+            out = asked.folder.predictions / variant / own / task.prediction_name(split)
+            try:
+                if write_predictions(task, evaluation, out):
+                    log.info(f"Wrote the predictions to {out}")
+            except RunError as error:  # Someone else's run, say. The scores are still worth having.
+                log.warning(str(error))
+            if split == "val":
+                _draw(task, evaluation, asked.folder.pictures / variant / own)
+        return results.defined_scores
 
 
 def _variant(asked: Request, weights: str | int) -> str:
@@ -125,7 +126,7 @@ def predict(
             raise InputError(f"{type(task).__name__} needs a method predict(self, batch) for this.")
         dataset = task.predict_dataset([path for path in paths if path.exists()])
         check_dataset(dataset, "predict")
-        evaluation = _run(asked, task, dataset, scored=False)
+        evaluation = _run(asked, task, {"": dataset}, scored=False)[""]
         written = False
         if out is not None:
             protected.add(_files_of(dataset))
@@ -144,7 +145,7 @@ def _files_of(dataset: Any) -> Iterator[Path]:
     return (Path(source) for source in sources if source and os.path.isfile(source))
 
 
-def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
+def _run(asked: Request, task: Task, sets: Sets, scored: bool) -> Evaluations:
     """With the choices of the training run, so that its scores come out again."""
     runtime = single_process_runtime(task, asked.folder.read_record().choices)
     timeout = to_seconds(task.config.faults.timeout)
@@ -153,12 +154,12 @@ def _run(asked: Request, task: Task, dataset: Any, scored: bool) -> Evaluation:
         while True:
             set_memory_format(task, runtime.channels_last)
             try:
-                with closing(Evaluator(task, dataset, runtime, world, scored)) as evaluator:
-                    evaluation = evaluator.run()
+                with closing(Evaluators.of(task, sets, runtime, world, scored=scored)) as each:
+                    results = each.run()
             except RuntimeError as error:
                 if not (runtime.channels_last and needs_plain_layout(error)):
                     raise
                 runtime = replace(runtime, channels_last=False)
             else:
-                assert evaluation is not None  # Nothing interrupts it.
-                return evaluation
+                assert results is not None  # Nothing interrupts it.
+                return results

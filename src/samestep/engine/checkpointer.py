@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from samestep.durations import is_time, to_seconds
 from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup
+from samestep.loading.stream_feed import StreamFeed
 from samestep.run.checkpoints import Saver
 from samestep.run.folder import RunFolder
 from samestep.run.lock import Lock
@@ -32,6 +34,8 @@ class Checkpointer:
         self._every = None if timed else setup.to_steps(settings.every)
         self._keep, self._keep_every = settings.keep, setup.to_steps(settings.keep_every)
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
+        self._decay_start = setup.step.schedule.decay_start
+        self._places: dict[int, dict[str, Any]] = {}
         self._saver = None
         if lock is not None:
             with self._world.patient():
@@ -43,12 +47,19 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         """By the step, on which all ranks agree."""
-        return self._state.progress.reached(self._every, self._keep_every)
+        progress = self._state.progress
+        return progress.reached(self._every, self._keep_every) or progress.step == self._decay_start
 
     def is_overdue(self) -> bool:
         """By this rank's clock."""
         unsaved = self._state.step != self._saved_step
         return unsaved and time.monotonic() - self._saved_at > self._seconds
+
+    def gather(self) -> None:
+        """Collect where each rank's stream stands. Afterwards one rank can `save` on its own."""
+        feed, step = self._setup.feed, self._state.step
+        if isinstance(feed, StreamFeed) and step not in self._places:
+            self._places = {step: {"stream": feed.save(self._world.gather(feed.place_after(step)))}}
 
     def save(self) -> None:
         """Copy the state, and write it in the background."""
@@ -56,10 +67,12 @@ class Checkpointer:
         if state.step == self._saved_step:
             return
         self._saved_step, self._saved_at = state.step, time.monotonic()
+        self.gather()
         if self._saver is not None:
+            parts = state.state_dict() | self._places.get(state.step, {})
             kept = partial(self._kept, state.progress.best_step)
             with self._world.patient(), self._reporter.timing("checkpoint"):
-                self._saver.save(state.state_dict(), state.progress.model_dump(), kept)
+                self._saver.save(parts, state.progress.model_dump(), kept)
 
     def poll(self) -> None:
         """Raise the error of a write that has failed."""
@@ -79,12 +92,13 @@ class Checkpointer:
         """Before this start's interval, which a new length may change, replaces the last one's."""
         record = self._setup.record
         record.kept = self._permanent(saved_steps(self._folder.checkpoints))
-        record.keep_every = self._keep_every
+        record.keep_every, record.decay_start = self._keep_every, self._decay_start
         self._folder.write_record(record)
 
     def _permanent(self, steps: list[int]) -> list[int]:
         earlier, every = self._setup.record.kept, self._setup.record.keep_every
-        return sorted({*earlier, *(step for step in steps if every and step % every == 0)})
+        regular = (step for step in steps if every and step % every == 0)
+        return sorted({*earlier, *regular, *{self._setup.record.decay_start}.intersection(steps)})
 
     def _kept(self, best: int, steps: list[int]) -> list[int]:
         return [*steps[-self._keep :], best, *self._permanent(steps)]

@@ -41,7 +41,7 @@ class MetricsReporter:
         self.summary = setup.summary
         self._setup, self._folder, self._world = setup, folder, setup.step.world
         self._config, self._progress = setup.state.task.config, setup.state.progress
-        self._steps_per_epoch, self._schedule = setup.feed.steps_per_epoch, setup.step.schedule
+        self._feed, self._optimizer = setup.feed, setup.state.optimizer
         self._weight = 0.0
         """The sum of the loss's "weight" since the last record."""
         self._every = setup.to_steps(self._config.log.every) or 1
@@ -105,9 +105,7 @@ class MetricsReporter:
                 self._sinks = [stack.enter_context(closing(self._log))]
                 self._trackers = Trackers(self._folder, self._config, step)
                 self._sinks.append(stack.enter_context(self._trackers))
-                self._display = ProgressDisplay(
-                    step, progress.steps, self._steps_per_epoch, self._config.batch_size
-                )
+                self._display = ProgressDisplay(step, progress.steps, self._config.batch_size)
                 stack.callback(self._display.close)
             yield
 
@@ -134,10 +132,15 @@ class MetricsReporter:
             metrics = self._metrics_of(result)
             self._write_step(step, metrics | ({"skipped": True} if result.is_bad else {}))
         if self._display is not None:
-            self._display.update(step, result.loss, self._schedule(step))
+            self._display.update(
+                step, self._feed.epochs_after(step), result.loss, self._rates(step)[0]
+            )
             if time.monotonic() - self._summarised > _SUMMARY_SECONDS:
                 self._write_summary()
         return metrics
+
+    def _rates(self, step: int) -> list[float]:
+        return self._optimizer.learning_rates(self._setup.step.schedule(step))
 
     def _metrics_of(self, result: StepResult) -> dict[str, float]:
         metrics = result.metrics
@@ -166,12 +169,11 @@ class MetricsReporter:
         before, now = self._last_record, (step, self._seconds["step"], self._seconds["data"])
         steps, computing, waiting = (new - old for new, old in zip(now, before, strict=True))
         self._last_record, seconds = now, max(computing + waiting, 1e-9)
-        optimizer = self._setup.state.optimizer
-        rates = optimizer.learning_rates(self._schedule(step))
+        rates, names = self._rates(step), self._optimizer.names
         own = {
             "lr": rates[0],
-            **{f"lr/{name}": rate for name, rate in zip(optimizer.names, rates, strict=True)},
-            "epoch": round(step / self._steps_per_epoch, 4),
+            **{f"lr/{name}": rate for name, rate in zip(names, rates, strict=True)},
+            "epoch": round(self._feed.epochs_after(step), 4),
             "samples_per_second": round(steps * self._config.batch_size / seconds, 1),
             "data_wait": round(waiting / seconds, 3),
             "memory_mb": used_megabytes(self._setup.runtime.device),

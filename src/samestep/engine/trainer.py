@@ -147,6 +147,7 @@ class Trainer:
 
     def _validate(self) -> Verdict:
         self._collect_result()
+        self._checkpointer.gather()
         try:
             return self._validation.run()
         except Exception:

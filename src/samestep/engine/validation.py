@@ -42,8 +42,9 @@ class Validation:
         is_plateau = config.schedule.name == "plateau"
         self._plateau_every = setup.to_steps(config.schedule.every) if is_plateau else None
         self._owes_baseline = config.evaluate.at_start and self._progress.step == 0
+        self._writes_samples = implements(setup.state.task, "write_samples")
         self._whole: dict[int, Evaluations] = {}
-        if self._world.is_main:
+        if self._world.is_main and self._writes_samples:
             drop_lost_samples(folder.samples, self._progress)
 
     @property
@@ -77,7 +78,7 @@ class Validation:
         if (results := evaluators.run(most, self._interrupted)) is None:
             return Verdict(interrupted=True)
         self._whole = {self._progress.step: results} if evaluators.are_within(most) else {}
-        if implements(self._state.task, "write_samples"):
+        if self._writes_samples:
             self._world.from_main(self._write_samples)
         is_baseline, self._owes_baseline = self._owes_baseline, False
         is_best = not is_baseline and self._progress.judge(results.scores, self._setup.criterion)

@@ -32,6 +32,9 @@ class Feed:
         self._order = order_of(self._task, self.dataset)
         return self._order.steps_per_epoch
 
+    def epochs_after(self, step: int) -> float:
+        return step / self.steps_per_epoch
+
     def prefetch(self, workers: int, pin: bool, last: int) -> None:
         """Read ahead in so many processes, up to the step `last`."""
         self._workers, self._pin, self._last = workers, pin, last

@@ -25,6 +25,14 @@ def dataset_of(task: Task, split: str) -> Any:
     return dataset_and_draws(task, split)[0]
 
 
+def sets_of(task: Task, split: str) -> Sets:
+    """Any split, "train" too, as an evaluation takes it."""
+    if split != "train":
+        return dict(dataset_of(task, split))
+    check_dataset(dataset := dataset_of(task, split), split)
+    return {"": dataset}
+
+
 def dataset_and_draws(task: Task, split: str) -> tuple[Any, bool]:
     """Also tells whether making it drew from the global generators.
 

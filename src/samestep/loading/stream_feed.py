@@ -41,6 +41,10 @@ class StreamFeed(Feed):
             raise InputError("A stream cannot be drawn from by sample_weights(). Remove that.")
         return config.steps
 
+    def epochs_after(self, step: int) -> float:
+        """Only whole ones can be counted."""
+        return float(self._places[step]["epoch"])
+
     def take_up(self, step: int, saved: dict[str, Any] | None, workers: int) -> int:
         """Go on after `step` from what `save` gave. Returns how many workers must read.
 

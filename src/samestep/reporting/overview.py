@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from samestep.configuration.parsing import guess_types
+from samestep.configuration.values import computed
 from samestep.configuration.yaml_reader import read_yaml
 from samestep.data.strings import natural
 from samestep.errors import InputError
 from samestep.reporting.scores import MAX_SHOWN, without_bounds, without_breakdowns
 from samestep.run.folder import RunFolder
 from samestep.run.lock import is_held
+from samestep.settings import Config
 
 Row = dict[str, Any]
 
@@ -78,6 +80,8 @@ def _read(folder: RunFolder) -> Row:
         return blank | {"status": "unreadable", "val": {}, "settings": {}, "error": str(error)}
     killed = summary.status == "running" and not (held or is_held(folder.path))
     names = sorted(summary.val, key=lambda name: name != criterion)
+    # A run that is older than a setting has trained as that setting's default does.
+    settings = record.requested | (computed(Config()) | record.requested)
     return {
         "task": record.task,
         "status": "killed" if killed else summary.status,
@@ -87,7 +91,7 @@ def _read(folder: RunFolder) -> Row:
         "skipped_steps": summary.skipped_steps,
         "origin": record.origin and record.origin.model_dump(),
         "val": {name: summary.val[name] for name in names if math.isfinite(summary.val[name])},
-        "settings": {key: _portable(value, folder) for key, value in record.requested.items()},
+        "settings": {key: _portable(value, folder) for key, value in settings.items()},
         "error": summary.error,
     }
 

@@ -112,8 +112,8 @@ def describe_validation(scores: Mapping[str, float]) -> str:
 class ProgressDisplay:
     """A live bar on a terminal, and elsewhere a plain line now and then."""
 
-    def __init__(self, first: int, total: int, steps_per_epoch: int, batch_size: int) -> None:
-        self._total, self._steps_per_epoch, self._batch_size = total, steps_per_epoch, batch_size
+    def __init__(self, first: int, total: int, batch_size: int) -> None:
+        self._total, self._batch_size = total, batch_size
         self._started = self._shown = (time.monotonic(), first)
         self._bar = None
         if sys.stderr.isatty():
@@ -130,7 +130,7 @@ class ProgressDisplay:
             self._bar.start()
             self._bar.console.show_cursor()
 
-    def update(self, step: int, loss: float, learning_rate: float) -> None:
+    def update(self, step: int, epoch: float, loss: float, learning_rate: float) -> None:
         now, (then, since) = time.monotonic(), self._shown
         due = now - then > (0.25 if self._bar else _LINE_SECONDS)
         if not (due or step in (self._started[1] + 1, self._total)):
@@ -139,9 +139,8 @@ class ProgressDisplay:
         left = (now - self._started[0]) / (step - self._started[1]) * (self._total - step)
         speed = (step - since) * self._batch_size / max(now - then, 1e-9)
         text = (
-            f"step {step}/{self._total}  epoch {step / self._steps_per_epoch:.1f}  loss {loss:.4g} "
-            f" lr {learning_rate:.2g}  {speed:,.0f} samples/s  "
-            f"{describe_seconds(left)} left"
+            f"step {step}/{self._total}  epoch {epoch:.1f}  loss {loss:.4g}  "
+            f"lr {learning_rate:.2g}  {speed:,.0f} samples/s  {describe_seconds(left)} left"
         )
         if self._bar:
             self._bar.update(self._line, completed=step, description=text, refresh=True)

@@ -57,6 +57,8 @@ class Record(pydantic.BaseModel):
     """Those of the `choices` that `auto` made, by hardware. samestep 0.1 did not record them."""
     keep_every: int | None = None
     """`checkpoint.keep_every` of the latest start, in steps."""
+    decay_start: int | None = None
+    """The step after which the latest start's `schedule.decay` begins."""
     kept: list[int] = []
     """The checkpoints that earlier starts have kept permanently."""
     origin: Origin | None = None
