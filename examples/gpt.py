@@ -65,11 +65,11 @@ class Gpt(samestep.Task):
         weights: tuple[float, float] = (3, 1)
         """Of code and of prose, in the training batches."""
         context: int = 96
-        width: int = 128
-        depth: int = 3
+        width: int = 64
+        depth: int = 4
         batch_size = 32
         steps = 600
-        optimizer = {"lr": 5e-3, "weight_decay": 0.1, "clip_norm": 1.0}
+        optimizer = {"lr": 0.01, "weight_decay": 0.1, "clip_norm": 1.0}
         # In steps and not in per cent, so that a run of another length begins alike.
         schedule = {"name": "linear", "warmup": 20, "decay": 100}
         checkpoint = {"keep_every": 200}

@@ -1,6 +1,7 @@
 """Warmup-stable-decay, a task's own shape, plateaus, and the range test."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ def test_a_plateau_lowers_the_rate_as_pytorch_does(toy):
     run = samestep.train(
         Plain, *PLATEAU, "schedule.metric=min:scripted", "schedule.floor=0.005"
     ).run
-    make = lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, min_lr=1e-4)
+    make = partial(lr_scheduler.ReduceLROnPlateau, patience=1, min_lr=1e-4)
     assert rates(run) == rates_by(make, 24, SCRIPT)
     assert len(set(rates(run))) == 4
 

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from pathlib import Path
-from typing import Literal
 
 import pytest
 import torch
@@ -20,10 +19,10 @@ pytest.importorskip("torchdata")
 class Forgetful(IterableDataset):
     """This reader's share of 60 samples, with noise, and in another order in each epoch."""
 
-    shares = True
+    shares, noise = True, 0.1
 
     def __init__(self):
-        self.points, self.epoch, self.done = Points(60, 0, noise=0.0), 0, 0
+        self.points, self.epoch, self.done = Points(60, 0), 0, 0
         self.rank = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
     def set_epoch(self, epoch):
@@ -38,7 +37,7 @@ class Forgetful(IterableDataset):
         for index in order[self.done :]:
             self.done += 1
             sample = self.points[index]
-            yield sample | {"x": sample["x"] + torch.rand(6) / 10}
+            yield sample | {"x": sample["x"] + torch.rand(6) * self.noise}
         self.done = 0
 
 
@@ -51,7 +50,19 @@ class Remembering(Forgetful):
 
 
 class Unshared(Remembering):
+    shares, noise = False, 0
+
+
+class Augmented(Remembering):
     shares = False
+
+
+class Generated(IterableDataset):
+    """Its readers differ only in their random numbers."""
+
+    def __iter__(self):
+        while True:
+            yield {"x": torch.randn(6), "label": random.randrange(3), "index": 0}
 
 
 class Unsaveable(Remembering):
@@ -66,9 +77,7 @@ class Empty(IterableDataset):
 
 class Streaming(Plain):
     class Config(Plain.Config):
-        stream: Literal["Remembering", "Forgetful", "Unshared", "Unsaveable", "Empty"] = (
-            "Remembering"
-        )
+        stream: str = "Remembering"
         steps = 20
         workers = 0
 
@@ -96,7 +105,7 @@ def seen(run):
 def test_batches_are_the_streams_samples_in_order_and_its_epochs_are_counted():
     run = samestep.train(Streaming).run
     epochs = [random.Random(epoch).sample(range(60), 60)[:56] for epoch in range(3)]
-    assert seen(run) == sum(epochs, [])[:160]
+    assert seen(run) == [index for epoch in epochs for index in epoch][:160]
     assert [record["epoch"] for record in records(run)] == [0] * 7 + [1] * 7 + [2] * 6
 
 
@@ -182,7 +191,7 @@ def test_other_numbers_of_readers_and_replay_are_refused():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["epochs=2"], "epochs=2.0. Give steps= instead"),
+        (["epochs=2"], "epochs=2. Give steps= instead"),
         (["checkpoint.every=1ep"], "checkpoint.every=1ep. Give a number of steps"),
         (["stream=Empty"], "ends before it has given 8 samples"),
         (["stream=Unsaveable"], "stream.*file"),
@@ -200,6 +209,12 @@ def test_what_cannot_work_with_a_stream_is_refused_before_step_1(words, message)
     assert records("a") == []
 
 
+@pytest.mark.parametrize(("stream", "warns"), [("Augmented", True), ("Generated", False)])
+def test_readers_that_agree_only_in_part_draw_a_warning(caplog, stream, warns):
+    samestep.train(Streaming, stream=stream, workers=2, steps=2)
+    assert ("the same samples of the stream" in caplog.text) == warns
+
+
 def verdicts(kind, *words):
     return {f.name: (f.level, f.message) for f in samestep.check(kind, *words) if f.level != "ok"}
 
@@ -212,6 +227,7 @@ def test_check_passes_a_sound_stream():
     ("words", "name", "level", "message"),
     [
         (["stream=Forgetful"], "stream", "warning", "reads the stream again"),
+        (["stream=Augmented", "processes=2"], "sharing", "warning", "processes seem to read"),
         (["stream=Unshared"], "sharing", "warning", "processes all read the same"),
         (["stream=Unshared", "processes=2"], "sharing", "fault", "processes all read the same"),
         (["stream=Unshared", "workers=2"], "sharing", "fault", "workers all read the same"),

@@ -129,7 +129,9 @@ def test_samples_have_the_evaluations_weights_and_one_seed(words):
     run = samestep.train(Sampling, *words, "optimizer.ema=0.9", "evaluate.at_start=true").run
     written = {step: text.removeprefix("<b>").split() for step, text in texts(run).items()}
     assert sorted(written) == [0, 4, 8, 12]
-    assert float(written[12][0]) == pytest.approx(last_state(run, "ema")["net.0.bias"][0], abs=1e-6)
+    assert float(written[12][0]) == pytest.approx(
+        last_state(run, "ema")["net.0.bias"][0].item(), abs=1e-6
+    )
     assert len({noise for _, noise, _ in written.values()}) == 1
     assert {training for *_, training in written.values()} == {"False"}
 

@@ -82,7 +82,8 @@ def _checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
     if not steps or step not in (None, *steps):
         raise InputError(
             f"{folder.path} has no checkpoint{'' if step is None else f' of step {step}'}. Its "
-            f"saved steps: {', '.join(map(str, steps)) or 'none'}. checkpoint.keep_every keeps more."
+            f"saved steps: {', '.join(map(str, steps)) or 'none'}. checkpoint.keep_every keeps "
+            "more."
         )
     return Checkpoint(step_path(folder.checkpoints, step or steps[-1])).verify()
 

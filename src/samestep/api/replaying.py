@@ -65,7 +65,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         if is_stream(dataset):
             raise InputError(
                 f"{folder.path} trains on a stream, whose batches do not follow from the step's "
-                "number, so they cannot be replayed. samestep.data.Shards and map-style datasets can."
+                "number, so they cannot be replayed. Those of samestep.data.Shards can."
             )
         if (origin := record.origin) and 1 <= step <= origin.step:
             raise InputError(

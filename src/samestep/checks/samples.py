@@ -119,9 +119,9 @@ class DataChecks:
         if self._drew and begin_alike(train, val, workers=0):
             fix = GENERATED_ALIKE
         return "fault", (
-            f"{len(shared)} validation{split.removeprefix('val')} sample(s) are also in the training data: "
-            f"{some([name_of(val, i) for i in sorted(shared)])}. The scores would flatter the "
-            f"model. {fix}"
+            f"{len(shared)} validation{split.removeprefix('val')} sample(s) are also in the "
+            f"training data: {some([name_of(val, i) for i in sorted(shared)])}. The scores would "
+            f"flatter the model. {fix}"
         )
 
 

@@ -11,13 +11,7 @@ from samestep._torch import as_if_rank
 from samestep.checks.finding import Verdict
 from samestep.checks.resuming import as_read_back
 from samestep.engine.devices import count_processes
-from samestep.engine.stream_probing import (
-    PROCESSES_ALIKE,
-    WORKERS_ALIKE,
-    any_alike,
-    first_samples,
-    probe,
-)
+from samestep.engine.stream_probing import first_samples, probe, repetition
 from samestep.loading.stream_feed import StreamFeed
 from samestep.loading.streams import BEGINNING, Place, StreamReader, has_state
 from samestep.task import Task
@@ -48,8 +42,8 @@ class StreamChecks:
             if (resumed := _read(reader, place, _BATCHES - stop)[0]) != wanted:
                 lost = (Counter(wanted) - Counter(resumed)).total()
                 return "warning", (
-                    f"A resume is not exact: of the {len(wanted)} samples after a stop, {lost} were "
-                    "replaced by others, and the rest may come in another order. The stream's "
+                    f"A resume is not exact: of the {len(wanted)} samples after a stop, {lost} "
+                    "were replaced by others, and the rest may come in another order. The stream's "
                     "state_dict() must hold all that it has in hand, a shuffle buffer too."
                 )
         if not (has_state(self._stream) or has_state(iter(self._stream))):
@@ -60,17 +54,17 @@ class StreamChecks:
         return "ok", "The stream goes on after a stop with the same samples."
 
     def sharing(self) -> Verdict:
-        if any_alike(first_samples(self._reader)):
-            return "fault", WORKERS_ALIKE
+        if found := repetition("data workers", first_samples(self._reader)):
+            return "fault" if found.is_certain else "warning", str(found)
         by_rank = []
         for rank in range(2):
             key = StreamFeed(self._task, self._stream, rank).key
             with as_if_rank(rank, 2):
                 by_rank += first_samples(replace(self._reader, key=key, workers=0))
-        if any_alike(by_rank):
+        if found := repetition("processes", by_rank):
             config = self._task.config
             is_alone = count_processes(config) == config.slurm.nodes == 1 >= config.slurm.gpus
-            return "warning" if is_alone else "fault", PROCESSES_ALIKE
+            return "fault" if found.is_certain and not is_alone else "warning", str(found)
         return "ok", "Each data worker and each process reads other samples."
 
 

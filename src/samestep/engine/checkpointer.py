@@ -96,9 +96,9 @@ class Checkpointer:
         self._folder.write_record(record)
 
     def _permanent(self, steps: list[int]) -> list[int]:
-        earlier, every = self._setup.record.kept, self._setup.record.keep_every
-        regular = (step for step in steps if every and step % every == 0)
-        return sorted({*earlier, *regular, *{self._setup.record.decay_start}.intersection(steps)})
+        record = self._setup.record
+        regular = [step for step in steps if record.keep_every and step % record.keep_every == 0]
+        return sorted({*record.kept, *regular, *(s for s in steps if s == record.decay_start)})
 
     def _kept(self, best: int, steps: list[int]) -> list[int]:
         return [*steps[-self._keep :], best, *self._permanent(steps)]

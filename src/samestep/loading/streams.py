@@ -1,6 +1,7 @@
 """Reads an `IterableDataset` in batches, and tells after each where the stream stands."""
 
 import copy
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -55,9 +56,10 @@ class StreamReader:
         if hasattr(stream, "set_epoch"):
             stream.set_epoch(epoch)
         source = _Batches(stream, self.collate, self.spans, derive(self.key, epoch))
-        loader = require("torchdata.stateful_dataloader", "streams").StatefulDataLoader(
-            source, **worker_options(self.workers, self.pin)
-        )
+        kind = require("torchdata.stateful_dataloader", "streams").StatefulDataLoader
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's own call.
+            loader = kind(source, **worker_options(self.workers, self.pin))
         loader.load_state_dict(copy.deepcopy(state))
         iterator = start(loader) if self.workers else iter(loader)
         batches = (
