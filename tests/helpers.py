@@ -1,6 +1,7 @@
 """What the tests of the engine and of the recipes share."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -113,6 +114,17 @@ def assert_resumes_exactly(target, **settings):
     samestep.train(target, **{**settings, "run": folder / "resumed", "workers": 1})
     assert [start["step"] for start in summary(folder / "resumed")["starts"]] == [0, half]
     assert_same_run(folder / "straight", folder / "resumed")
+
+
+def assert_survives_a_kill(words, finished):
+    """`finished` is a run of these words that was never interrupted."""
+    process = start("train", *words, "run=killed", "checkpoint.every=1")
+    wait_until(lambda: saved_steps("killed"), process)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    samestep.train("killed", checkpoint={"every": "10min"})
+    assert 0 < summary("killed")["starts"][-1]["step"] < summary(finished)["step"]
+    assert_same_run(finished, "killed")
 
 
 def assert_trains_on_two_processes(target, **settings):

@@ -7,6 +7,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -162,6 +163,8 @@ def default_compile_cache() -> str:
 
 
 def is_compile_error(error: BaseException) -> bool:
+    """Also the one that compiled code raises when it is differentiated twice."""
     from torch._dynamo.exc import TorchDynamoException
 
-    return isinstance(error, TorchDynamoException)
+    twice = isinstance(error, RuntimeError) and re.search("double backward|donated buf", str(error))
+    return isinstance(error, TorchDynamoException) or bool(twice)

@@ -14,7 +14,10 @@ from samestep.api.targets import recipes
 from samestep.cli.commands import app, application
 
 HERE = Path(__file__).parent
-BUILT_BY_USERS = (samestep.Task, samestep.Rng, samestep.InferenceNetwork, samestep.data.Strings)
+BUILT_BY_USERS = (
+    *(samestep.Task, samestep.Rng, samestep.InferenceNetwork),
+    *(samestep.data.Shards, samestep.data.Strings),
+)
 
 
 def parameters(name, function):

@@ -1,5 +1,7 @@
 """Groups with a "phase" get a gradient and an update of their own."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers import (
@@ -149,6 +151,17 @@ def test_check_passes_a_task_with_phases_and_refuses_a_range_test():
     assert [f for f in samestep.check(Adversarial) if f.level == "fault"] == []
     (finding,) = samestep.check(Adversarial, find_lr=True)
     assert (finding.level, "one for each phase" in finding.message) == ("fault", True)
+
+
+@pytest.mark.slow
+def test_a_gradient_penalty_is_left_uncompiled_or_refused(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    with pytest.raises(samestep.InputError, match="Set compile=false"):
+        samestep.train(Adversarial, compile=True, run="asked")
+    monkeypatch.setattr("samestep.engine.rehearsal._COMPILE_ABOVE_SECONDS", 0)
+    samestep.train(Adversarial, run="long")
+    assert "The step runs uncompiled" in caplog.text
+    assert_same_run("long", samestep.train(Adversarial, compile=False).run)
 
 
 class Table(Adversarial):

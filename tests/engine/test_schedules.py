@@ -174,3 +174,11 @@ def test_the_range_test_survives_a_loss_that_is_never_finite(toy):
     toy(NAN=list(range(200)))
     (finding,) = samestep.check(Plain, find_lr=True)
     assert (finding.level, "diverged after 0 steps" in finding.message) == ("fault", True)
+
+
+def test_a_setting_called_find_lr_stays_a_setting():
+    class Own(Plain):
+        class Config(Plain.Config):
+            find_lr: bool
+
+    assert "resume" in {finding.name for finding in samestep.check(Own, find_lr=True)}

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from devices import EXACT
 from helpers import assert_same_run, records, saved_steps, start, summary, wait_until
 from tasks import Plain, Points, switch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -258,3 +259,11 @@ def test_check_notices_that_a_shuffled_hugging_face_stream_loses_samples_at_a_re
     assert_same_run("straight", samestep.train(Hub, run="resumed").run)
     toy(SHUFFLE=True)
     assert "A resume is not exact" in verdicts(Hub)["stream"][1]
+
+
+@pytest.mark.gpu
+def test_a_stream_feeds_a_graph_and_resumes_exactly():
+    words = *EXACT, "cuda_graph=true", "workers=1"
+    samestep.train(Streaming, *words, run="resumed", stop_after=9)
+    assert_same_run(samestep.train(Streaming, *words).run, samestep.train("resumed").run)
+    assert seen("resumed")[:56] == random.Random(0).sample(range(60), 60)[:56]

@@ -1,11 +1,10 @@
 import json
 import random
-import signal
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, losses, saved_steps, start, summary, wait_until
+from helpers import assert_survives_a_kill, losses
 
 import samestep
 
@@ -56,10 +55,4 @@ def test_peft_loads_the_exported_adapter(words, trained, command):
 
 
 def test_it_ends_with_the_same_bits_after_a_kill(words, trained):
-    process = start("train", *words, "run=a", "checkpoint.every=1")
-    wait_until(lambda: saved_steps("a"), process)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
-    samestep.train("a", checkpoint={"every": "10min"})
-    assert 0 < summary("a")["starts"][-1]["step"] < 40
-    assert_same_run(trained.run, "a")
+    assert_survives_a_kill(words, trained.run)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from devices import EXACT
 from helpers import assert_same_run, last_state, losses, summary
-from tasks import Contrastive, Convolutional, Masked, Plain
+from tasks import Adversarial, Contrastive, Convolutional, Masked, Orthogonal, Plain
 
 import samestep
 
@@ -27,6 +27,37 @@ def test_the_graph_gives_the_bits_of_the_eager_step_also_after_a_resume(toy, kin
     toy(INIT=3)
     samestep.train(kind, *EXACT, *words, run="graph", cuda_graph=True)
     assert_same_run("eager", "graph")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_phases_that_run_in_every_step_are_one_graph(toy, precision):
+    toy(EVERY=1)
+    for graph in (False, True):
+        samestep.train(Adversarial, *EXACT, precision=precision, run=f"{graph}", cuda_graph=graph)
+    assert_same_run("False", "True")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(Adversarial, "only some steps"), (Orthogonal, "Muon")]
+)
+def test_a_rare_phase_and_muon_run_eagerly_and_resume_exactly(toy, caplog, kind, cause):
+    samestep.train(kind, *EXACT, run="straight")
+    assert cause in caplog.text
+    samestep.train(kind, *EXACT, run="resumed", stop_after=5)
+    toy(INIT=3)
+    assert_same_run("straight", samestep.train("resumed").run)
+
+
+@pytest.mark.parametrize(("phase", "updated"), [("critic", set()), ("generator", {"critic"})])
+def test_a_non_finite_phase_inside_the_graph_skips_itself_and_the_later_ones(toy, phase, updated):
+    class Poisoned(Adversarial):
+        def loss(self, output, batch, name):
+            return super().loss(output, batch, name) / ((self.step != 4) | (name != phase))
+
+    toy(EVERY=1)
+    runs = (samestep.train(Poisoned, *EXACT, cuda_graph=True, stop_after=n).run for n in (3, 4))
+    before, after = (last_state(run, "model") for run in runs)
+    assert {key.split(".")[0] for key in after if not after[key].equal(before[key])} == updated
 
 
 def test_a_non_finite_step_inside_the_graph_changes_nothing():

@@ -42,6 +42,8 @@ def few_steps(monkeypatch):
 
     def cut(function):
         def call(*arguments, **settings):
+            if any("keep_every=" in str(a) for a in arguments):  # A later line names such a step.
+                return function(*arguments, **settings)
             stops = "stop_after" in settings or any("stop_after=" in str(a) for a in arguments)
             short = {"steps": STEPS, "schedule.warmup": 0, "evaluate.every": None}
             return function(*arguments, **settings | short | ({"stop_after": 1} if stops else {}))
@@ -60,7 +62,7 @@ def notebook(monkeypatch):
 
 
 def run_line(line, command, place):
-    words = shlex.split(re.sub(r"--step \d+", f"--step {STEPS}", line), comments=True)
+    words = shlex.split(re.sub(r"(replay .*--step) \d+", rf"\1 {STEPS}", line), comments=True)
     if words[0] != "samestep":
         subprocess.run(["bash", "-euo", "pipefail", "-c", line], check=True)
         return

@@ -41,7 +41,7 @@ def check(
     /,
     *words: str,
     overfit: int | None = None,
-    find_lr: bool = False,
+    find_lr: bool | None = None,
     **settings: Any,
 ) -> list[Finding]:
     """Examine a task and its data, without touching a run folder.
@@ -49,9 +49,17 @@ def check(
     It ends early at a fault that every later finding would only repeat.
 
     overfit: only try to overfit one batch, for this many steps.
-    find_lr: only train briefly while the learning rate grows, and suggest one.
+    find_lr: only train briefly while the learning rate grows, and suggest one. If the task has a
+    setting of this name, it is that setting.
     """
-    return list(findings_of(target, words, settings, overfit, find_lr))
+    if find_lr is not None and _has_setting(target, "find_lr"):
+        settings, find_lr = settings | {"find_lr": find_lr}, False
+    return list(findings_of(target, words, settings, overfit, bool(find_lr)))
+
+
+def _has_setting(target: TargetLike, name: str) -> bool:
+    with borrowing_generators(), messages():
+        return name in request(target, [], complete=False).target.kind.Config.model_fields
 
 
 def findings_of(
