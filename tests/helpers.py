@@ -135,9 +135,9 @@ def assert_trains_on_two_processes(target, **settings):
     return result
 
 
-def assert_passes_check(target, **settings):
+def assert_passes_check(target, *words, **settings):
     """No fault, and the step can be captured as a CUDA graph."""
-    findings = {finding.name: finding for finding in samestep.check(target, **settings)}
+    findings = {finding.name: finding for finding in samestep.check(target, *words, **settings)}
     assert [finding for finding in findings.values() if finding.level == "fault"] == []
     assert findings["capture"].level == "ok", findings["capture"].message
     return findings

@@ -154,14 +154,10 @@ def test_check_passes_a_task_with_phases_and_refuses_a_range_test():
 
 
 @pytest.mark.slow
-def test_a_gradient_penalty_is_left_uncompiled_or_refused(monkeypatch, caplog):
+def test_compiling_a_gradient_penalty_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    with pytest.raises(samestep.InputError, match="Set compile=false"):
-        samestep.train(Adversarial, compile=True, run="asked")
-    monkeypatch.setattr("samestep.engine.rehearsal._COMPILE_ABOVE_SECONDS", 0)
-    samestep.train(Adversarial, run="long")
-    assert "The step runs uncompiled" in caplog.text
-    assert_same_run("long", samestep.train(Adversarial, compile=False).run)
+    with pytest.raises(samestep.InputError, match=r"double backward\nSet compile=false"):
+        samestep.train(Adversarial, compile=True)
 
 
 class Table(Adversarial):

@@ -45,4 +45,5 @@ def test_it_ends_with_the_same_bits_after_a_kill(words, trained):
 
 def test_check_finds_no_fault(words, monkeypatch):
     monkeypatch.setattr("samestep.checks.samples._SECONDS", 0.2)
-    assert [finding for finding in samestep.check(*words) if finding.level == "fault"] == []
+    findings = samestep.check(*words, context=96)  # Shorter windows of code recur.
+    assert [finding for finding in findings if finding.level == "fault"] == []

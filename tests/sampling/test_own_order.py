@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, Subset
 import samestep
 from samestep.data import Shards, by_length, fold, mix, pack
 from samestep.engine.identity import note_training_data
-from samestep.loading.datasets import order_of
+from samestep.loading.feed import order_of
 from samestep.loading.reading import TrainingReader
 from samestep.run.folder import Record
 

@@ -13,6 +13,7 @@ from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.api.targets import allowed_during_import
 from samestep.cluster.rendezvous import join
 from samestep.configuration.values import absolute, map_paths
+from samestep.data.sampling.views import source_of
 from samestep.durations import to_seconds
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.evaluation.predictions import write_pictures, write_predictions
@@ -20,7 +21,6 @@ from samestep.engine.evaluation.sets import Evaluations, Evaluators
 from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
 from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError
-from samestep.loading.datasets import source_of
 from samestep.loading.splits import Sets, check_dataset, sets_of
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages, shortened

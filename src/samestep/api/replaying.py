@@ -11,12 +11,13 @@ from samestep.checks.diagnosis import Diagnosis, diagnose
 from samestep.checks.repeating import collates_randomly
 from samestep.checks.sandbox import StepSandbox
 from samestep.data import progress
+from samestep.data.sampling.views import source_of
 from samestep.engine.identity import note_training_data
 from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
 from samestep.engine.weights import build, give_first_weights
 from samestep.errors import InputError
-from samestep.loading.datasets import order_of, source_of
+from samestep.loading.feed import order_of
 from samestep.loading.order import BatchSplit
 from samestep.loading.splits import dataset_of, is_stream
 from samestep.optim.schedules import schedule_of, total_steps

@@ -11,6 +11,7 @@ import numpy as np
 from samestep.checks.diagnosis import non_finite_rows
 from samestep.checks.finding import Verdict
 from samestep.data.messages import some
+from samestep.data.sampling.views import source_of
 from samestep.engine.probing import (
     GENERATED_ALIKE,
     arrays_in,
@@ -19,7 +20,6 @@ from samestep.engine.probing import (
     unaugmented,
 )
 from samestep.errors import InputError
-from samestep.loading.datasets import source_of
 from samestep.loading.order import shuffle
 from samestep.loading.reading import SampleReader, Unreadable
 from samestep.loading.splits import Sets, dataset_and_draws, dataset_of, is_stream

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from samestep.loading.datasets import identity_of
+from samestep.data.sampling.views import identity_of
 from samestep.loading.hugging_face import Tables, tables_in
 from samestep.loading.splits import Sets, is_stream
 from samestep.run.folder import Record

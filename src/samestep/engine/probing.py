@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.data.sampling.views import holder_of
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import digest
 from samestep.errors import InputError
-from samestep.loading.datasets import holder_of, order_of
+from samestep.loading.feed import order_of
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import EvaluationReader, TrainingReader
 from samestep.loading.references import reachable

@@ -5,10 +5,10 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
+from samestep.data.sampling.views import sampler_of
 from samestep.errors import InputError
-from samestep.loading.datasets import order_of
 from samestep.loading.loader import collate_of, load
-from samestep.loading.order import BatchSplit
+from samestep.loading.order import BatchSplit, Order
 from samestep.loading.reading import LocalBatch, TrainingReader, Unreadable
 from samestep.task import Task
 
@@ -94,6 +94,11 @@ class Feed:
         reader = TrainingReader(self.dataset, collate_of(task), self._order, spans, tolerated)
         self._coming = range(step, max(step, self._last) + 1)
         return load(reader, self._coming, self._workers, self._pin)
+
+
+def order_of(task: Task, dataset: Any) -> Order:
+    config, weights = task.config, task.sample_weights()
+    return Order(len(dataset), config.batch_size, config.seed, weights, sampler_of(dataset))
 
 
 def too_many_unreadable(sample: Unreadable, tolerated: int) -> InputError:
