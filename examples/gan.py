@@ -18,7 +18,7 @@ def layers(inputs, width, outputs):
     return nn.Sequential(
         *(nn.Linear(inputs, width), nn.LeakyReLU(0.2)),
         *(nn.Linear(width, width), nn.LeakyReLU(0.2)),
-        nn.Linear(width, outputs),
+        nn.Linear(width, outputs, bias=False),  # It would cancel out of the critic's loss.
     )
 
 

@@ -71,6 +71,13 @@ def test_a_cool_down_from_the_middle_equals_a_run_that_was_planned_so(command, w
     assert_same_run("planned", "short")
 
 
+def test_training_on_from_where_the_decay_began_equals_a_longer_run():
+    samestep.train(Busy, "schedule.decay=3", steps=8, run="short")
+    samestep.branch("short", 5, run="longer", steps=20)
+    planned = samestep.train(Busy, "schedule.decay=3", steps=20).run
+    assert_same_run(planned, "longer")
+
+
 def test_the_same_command_continues_a_branch_even_when_its_origin_has_gone_on():
     samestep.train(Busy, run="a", stop_after=4)
     assert samestep.branch("a", run="b", stop_after=6).status == "stopped"

@@ -86,6 +86,21 @@ def test_wrong_sets_are_refused(sets, message):
         samestep.train(Wrong)
 
 
+def test_a_sweep_over_folds_ends_in_their_mean():
+    class Folded(Plain):
+        class Config(Plain.Config):
+            fold: int = 0
+
+        def dataset(self, split):
+            return samestep.data.fold(Points(30, 0), self.config.fold, 3)[split != "train"]
+
+    results = samestep.sweep(Folded, {"fold": [0, 1, 2]}, run="folds")
+    held = [np.load(result.run / "predictions/val.npz")["index"] for result in results]
+    assert sorted(np.concatenate(held)) == list(range(30))
+    mean = np.mean([result.metrics["loss"] for result in results])
+    assert samestep.runs("folds")[0]["over_folds"]["mean"]["loss"] == pytest.approx(mean)
+
+
 def test_step_0_is_scored_once_and_changes_nothing_else(toy):
     toy(SCORES={0: 9, 12: 1})
     words = "evaluate.at_start=true", "evaluate.best=max:scripted"

@@ -183,3 +183,9 @@ def test_a_thousand_scores_get_forty_columns_and_the_rest_are_counted(make_run, 
     _, header, _, (note,) = printed(capsys)
     assert header[3:] == [f"class{number}" for number in range(40)]
     assert re.fullmatch("No room for class40, .*class49 and 950 more; --json has them.", note)
+
+
+def test_a_run_that_is_older_than_a_setting_is_averaged_with_newer_ones(make_run):
+    make_run("old", settings={"seed": 0}, val={"loss": 1})
+    make_run("new", settings={"seed": 1, "schedule.patience": 10}, val={"loss": 3})
+    assert samestep.runs()[0]["over_seeds"]["mean"] == {"loss": 2}
