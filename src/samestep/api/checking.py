@@ -67,7 +67,7 @@ def findings_of(
     words: Sequence[str],
     settings: SettingsLayer,
     overfit: int | None,
-    find_lr: bool,
+    find_lr: bool = False,
 ) -> Iterator[Finding]:
     """Each as soon as it is known."""
     if overfit is not None and overfit < 1:
