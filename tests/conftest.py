@@ -8,6 +8,8 @@ import pytest
 
 # Tests run side by side and start processes of their own; spinning thread pools would fight.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Importing Lightning sets this, and every later command would then need a new interpreter.
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -57,6 +59,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     cold = item.get_closest_marker("cold") or item.get_closest_marker("gpu")
     with warm.starts(None if cold else item.config.stash.get(SERVER, None)):
         return (yield)

@@ -27,7 +27,6 @@ def validating_on(data, base=Plain):
         ([PART, PART], "a list of 2 Subsets.*ConcatDataset"),
         ((POINTS, POINTS), "a tuple of 2 Points.*ConcatDataset"),
         ([DataLoader(PART)], "a list of 1 DataLoaders"),
-        ({"web": PART, "code": POINTS}, r"a dict of datasets \('web', 'code'\).*ConcatDataset"),
         (DataLoader(PART), r"a DataLoader. Return its \.dataset"),
         (COLUMNS, "a dict with the keys 'x', 'label', 'index'.*StackDataset"),
         ((COLUMNS["x"], COLUMNS["label"]), "a tuple of 2 arrays.*StackDataset"),
@@ -41,6 +40,15 @@ def test_what_is_no_dataset_is_refused_before_any_step(toy, data, message):
     toy(RAISE=[1])
     with pytest.raises(samestep.InputError, match=rf"dataset\('val'\) returned {message}"):
         samestep.train(validating_on(data), workers=0)
+
+
+def test_a_dict_of_datasets_is_refused_for_training():
+    class Named(Plain):
+        def dataset(self, split):
+            return {"web": PART, "code": POINTS}
+
+    with pytest.raises(samestep.InputError, match=r"a dict of datasets \('web', 'code'\).*mix"):
+        samestep.train(Named)
 
 
 @pytest.mark.parametrize(

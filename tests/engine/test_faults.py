@@ -195,7 +195,7 @@ class Stream(torch.utils.data.IterableDataset):
             {},
             "closure",
         ),
-        ({"make_optimizer": lambda self, groups: [None, None]}, {}, "GANs"),
+        ({"make_optimizer": lambda self, groups: [None, None]}, {}, "for a GAN"),
         ({"loss": lambda self, output, batch: output.sum(1)}, {}, "a scalar"),
         ({"loss": lambda self, output, batch: {"total": output.sum()}}, {}, 'under "loss"'),
         ({"loss": lambda self, output, batch: output.sum().detach()}, {}, "does not depend"),

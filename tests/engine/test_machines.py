@@ -14,10 +14,11 @@ import samestep
 from samestep.cluster import rendezvous
 
 
-@pytest.fixture
-def old_driver(monkeypatch):
+@pytest.fixture(params=["0", "1"])
+def old_driver(monkeypatch, request):
     """PyTorch counts GPUs without starting CUDA, which then fails, as it does here."""
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", request.param)
 
 
 def test_a_driver_that_is_too_old_means_the_cpu_and_a_warning_with_the_fix(old_driver, capsys):

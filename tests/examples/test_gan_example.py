@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def words(example):
-    return [example("gan.py:Gan"), "width=32", "critic_steps=2", "steps=300", "workers=0"]
+    return [example("gan.py:Gan"), "width=32", "critic_steps=2", "steps=800", "workers=0"]
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def trained(words, tmp_path_factory):
 def test_it_learns_and_its_pictures_are_in_the_report(trained):
     first, *_, last = records(trained, "val")
     assert last["distance"] < first["distance"] / 2
-    picture = (trained / "samples/step-00000300/digits.png").read_bytes()
+    picture = (trained / "samples/step-00000800/digits.png").read_bytes()
     assert base64.b64encode(picture).decode() in (trained / "report.html").read_text("utf-8")
 
 

@@ -76,8 +76,7 @@ def test_what_a_recipe_sends_to_a_worker_reads_the_same_there(recipe, monkeypatc
     write(Path("data"))
     asked = request(recipe, [{"data": "data", "preset": "small"} | settings])
     task = build(asked.target.kind, resolved(asked))
-    for split in ("train", "val"):
-        dataset = dataset_of(task, split)
+    for dataset in (dataset_of(task, "train"), dataset_of(task, "val")[""]):
         here = EvaluationReader(dataset, loader.collate_of(task), [0, 1], 2, None, 0)
         expected = here(0)
         found = pickle.loads(pickle.dumps(here))(0)

@@ -55,12 +55,18 @@ def count_processes(config: Config) -> int:
 def _problem_with(index: int) -> str | None:
     """Why PyTorch cannot use a GPU that it has counted, which it does without starting CUDA."""
     build = f"PyTorch {torch.__version__}"
-    if not torch.cuda.is_available():
+    capability, cause = None, ""
+    try:
+        capability = torch.cuda.is_available() and torch.cuda.get_device_capability(index)
+    except RuntimeError as error:  # Once Lightning is imported, is_available() only counts too.
+        cause = f" The error: {str(error).splitlines()[0]}"
+    if not capability:
         return (
             f"There is a GPU, but {build} cannot start CUDA {torch.version.cuda} on it. Update the "
             "NVIDIA driver, or install a build of PyTorch for the CUDA version in nvidia-smi."
+            + cause
         )
-    major, minor = torch.cuda.get_device_capability(index)
+    major, minor = capability
     built_for = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     # Machine code (sm) runs within its generation; the driver compiles PTX for any later one.
     runs = [
