@@ -154,10 +154,15 @@ def test_check_passes_a_task_with_phases_and_refuses_a_range_test():
 
 
 @pytest.mark.slow
-def test_compiling_a_gradient_penalty_is_refused(monkeypatch):
+def test_a_compiled_gradient_penalty_is_right_or_refused(monkeypatch):
+    """PyTorch 2.16 can differentiate compiled code twice, and 2.14 cannot."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    with pytest.raises(samestep.InputError, match=r"double backward\nSet compile=false"):
-        samestep.train(Adversarial, compile=True)
+    try:
+        compiled = samestep.train(Adversarial, compile=True, run="compiled").run
+    except samestep.InputError as error:
+        assert str(error).endswith("double backward\nSet compile=false.")
+    else:
+        assert_same_run(compiled, samestep.train(Adversarial).run)
 
 
 class Table(Adversarial):
