@@ -14,7 +14,7 @@ from samestep.atomic import partial_name
 from samestep.cluster.rendezvous import is_main_process
 from samestep.cluster.world import World
 from samestep.configuration.config_file import to_yaml
-from samestep.configuration.values import computed
+from samestep.configuration.values import computed_changes
 from samestep.engine.progress import Progress
 from samestep.engine.runtime import choose_runtime
 from samestep.engine.state import State
@@ -90,9 +90,8 @@ def _checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
 
 def _create(source: Request, asked: Request, checkpoint: Checkpoint) -> None:
     """The folder appears whole, as a run that has stopped at that checkpoint."""
-    was, step = computed(source.config), checkpoint.progress["step"]
-    changes = {key: now for key, now in computed(asked.config).items() if now != was.get(key)}
-    for key in changes.keys() & _KEPT.keys():
+    changes, step = computed_changes(source.config, asked.config), checkpoint.progress["step"]
+    if key := next((key for key in _KEPT if key in changes), None):
         raise InputError(
             f"A branch cannot change {key}, since it would lose {_KEPT[key]}. To start from the "
             f"weights alone, train with init_from={checkpoint.path}."

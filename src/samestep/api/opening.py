@@ -19,7 +19,7 @@ from samestep.cluster.sbatch import SETTINGS_FILE
 from samestep.configuration import resuming
 from samestep.configuration.config_file import saved_config, to_yaml
 from samestep.configuration.layers import explained, with_absolute_paths
-from samestep.configuration.values import computed
+from samestep.configuration.values import computed_changes
 from samestep.data.messages import some
 from samestep.durations import to_steps
 from samestep.engine.runtime import note_auto_choices
@@ -96,8 +96,8 @@ def save_settings(request: Request, config: Config) -> None:
         folder.write_summary(summary.model_copy(update={"status": "stopped"}))
     remembered = config.replace(run=None, stop_after=None, time_limit=None)
     write_text(folder.config, to_yaml(remembered, request.target.reference, inside=folder.path))
-    was = computed(old)  # The run may have been extended, or its data or source moved.
-    record.requested |= {key: now for key, now in computed(config).items() if now != was.get(key)}
+    # The run may have been extended, or its data or source moved.
+    record.requested |= computed_changes(old, config)
     record.task = request.target.reference
     folder.write_record(record)
 

@@ -54,6 +54,12 @@ def computed(config: Group) -> dict[str, Any]:
     return {key: plain(value) for key, value in flatten(config, computed_only=True).items()}
 
 
+def computed_changes(old: Group, new: Group) -> dict[str, Any]:
+    """Those of `new`'s computed settings that differ from `old`'s."""
+    was = computed(old)
+    return {key: now for key, now in computed(new).items() if now != was.get(key)}
+
+
 def config_digest(config: Config, base: type[Config]) -> str:
     """Names what is computed, by the settings that differ from the defaults of `base`.
 

@@ -1,10 +1,9 @@
 """Whether a dataset is still the one that a run has trained on."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any
 
-from samestep.data.sampling.views import identity_of
+from samestep.data.sampling.views import fingerprint_of, identity_of
 from samestep.loading.hugging_face import Tables, tables_in
 from samestep.loading.splits import Sets, is_stream
 from samestep.run.folder import Record
@@ -12,23 +11,16 @@ from samestep.run.folder import Record
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Unsized:
-    fingerprint: Any
-
-    def __len__(self) -> int:
-        return 0
-
-
 def note_training_data(record: Record, dataset: Any) -> str | None:
     """Put the dataset in the record. Returns how it differs from the one there, if it does."""
     samples, fingerprint = record.samples, record.fingerprint
     known = None if record.tables is None else Tables(*record.tables)
     if is_stream(dataset):  # Whatever length it claims, nothing is counted by it.
-        found = getattr(dataset, "fingerprint", None)
-        dataset = _Unsized(found() if callable(found) else found)
-    record.samples, record.fingerprint = identity_of(dataset)
-    record.tables = tables = tables_in(dataset, known)
+        record.samples, record.fingerprint, tables = 0, fingerprint_of(dataset), None
+    else:
+        record.samples, record.fingerprint = identity_of(dataset)
+        tables = tables_in(dataset, known)
+    record.tables = tables
     if samples != record.samples:
         return f"it had {samples} samples and now has {record.samples}"
     if fingerprint != record.fingerprint:

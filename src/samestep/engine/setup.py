@@ -131,7 +131,7 @@ def _take_up(feed: Feed, checkpoint: Checkpoint | None, workers: int, world: Wor
         saved = checkpoint.read(["stream"]).get("stream")
         return feed.take_up(checkpoint.progress["step"], saved, workers)
     workers = feed.take_up(0, None, workers)
-    require_distinct_readers(replace(feed.reader(), workers=workers), world)
+    require_distinct_readers(feed.reader(workers), world)
     return workers
 
 

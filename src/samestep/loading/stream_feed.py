@@ -76,10 +76,10 @@ class StreamFeed(Feed):
         self._places = {n: place for n, place in self._places.items() if n == 0 or n >= step - 1}
         return batch
 
-    def reader(self) -> StreamReader:
+    def reader(self, workers: int) -> StreamReader:
         task, spans = self._task, self.split.of_microbatches(self._rank)
         make = partial(dataset_of, task, "train")
-        return StreamReader(make, collate_of(task), spans, self.key, self._workers, self._pin)
+        return StreamReader(make, collate_of(task), spans, self.key, workers, self._pin)
 
     def _start(self, step: int) -> Generator[LocalBatch, None, None]:
         self._coming = range(step, 2**62)
@@ -87,7 +87,7 @@ class StreamFeed(Feed):
         return self._batches(known, step)
 
     def _batches(self, known: int, first: int) -> Generator[LocalBatch, None, None]:
-        with closing(self.reader().read(self._places[known])) as batches:
+        with closing(self.reader(self._workers).read(self._places[known])) as batches:
             for number, (batch, place) in enumerate(batches, known + 1):
                 self._places[number] = place
                 if number >= first:

@@ -23,6 +23,7 @@ from samestep.settings import Config
 Row = dict[str, Any]
 
 SEARCH_DEPTH = 4
+_DEFAULTS = computed(Config())
 
 
 def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[RunFolder]:
@@ -81,7 +82,7 @@ def _read(folder: RunFolder) -> Row:
     killed = summary.status == "running" and not (held or is_held(folder.path))
     names = sorted(summary.val, key=lambda name: name != criterion)
     # A run that is older than a setting has trained as that setting's default does.
-    settings = record.requested | (computed(Config()) | record.requested)
+    settings = record.requested | {k: v for k, v in _DEFAULTS.items() if k not in record.requested}
     return {
         "task": record.task,
         "status": "killed" if killed else summary.status,

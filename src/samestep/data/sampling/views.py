@@ -109,8 +109,12 @@ def has_packs(dataset: Any) -> bool:
 
 def identity_of(dataset: Any) -> tuple[int, str | None]:
     """What a resume compares: the length, and the fingerprint where there is one."""
+    return len(dataset), fingerprint_of(dataset)
+
+
+def fingerprint_of(dataset: Any) -> str | None:
     found = getattr(dataset, "fingerprint", None)
-    return len(dataset), None if found is None else str(found() if callable(found) else found)
+    return None if found is None else str(found() if callable(found) else found)
 
 
 def source_of(dataset: Any, index: int) -> str | None:
