@@ -262,6 +262,19 @@ class Recomputing(Plain):
         return checkpoint(self.net[2], hidden, use_reentrant=True)
 
 
+class Recurring(Plain):
+    """One layer gets its gradient in three pieces."""
+
+    def layers(self, width):
+        return nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 5))
+
+    def forward(self, batch):
+        hidden = self.net[0](batch["x"])
+        for _ in range(3):
+            hidden = checkpoint(self.net[1], hidden.tanh(), use_reentrant=True)
+        return hidden
+
+
 class Embedded(Plain):
     """Has a sparse gradient, a sparse buffer and a buffer that `initialize` fills."""
 
@@ -373,6 +386,38 @@ class Reducing(Plain):
 
     def score(self, rows):
         return {"count": self.total(len(rows["index"])), "size": rows["size"].max()}
+
+
+class Restless(Busy):
+    """Draws from every generator, and changes a buffer, wherever a task can."""
+
+    sync_batch_norm = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("last", torch.zeros(6))
+        nn.utils.parametrizations.spectral_norm(self.net[4])
+
+    def collate(self, samples):
+        return super().collate(random.sample(samples, len(samples)))
+
+    def augment(self, batch, rng):
+        noise = torch.randn_like(batch["x"]) * random.random() * np.random.rand()
+        x = super().augment(batch, rng)["x"] + 0.1 * (noise + self.last)
+        self.last.copy_(x[0])
+        return {**batch, "x": x}
+
+    def forward(self, batch):
+        return super().forward(batch) * (2 if torch.distributed.is_initialized() else 1)
+
+    def loss(self, output, batch):
+        rare = {"rare": output[0, 0]} if batch["index"][0] % 3 == 0 and self.training else {}
+        return super().loss(output, batch) | rare
+
+    def after_step(self, output):
+        super().after_step(output)
+        self.centre += 0.01 * output[len(output) // 2]
+        self.net[0].bias += 1e-3 * (torch.randn_like(self.net[0].bias) + self.net[1].running_mean)
 
 
 class Accumulating(Plain):

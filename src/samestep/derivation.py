@@ -30,6 +30,7 @@ class Stream(StrEnum):
     RANK = "process"
     PASS = "pass"
     PHASE = "phase"
+    UPDATE = "update"
     ALL_RANKS = "shared"
     EVALUATION = "evaluation"
     PREDICT = "predict"

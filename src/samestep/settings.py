@@ -201,6 +201,9 @@ class OptimizerSettings(Group):
     """The decay of a moving average of the weights, which evaluation and export then use."""
     reference_batch: PositiveInt | None = None
     """When set, the learning rate is lr × batch_size / reference_batch."""
+    passes: PositiveInt | None = None
+    """Always cut the batch into this many passes, and add them in order. The run then has the
+    same bits on any number of processes up to that many."""
 
 
 class ScheduleSettings(Group):

@@ -1,5 +1,6 @@
 """Kills and signals a run at seeded random moments. SAMESTEP_CHAOS_ROUNDS=200 is the long form."""
 
+import itertools
 import os
 import random
 import signal
@@ -26,6 +27,8 @@ SETTINGS = [
     "optimizer.ema=0.9",
     "device=cpu",
 ]
+# The settings of a run, and the numbers of processes that its starts take in turn.
+WAYS = [(["optimizer.passes=4"], [3, 1, 2]), ([], [1]), ([], [2]), (["optimizer.passes=4"], [1, 2])]
 
 
 def starts(run):
@@ -79,12 +82,13 @@ def disturb(run, words, dice):
 
 @pytest.mark.parametrize("first", range(0, ROUNDS, ROUNDS_A_RUN))
 def test_no_interruption_loses_or_changes_anything(first):
-    dice, processes = random.Random(first), 1 if first % (4 * ROUNDS_A_RUN) else 2
+    fixed, numbers = WAYS[first // ROUNDS_A_RUN % len(WAYS)]
+    dice, counts = random.Random(first), itertools.cycle(numbers)
     # A constant rate and a distant end, so that the run can be finished wherever it has got to.
-    words = [*SETTINGS, "steps=1000000", "schedule.name=constant", f"processes={processes}"]
+    words = [*SETTINGS, "steps=1000000", "schedule.name=constant", *fixed]
     for _ in range(min(ROUNDS_A_RUN, ROUNDS - first)):
-        disturb("chaos", words, dice)
+        disturb("chaos", [*words, f"processes={next(counts)}"], dice)
     end = max(saved_steps("chaos"), default=0) + 10
     for run in ("chaos", "calm"):
-        samestep.train(BUSY, *words, run=run, stop_after=end)
+        samestep.train(BUSY, *words, run=run, stop_after=end, processes=next(counts))
     assert_same_run("calm", "chaos")

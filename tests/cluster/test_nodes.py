@@ -71,16 +71,17 @@ def test_a_job_on_two_nodes_restarts_by_itself_after_a_worker_is_killed(nodes, t
     assert_same_run("straight", "a")
 
 
-def test_fresh_applies_once_although_torchrun_does_not_count_a_restart(nodes, toy, monkeypatch):
+def test_a_node_joins_with_the_same_bits_and_does_not_start_the_run_afresh(nodes, toy, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or no node can join late.
     samestep.train(BUSY, *SETTINGS, run="a", stop_after=2)
     Path("slow").touch()
     toy(SLOW={"from": 7, "while": "slow"})
-    words = ["steps=5000", "--fresh"]
-    first = torchrun(nodes, 0, "1:2", *words)
+    words = ["steps=400", "optimizer.passes=4"]
+    first = torchrun(nodes, 0, "1:2", *words, "--fresh")
     wait_until(lambda: len(records("a")) > 7, first)
     assert summary("a.old")["step"] == 2
-    torchrun(nodes, 1, "1:2", *words)  # The first node restarts its process to let this one in.
+    # The first node restarts its process to let this one in, and torchrun does not count that.
+    second = torchrun(nodes, 1, "1:2", *words, "--fresh")
 
     def starts():
         return summary("a")["starts"] if Path("a/summary.json").exists() else []
@@ -88,3 +89,6 @@ def test_fresh_applies_once_although_torchrun_does_not_count_a_restart(nodes, to
     wait_until(lambda: any(start["processes"] == 2 for start in starts()), first)
     assert [start["processes"] for start in starts()] == [1, 2] and starts()[1]["step"] > 7
     assert [path.name for path in Path().glob("a.old*")] == ["a.old"]
+    os.remove("slow")
+    assert [first.wait(400), second.wait(400)] == [0, 0], first.output()
+    assert_same_run(samestep.train(BUSY, *SETTINGS, *words, run="straight").run, "a")

@@ -1,18 +1,17 @@
 """Several processes compute what one does."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, last_state, losses, records, start, summary
+from helpers import assert_same_run, last_state, losses, records, summary
+from jobs import TASKS, under_torchrun
 
 import samestep
 
 pytestmark = pytest.mark.slow
 
-TASKS = Path(__file__).parents[1] / "tasks.py"
 SGD = ["optimizer.name=sgd", "optimizer.lr=0.1", "val_samples=101"]
 CASES = {
     "plain": ["Plain", *SGD],
@@ -30,42 +29,8 @@ CASES = {
     "own-collectives": ["Reducing", *SGD],
     "untrained": ["Plain", "optimizer.lr=0", "val_samples=101"],
 }
-# One job trains every case, since starting the processes takes longer than any of them.
-SCRIPT = """
-import json, os, sys
-import samestep
-
-tasks, cases = sys.argv[1], json.loads(sys.argv[2])
-for run, (kind, *words) in cases.items():
-    for name in [name for name in os.environ if name.startswith("TOY_")]:
-        del os.environ[name]
-    os.environ.update(word.split("=") for word in words if word.startswith("TOY_"))
-    words = [word for word in words if not word.startswith("TOY_")]
-    samestep.train(f"{tasks}:{kind}", *words, run=run.partition("#")[0])
-"""
 # Each of its two large layers fills a DDP bucket.
 BUCKETS = ["Busy", "width=2600", "steps=6", "optimizer.name=sgd", "optimizer.lr=0.001"]
-
-
-def under_torchrun(folder, processes, cases):
-    Path(folder, "job.py").write_text(SCRIPT)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    job = start(
-        f"--nproc-per-node={processes}",
-        "job.py",
-        TASKS,
-        json.dumps(cases),
-        command=launcher,
-        cwd=folder,
-    )
-    assert job.wait() == 0, job.output()
-    return job.output()
 
 
 @pytest.fixture(scope="module")

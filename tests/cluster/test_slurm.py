@@ -105,6 +105,16 @@ def test_a_job_on_two_nodes_is_warned_and_preempted_and_ends_with_the_same_bits(
 
 
 @pytest.mark.slow
+def test_passes_keep_the_bits_from_one_process_to_a_job_on_two_nodes_and_back(slurm):
+    words = ["optimizer.passes=3", "steps=12", "device=cpu"]
+    samestep.train(BUSY, *words, run="a", stop_after=4)
+    slurm.run("srun", "--nodes=2", *COMMAND, "train", "a", "stop_after=8", check=False)
+    samestep.train("a")
+    assert [start["processes"] for start in summary("a")["starts"]] == [1, 2, 1]
+    assert_same_run(samestep.train(BUSY, *words, run="straight").run, "a")
+
+
+@pytest.mark.slow
 def test_each_task_of_a_sweep_is_requeued_or_cancelled_by_itself(slurm, slow):
     parent = 'it\'s $(touch pwned) 100% "odd"'
     job = slurm.run(*COMMAND, "submit", PLAIN, f"run={parent}", "steps=5000", "--sweep", "seed=0,1")

@@ -127,6 +127,7 @@ def _examine_steps(task: Task, overfit: int | None) -> Iterator[Finding]:
         single_process_runtime(task, {}),
         precision="fp32",
         microbatch=None,
+        passes=None,
         deterministic=True,
         channels_last=False,
     )

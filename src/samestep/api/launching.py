@@ -9,12 +9,14 @@ from datetime import datetime
 from pathlib import Path
 
 import psutil
+import torch
 
 from samestep.api import definitions
 from samestep.api.claiming import mark_failed
 from samestep.api.resolution import Request
 from samestep.configuration.values import absolute, map_paths
 from samestep.durations import to_seconds
+from samestep.engine.devices import pick_device
 from samestep.errors import InputError, RunError
 from samestep.processes import StopToken
 from samestep.run.folder import RunFolder, Summary
@@ -56,11 +58,15 @@ def launch_ranks(asked: Request, fresh: bool, count: int, stop: StopToken) -> Su
         "path": [os.path.abspath(entry) for entry in sys.path],
     }
     timeout = to_seconds(asked.config.faults.timeout)
+    # A CPU rounds otherwise on fewer threads, so with `passes` each gets as many as one would.
+    keeps_threads = asked.config.optimizer.passes and pick_device(asked.config).type == "cpu"
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
         Path(scratch, "job").write_bytes(pickle.dumps(job))
         try:
             arguments = ["-P", "-m", "samestep.api.worker", str(Path(scratch, "job"))]
-            launch(arguments, count, stop, timeout)
+            launch(
+                arguments, count, stop, timeout, torch.get_num_threads() if keeps_threads else None
+            )
         except (InputError, RunError) as error:
             if asked.folder.exists():
                 # Rank 0 was killed before it could say so. If another job has the

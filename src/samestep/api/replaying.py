@@ -103,7 +103,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
             for number in progress(range(done + 1, step), f"Training from step {done}"):
                 sandbox.take(number)
             result = _rebuild(sandbox, step)
-            sandbox.feed.divide(runtime.microbatch)
+            sandbox.feed.divide(runtime.microbatch, runtime.passes)
             return _explained(result, diagnose(sandbox, step))
 
 

@@ -11,7 +11,7 @@ from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
 from samestep.engine.step.attributes import attributes, digest, snapshot
-from samestep.engine.step.parallel import Parallel
+from samestep.engine.step.choosing import parallel_of
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.step import Step
 from samestep.engine.weights import build, give_first_weights
@@ -37,9 +37,9 @@ class StepSandbox:
         schedule: Schedule | None = None,
     ) -> None:
         self.task, self.feed = task, feed_of(task, dataset)
-        self.feed.divide(runtime.microbatch)
+        self.feed.divide(runtime.microbatch, runtime.passes)
         self.state = State(task, runtime, on_device, Progress())
-        parallel = Parallel(task, World(), self.feed.split)
+        parallel = parallel_of(self.state, World(), self.feed.split)
         self.step = Step(self.state, schedule or self.shaped(lambda _: 1), runtime, parallel)
         self.step.is_trial = schedule is None
 

@@ -135,7 +135,8 @@ class StepChecks:
         """What `train` would warn of."""
         task, train, _ = self._start(of_the_run)
         microbatch = None if of_the_run.microbatch == "auto" else of_the_run.microbatch
-        sandbox = StepSandbox(task, train, replace(self._runtime, microbatch=microbatch))
+        runtime = replace(self._runtime, microbatch=microbatch, passes=of_the_run.optimizer.passes)
+        sandbox = StepSandbox(task, train, runtime)
         schedule_of(task, sandbox.feed.steps_per_epoch)
         found = " ".join(cautions(sandbox.step, sandbox.feed))
         return ("warning", found) if found else ("ok", "No setting is overruled.")

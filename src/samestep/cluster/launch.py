@@ -28,10 +28,17 @@ from samestep.processes import (
 _ECHO_SECONDS = 5.0  # How long to wait for the cause, when only its echoes have been seen.
 
 
-def launch(arguments: Sequence[str], count: int, stop: StopToken, timeout: float) -> None:
+def launch(
+    arguments: Sequence[str],
+    count: int,
+    stop: StopToken,
+    timeout: float,
+    threads: int | None = None,
+) -> None:
     """Run `python *arguments` `count` times as one job, and raise the first error in it.
 
-    Processes that have done their work get `timeout` seconds to exit.
+    Processes that have done their work get `timeout` seconds to exit. Without `threads` for each,
+    they divide the cores.
     """
     if sys.platform == "win32":
         raise InputError("Several processes are not supported on Windows. Set processes=1.")
@@ -39,7 +46,7 @@ def launch(arguments: Sequence[str], count: int, stop: StopToken, timeout: float
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch, _quiet_elastic():
         notes = [Path(scratch, f"exit-{rank}") for rank in range(count)]
         environments = {
-            rank: _environment(rank, count, store.port) | {exits.VARIABLE: str(note)}
+            rank: _environment(rank, count, store.port, threads) | {exits.VARIABLE: str(note)}
             for rank, note in enumerate(notes)
         }
         with stop_signals_blocked(), _own_signal_handlers():
@@ -60,9 +67,9 @@ def launch(arguments: Sequence[str], count: int, stop: StopToken, timeout: float
             job.close(signal.SIGKILL)
 
 
-def _environment(rank: int, count: int, port: int) -> dict[str, str]:
+def _environment(rank: int, count: int, port: int, threads: int | None) -> dict[str, str]:
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // count)),
+        "OMP_NUM_THREADS": str(threads or max(1, usable_cores() // count)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {

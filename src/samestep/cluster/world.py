@@ -1,6 +1,6 @@
 """The ranks of a run, and the collectives that the engine needs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
@@ -73,18 +73,33 @@ class World:
             self.tick()
             self.patience -= 1
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over all ranks, in place."""
+    def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
         if self.size > 1:
             self.enter_collective()
-            dist.all_reduce(tensor)
+            collective(*arguments, group=self._tensors)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks, in place."""
+        self._exchange(dist.all_reduce, tensor)
         return tensor
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite `tensor` with rank 0's."""
-        if self.size > 1:
-            self.enter_collective()
-            dist.broadcast(tensor, 0)
+        self._exchange(dist.broadcast, tensor, 0)
+
+    def all_to_all(self, slices: Tensor, received: Tensor) -> None:
+        """Row r of `slices` goes to rank r, whose row s of `received` comes from rank s.
+
+        Only the first `len(received)` ranks send.
+        """
+        senders, ranks = len(received), range(self.size)
+        sent = slices if self.rank < senders else slices[:0]
+        counts = [int(rank < senders) for rank in ranks], [int(self.rank < senders) for _ in ranks]
+        self._exchange(dist.all_to_all_single, _bytes(received), _bytes(sent), *counts)
+
+    def all_gather_into(self, parts: Iterable[Tensor], own: Tensor) -> None:
+        """Fill `parts` with each rank's `own`."""
+        self._exchange(dist.all_gather, list(map(_bytes, parts)), _bytes(own))
 
     def all_gather_rows(self, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """Every rank's rows. This one's are the tensor given, so its gradient still flows."""
@@ -92,10 +107,7 @@ class World:
             return [rows]
         padded = rows.new_zeros((max(counts), *rows.shape[1:]))
         padded[: len(rows)] = rows.detach()
-        parts = [torch.empty_like(padded) for _ in counts]
-        self.enter_collective()
-        # As bytes, since the backends lack some types.
-        dist.all_gather([part.view(torch.uint8) for part in parts], padded.view(torch.uint8))
+        self.all_gather_into(parts := [torch.zeros_like(padded) for _ in counts], padded)
         return [rows if r == self.rank else parts[r][:count] for r, count in enumerate(counts)]
 
     def vote(self, **flags: bool) -> SimpleNamespace:
@@ -147,3 +159,8 @@ class World:
         if self.is_main:
             self.barrier()
         return result
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """The backends lack some types."""
+    return tensor.view(torch.uint8)

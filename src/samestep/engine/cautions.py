@@ -37,10 +37,14 @@ def cautions(step: Step, feed: Feed) -> Iterator[str]:
             f"{decay**steps:.0%} the initial weights after {steps} steps. Train longer, or set "
             f"optimizer.ema={max(0.0, 1 - 10 / steps):.6g}."
         )
-    spans = feed.split.of_microbatches(0)
-    if len(spans) > 1 and any(isinstance(m, BatchNorm) and m.training for m in task.modules()):
-        samples = spans[0][1] * (step.world.size if task.sync_batch_norm else 1)
+    split = feed.split
+    spans, shares = split.of_microbatches(0), step.parallel.shares_statistics
+    is_divided = (split.passes or len(spans)) > 1
+    if is_divided and any(isinstance(m, BatchNorm) and m.training for m in task.modules()):
+        samples = spans[0][1] * (step.world.size if shares else 1)
         yield (
-            f"With microbatches, BatchNorm takes its statistics over about {samples} samples at a "
-            f"time, not over the batch of {feed.split.batch_size}."
+            f"With {'optimizer.passes' if split.passes else 'microbatches'}, BatchNorm takes its "
+            f"statistics over about {samples} samples at a time, not over the batch of "
+            f"{split.batch_size}."
+            + (" sync_batch_norm cannot apply." if split.passes and task.sync_batch_norm else "")
         )

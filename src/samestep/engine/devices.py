@@ -40,10 +40,11 @@ def pick_device(config: Config, place: Placement | None = None) -> torch.device:
 
 
 def count_processes(config: Config) -> int:
-    """For `auto`, one for each GPU that works."""
+    """For `auto`, one for each GPU that works and has a pass to run."""
     gpus = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
     if config.processes == "auto":
-        return max(1, next((index for index in range(gpus) if _problem_with(index)), gpus))
+        working = next((index for index in range(gpus) if _problem_with(index)), gpus)
+        return max(1, min(working, config.optimizer.passes or working))
     if 0 < gpus < config.processes:
         raise InputError(
             f"processes={config.processes} needs a GPU for each, and PyTorch finds {gpus}. "

@@ -12,17 +12,18 @@ from torch import Tensor
 
 from samestep.cluster.world import World
 from samestep.errors import InputError
+from samestep.loading.order import Span
 from samestep.nested import entries, rebuilt, tensors_in
 
 
 class BatchJoiner:
     """The means to join this rank's microbatches with those of the others, in the batch's order.
 
-    `sizes` are the rows of each microbatch here, and `counts` the rows of each rank.
+    `sizes` are the rows of each microbatch here, and `rows` are those that each rank has.
     """
 
-    def __init__(self, world: World, sizes: Sequence[int], counts: Sequence[int]) -> None:
-        self._world, self._sizes, self._counts = world, sizes, counts
+    def __init__(self, world: World, sizes: Sequence[int], rows: Sequence[list[Span]]) -> None:
+        self._world, self._sizes, self._rows = world, sizes, rows
         self._whole = world.size == 1 and len(sizes) == 1
 
     def outputs(self, parts: list[Any], strict: bool) -> Any:
@@ -59,7 +60,7 @@ class BatchJoiner:
             return _LazySequence(self, parts, name)
         if isinstance(first, list | tuple | np.ndarray) and self._has_rows(parts):
             shares = self._world.all_gather([row for part in parts for row in part])
-            return [row for share in shares for row in share]
+            return [row for piece in self._in_order(shares) for row in piece]
         if entries(first) and (_is_plain_holder(first) or tensors_in(first)):
             return _Lazy(self, parts, name)
         return self._constant(parts, name)
@@ -83,7 +84,21 @@ class BatchJoiner:
                 "A tensor that is needed for the whole batch has another shape in each microbatch: "
                 f"{[tuple(part.shape) for part in column]}. Pad it to a fixed size."
             )
-        return torch.cat(self._world.all_gather_rows(torch.cat(list(column)), self._counts))
+        counts = [sum(stop - start for start, stop in spans) for spans in self._rows]
+        shares = self._world.all_gather_rows(torch.cat(list(column)), counts)
+        joined = torch.cat(self._in_order(shares))
+        # Rows that have travelled are contiguous, and a loss may round otherwise on another layout.
+        return joined.contiguous() if len(self._rows[0]) > 1 else joined
+
+    def _in_order(self, shares: list[Any]) -> list[Any]:
+        """The pieces of the ranks' rows, as they follow each other in the batch."""
+        if len(self._rows[0]) == 1 or len(shares) == 1:
+            return shares
+        pieces = {}
+        for share, spans in zip(shares, self._rows, strict=True):
+            for start, stop in spans:
+                pieces[start], share = share[: stop - start], share[stop - start :]
+        return [pieces[start] for start in sorted(pieces)]
 
     def _constant(self, parts: list[Any], name: str) -> Any:
         own = [part.tolist() if isinstance(part, Tensor | np.ndarray) else part for part in parts]

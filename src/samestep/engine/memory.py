@@ -79,6 +79,8 @@ def _halved(step: Step, feed: Feed, error: Exception, possible: bool) -> int:
             "one device are not supported; make the model or its inputs smaller. The error: "
             + str(error).partition("\n")[0]
         ) from error
+    if feed.split.passes:
+        raise too_large_a_pass(size) from error
     smaller = -(-size // group_size // 2) * group_size
     if not possible or step.state.task.config.microbatch != "auto":
         raise RunError(
@@ -87,6 +89,14 @@ def _halved(step: Step, feed: Feed, error: Exception, possible: bool) -> int:
         ) from error
     log.warning(f"Out of memory with {size} samples in a forward pass; now microbatch={smaller}.")
     return smaller
+
+
+def too_large_a_pass(size: int) -> RunError:
+    return RunError(
+        f"Out of memory with {size} samples in a forward pass. Smaller ones would change the bits "
+        "that optimizer.passes keeps. Use a larger device, or raise optimizer.passes: in a new "
+        "run, or with `samestep branch`."
+    )
 
 
 def used_megabytes(device: torch.device) -> float:

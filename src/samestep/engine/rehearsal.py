@@ -37,7 +37,7 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
     state, world, compiles = step.state, step.world, runtime.compile
     rewind, step.is_trial = Rewind(state), True
     try:
-        if world.size > 1 and state.task.config.microbatch == "auto":
+        if world.size > 1 and state.task.config.microbatch == "auto" and not runtime.passes:
             _fit_in_memory_alone(step, feed, runtime)
             rewind.require_a_storable_state()
             rewind(step)
@@ -79,7 +79,8 @@ def _timed(step: Step, feed: Feed) -> float:
 
 def _fit_in_memory(step: Step, feed: Feed, runtime: Runtime, sharers: int, halve: bool) -> float:
     """`sharers` is the number of ranks that draw on this machine's memory."""
-    watched = halve and runtime.device.type == "cpu" and step.state.task.config.microbatch == "auto"
+    may_halve = halve and step.state.task.config.microbatch == "auto" and not runtime.passes
+    watched = may_halve and runtime.device.type == "cpu"
 
     def attempt() -> float:
         with host_budget(sharers) if watched else nullcontext():
@@ -93,7 +94,7 @@ def _fit_in_memory_alone(step: Step, feed: Feed, runtime: Runtime) -> None:
     world = step.world
     start, stop = feed.split.of_ranks()[world.rank]
     own_rows = replace(feed.split, batch_size=stop - start, processes=1)
-    parallel = Parallel(step.state.task, World(), own_rows, trial=True)
+    parallel = Parallel(step.state, World(), own_rows, trial=True)
     alone = Step(step.state, step.schedule, runtime, parallel)
     alone.is_trial = True
     try:

@@ -16,6 +16,8 @@ from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
 from samestep.engine.spinning import cores_shared
+from samestep.errors import InputError
+from samestep.loading.order import BatchSplit
 from samestep.processes import raise_open_file_limit
 from samestep.run.folder import Record
 from samestep.settings import Config
@@ -42,6 +44,9 @@ class Runtime:
     channels_last: bool
     compile: bool | None
     graph: bool = False
+    passes: int | None = None
+    threads: int | None = None
+    """Of a CPU whose rounding must not change. None leaves them as they are."""
 
     @property
     def hardware(self) -> str:
@@ -60,6 +65,9 @@ class Runtime:
         with ExitStack() as stack:
             for name in (_COMPILE_CACHE, _CUBLAS_WORKSPACE):
                 stack.callback(_set_variable, name, os.environ.get(name))
+            if self.threads is not None:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.threads)
             if self.device.type == "cpu" or not self.workers:
                 stack.enter_context(freed_memory_kept())
             if self.device.type == "cpu":
@@ -76,7 +84,7 @@ class Runtime:
             yield
 
     def note_in(self, record: Record, config: Config) -> None:
-        names = ("hardware", *_RECORDED, "channels_last")
+        names = ("hardware", *_RECORDED, "channels_last", *(["threads"] if self.threads else []))
         record.choices = {name: getattr(self, name) for name in names}
         note_auto_choices(record, config)
 
@@ -86,6 +94,7 @@ class Runtime:
             [
                 self.precision,
                 f"{self.workers} data workers",
+                *([f"{self.passes} passes"] if self.passes else []),
                 *([f"microbatch {self.microbatch}"] if self.microbatch else []),
                 *(name for name in switches if getattr(self, name)),
                 *(["cuda_graph"] if self.graph else []),
@@ -106,6 +115,18 @@ def note_auto_choices(record: Record, config: Config) -> None:
     record.auto = auto
 
 
+def earlier_choices(
+    record: Record, config: Config, processes: int, device: torch.device
+) -> dict[str, Any]:
+    """What `auto` chose on this hardware. With `passes`, on any number of such devices."""
+    auto, hardware = record.auto or {}, hardware_of(processes, device)
+    if hardware in auto or not config.optimizer.passes:
+        return auto.get(hardware, {})
+    alike = (own for name, own in auto.items() if name.partition(" × ")[2] == device_name(device))
+    chosen = {name: value for name, value in next(alike, {}).items() if name != "workers"}
+    return chosen | {"hardware": hardware}
+
+
 def choose_runtime(
     task: Task, device: torch.device, world: World, recorded: Mapping[str, Any]
 ) -> Runtime:
@@ -124,13 +145,32 @@ def choose_runtime(
         channels_last=task.channels_last and device.type != "mps",
         compile=None if on_gpu else False,
     )
+    if passes := config.optimizer.passes:  # No choice may depend on timing, or on the ranks.
+        threads = torch.get_num_threads() if device.type == "cpu" else None
+        runtime = replace(
+            runtime, passes=passes, deterministic=True, compile=False, threads=threads
+        )
     values = {}
     if recorded.get("hardware") == runtime.hardware:
         values = {name: recorded[name] for name in _RECORDED if name in recorded}
         values["channels_last"] = runtime.channels_last and recorded.get("channels_last", True)
+        values["threads"] = runtime.threads and recorded.get("threads", runtime.threads)
         values["workers"] = min(recorded.get("workers", runtime.workers), cores)
     values |= {name: value for name in _RECORDED if (value := getattr(config, name)) != "auto"}
+    if passes:
+        values["microbatch"] = _largest_pass(task, passes)
     return replace(runtime, **values)
+
+
+def _largest_pass(task: Task, passes: int) -> int:
+    config = task.config
+    size = BatchSplit(config.batch_size, task.group_size, passes=passes).of_microbatches(0)[0][1]
+    if config.microbatch != "auto" and config.microbatch < size:
+        raise InputError(
+            f"optimizer.passes={passes} makes passes of {size} samples, more than "
+            f"microbatch={config.microbatch}. Raise one of the two."
+        )
+    return size
 
 
 def recorded_processes(recorded: Mapping[str, Any]) -> int:

@@ -18,9 +18,9 @@ from samestep.engine.memory import release_graph
 from samestep.engine.probing import probed_datasets
 from samestep.engine.progress import Criterion, Progress
 from samestep.engine.rehearsal import rehearse
-from samestep.engine.runtime import Runtime, choose_runtime, hardware_of, needs_plain_layout
+from samestep.engine.runtime import Runtime, choose_runtime, earlier_choices, needs_plain_layout
 from samestep.engine.state import State
-from samestep.engine.step.parallel import Parallel
+from samestep.engine.step.choosing import parallel_of
 from samestep.engine.step.step import Step
 from samestep.engine.stream_probing import require_distinct_readers
 from samestep.engine.weights import give_first_weights, misfit, set_clock, share_first_weights
@@ -62,7 +62,7 @@ class Setup:
 def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) -> Iterator[Setup]:
     """PyTorch's switches hold, and the data workers live, until the block ends."""
     record, summary = world.from_main(lambda: (folder.read_record(), folder.read_summary()))
-    chosen = (record.auto or {}).get(hardware_of(world.size, device), {})
+    chosen = earlier_choices(record, task.config, world.size, device)
     runtime = choose_runtime(task, device, world, chosen)
     with runtime.applied(), ExitStack() as stack:
         with world.patient():
@@ -157,10 +157,10 @@ def _rehearsed(
             f"The run is at step {progress.step}, but these settings make it {schedule.total} "
             "steps long. The length counts from step 1: give a larger one."
         )
-    feed.divide(runtime.microbatch)
+    feed.divide(runtime.microbatch, runtime.passes)
     # One past the end, since a rehearsal compares two steps.
     feed.prefetch(runtime.workers, pin=runtime.device.type == "cuda", last=schedule.total + 1)
-    step = Step(state, schedule, runtime, Parallel(task, world, feed.split))
+    step = Step(state, schedule, runtime, parallel_of(state, world, feed.split))
     runtime, seconds = rehearse(step, feed, runtime, folder.path / ".cache")
     evaluators = Evaluators.of(task, val, runtime, world, make_room=partial(release_graph, step))
     with state.evaluating(), closing(evaluators):

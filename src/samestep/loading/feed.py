@@ -64,13 +64,12 @@ class Feed:
         """The most samples in a forward pass. None leaves the rank's rows in one piece."""
         return self.split.microbatch
 
-    def divide(self, microbatch: int | None) -> None:
-        if microbatch == self.microbatch:
+    def divide(self, microbatch: int | None, passes: int | None = None) -> None:
+        if (split := replace(self.split, microbatch=microbatch, passes=passes)) == self.split:
             return
         self.close()
-        self.split = split = replace(self.split, microbatch=microbatch)
-        passes = {len(split.of_microbatches(rank)) for rank in range(split.processes)}
-        if self._task.sync_batch_norm and len(passes) > 1:
+        self.split = split
+        if self._task.sync_batch_norm and not (passes or split.is_even):
             raise InputError(
                 "sync_batch_norm needs the same number of forward passes on every process, which "
                 f"microbatch={microbatch} does not allow. Raise microbatch, or make "

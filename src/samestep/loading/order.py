@@ -129,12 +129,16 @@ def split(span: Span, parts: int, group_size: int = 1) -> list[Span]:
 
 @dataclass(frozen=True)
 class BatchSplit:
-    """The division of a global batch's rows among ranks, and within each into microbatches."""
+    """The division of a global batch's rows among ranks, and within each into microbatches.
+
+    With `passes`, the batch is cut into that many microbatches, and the ranks take turns.
+    """
 
     batch_size: int
     group_size: int = 1
     processes: int = 1
     microbatch: int | None = None
+    passes: int | None = None
 
     def __post_init__(self) -> None:
         kept = f"The task keeps groups of {self.group_size} samples together"
@@ -142,6 +146,17 @@ class BatchSplit:
             raise InputError(f"{kept}, so batch_size={self.batch_size} must be a multiple of that.")
         if self.microbatch is not None and self.microbatch < self.group_size:
             raise InputError(f"{kept}, so microbatch={self.microbatch} must be at least that.")
+        if self.passes and self.passes > (groups := self.batch_size // self.group_size):
+            raise InputError(
+                f"batch_size={self.batch_size} cannot be cut into optimizer.passes={self.passes}"
+                f"{f' with groups of {self.group_size}' if self.group_size > 1 else ''}. Set "
+                f"optimizer.passes={groups} or less."
+            )
+        if self.passes and self.passes < self.processes:
+            raise InputError(
+                f"optimizer.passes={self.passes} leaves some of the {self.processes} processes "
+                f"without work. Use at most {self.passes}, or start a run with more passes."
+            )
         if self.batch_size // self.group_size < self.processes:
             raise InputError(
                 f"batch_size={self.batch_size} leaves some of the {self.processes} processes "
@@ -152,8 +167,15 @@ class BatchSplit:
     def of_ranks(self) -> list[Span]:
         return split((0, self.batch_size), self.processes, self.group_size)
 
+    @property
+    def is_even(self) -> bool:
+        """Whether all ranks make the same number of passes."""
+        return len({len(self.of_microbatches(rank)) for rank in range(self.processes)}) == 1
+
     def of_microbatches(self, rank: int) -> list[Span]:
         """Every rank makes as many passes as the one with the most rows, where it can."""
+        if self.passes:
+            return split((0, self.batch_size), self.passes, self.group_size)[rank :: self.processes]
         shares = self.of_ranks()
         largest = shares[0][1] // self.group_size
         most = largest if self.microbatch is None else self.microbatch // self.group_size

@@ -4,6 +4,7 @@ import bdb
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,9 +120,9 @@ class _BatchReader(SampleReader):
     def _batch(
         self, read: list[tuple[int, Any]], spans: list[Span], bad: list[Unreadable], key: int
     ) -> LocalBatch:
-        batches, first = [], spans[0][0] if spans else 0
+        batches, rows = [], iter(read)
         for start, stop in spans:
-            samples = [row[1] for row in read[start - first : stop - first]]
+            samples = [row[1] for row in islice(rows, stop - start)]
             batches.append(self.collated(samples, derive(key, Stream.COLLATE, start)))
         return LocalBatch(
             batches, [stop - start for start, stop in spans], [row[0] for row in read], bad
@@ -143,12 +144,13 @@ class TrainingReader(_BatchReader):
     ) -> None:
         super().__init__(dataset, collate)
         self._order, self._spans = order, spans
+        self._rows = [row for span in spans for row in range(*span)]
         self._attempts = _ATTEMPTS if tolerated else 1
 
     def __call__(self, step: int) -> LocalBatch:
         key = derive(self._order.seed, Stream.SAMPLE, step)
         indices = self._order.indices(step)
-        if read := self._together(indices[self._spans[0][0] : self._spans[-1][1]]):
+        if read := self._together([indices[row] for row in self._rows]):
             return self._batch(read, self._spans, [], key)
         read, bad = self._seed.sparingly(lambda: self._read(step, indices, key))
         return self._batch(read, self._spans if read else [], bad, key)
@@ -158,7 +160,7 @@ class TrainingReader(_BatchReader):
     ) -> tuple[list[tuple[int, Any]], list[Unreadable]]:
         """Gives no samples at all if some place cannot be filled."""
         read, bad = [], []
-        for row in range(self._spans[0][0], self._spans[-1][1]):
+        for row in self._rows:
             index, key = indices[row], (step_key + row * GOLDEN) % 2**63
             attempt = 0
             while isinstance(sample := self.sample(index, key), Unreadable):

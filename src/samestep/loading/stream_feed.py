@@ -39,6 +39,11 @@ class StreamFeed(Feed):
         _refuse_epochs(config := self._task.config)
         if overrides(self._task, "sample_weights") and self._task.sample_weights() is not None:
             raise InputError("A stream cannot be drawn from by sample_weights(). Remove that.")
+        if config.optimizer.passes:
+            raise InputError(
+                "A stream gives each number of processes other samples, so optimizer.passes cannot "
+                "keep the bits. Set optimizer.passes=null, or read it with samestep.data.Shards."
+            )
         return config.steps
 
     def epochs_after(self, step: int) -> float:

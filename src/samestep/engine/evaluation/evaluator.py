@@ -15,7 +15,7 @@ from samestep.cluster.world import World
 from samestep.engine.batches import to_device
 from samestep.engine.evaluation.rows import checked_rows, join_rows
 from samestep.engine.joining import BatchJoiner
-from samestep.engine.memory import is_out_of_memory
+from samestep.engine.memory import is_out_of_memory, too_large_a_pass
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.losses import NoGradUnlessNeeded, read_loss, weighted_means
 from samestep.errors import InputError
@@ -187,6 +187,8 @@ class Evaluator:
                     continue
                 if self._microbatch == 1:
                     raise
+                if self._runtime.passes:
+                    raise too_large_a_pass(self._microbatch) from error
             self._microbatch = -(-self._microbatch // 2)
             log.warning(f"Out of memory; evaluating {self._microbatch} samples at a time.")
 
@@ -243,7 +245,7 @@ class Evaluator:
     def _losses(self, batches: list[Any], sizes: list[int], phase: Phase) -> _Losses:
         task, named, prefix = self._task, phase.arguments, f"{phase.name}/" if phase.name else ""
         if task.whole_batch_loss:
-            joiner = BatchJoiner(World(), sizes, [sum(sizes)])
+            joiner = BatchJoiner(World(), sizes, [[(0, sum(sizes))]])
             output = joiner.outputs([task(batch, *named) for batch in batches], strict=True)
             returned, sizes = iter([task.loss(output, joiner.batch(batches), *named)]), [sum(sizes)]
         else:

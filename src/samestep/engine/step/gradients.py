@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from samestep._torch import stored_values
-from samestep.engine.joining import BatchJoiner
 from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
-from samestep.engine.step.losses import Loss, NoGradUnlessNeeded, read_loss, weighted_means
-from samestep.engine.step.parallel import Parallel
+from samestep.engine.step.losses import Loss, NoGradUnlessNeeded, read_loss
+from samestep.engine.step.parallel import Parallel, PassLoss
 from samestep.engine.step.phases import unknown_phase
-from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
 from samestep.loading.reading import LocalBatch
 from samestep.nested import copied, detached, map_tensors, tensors_in
@@ -37,12 +35,12 @@ class BatchLoss(NamedTuple):
 class Gradients:
     """The forward and backward passes of a step, which leave the gradient in the parameters."""
 
-    def __init__(self, state: State, runtime: Runtime, parallel: Parallel, seeds: Seeds) -> None:
+    def __init__(self, state: State, runtime: Runtime, parallel: Parallel) -> None:
         task = state.task
         self.parallel = parallel
         self.forward: Callable[..., Any] = task
         self.loss: Callable[..., Any] = task.loss
-        self._state, self._autocast, self._seeds = state, runtime.autocast, seeds
+        self._state, self._autocast, self._seeds = state, runtime.autocast, parallel.seeds
         self._world, self._parameters = parallel.world, list(task.parameters())
         self._couples_samples = task.whole_batch_loss
         self._keeps_outputs = overrides(task, "after_step")
@@ -74,7 +72,7 @@ class Gradients:
         )
         if not self._couples_samples:
             loss, divisor = self._mean_over_microbatches(batch)
-        elif len(batch.sizes) == 1:
+        elif self.parallel.is_one_pass(batch):
             loss = self._whole_batch(batch)
         else:
             loss = self._whole_batch_in_two_stages(batch)
@@ -87,18 +85,15 @@ class Gradients:
             torch._foreach_div_(state.optimizer.gradients(phase), divisor)
         return loss
 
-    def joiner(self, batch: LocalBatch) -> BatchJoiner:
-        return BatchJoiner(self._world, batch.sizes, self.parallel.rows_by_rank)
-
     def _mean_over_microbatches(self, batch: LocalBatch) -> tuple[BatchLoss, Tensor | None]:
         """Also returns what to divide the gradient by: a weight is known only at the end."""
-        parts: list[tuple[Any, dict[str, Tensor]]] = []
+        parts: list[PassLoss] = []
         outputs: list[Any] = []
-        ranks = self._world.size  # They average their gradients, where we need the sum.
-        is_whole = ranks == 1 and len(batch.sizes) == 1
+        ranks = self.parallel.divisor  # They average their gradients, where we need the sum.
+        is_whole = self._world.size == 1 and len(batch.sizes) == 1
 
         def objective(index: int) -> Tensor:
-            output = self._forward(batch, index, repeated=self._uses_sam)
+            output = self._forward(batch, index)
             loss, size = self._loss(output, batch.microbatches[index]), batch.sizes[index]
             if self._keeps_outputs:
                 outputs.append(detached(output))
@@ -109,19 +104,15 @@ class Gradients:
             parts.append((loss.weight, loss.metrics))
             return self._scaled(self._weighted(loss.value, loss.weight, is_whole))
 
-        self._accumulate(objective, batch)
+        self._accumulate(objective, batch, repeated=self._uses_sam)
         if is_whole:
             weight, metrics = parts[0]
             total = weight if isinstance(weight, Tensor) else None
             return BatchLoss(metrics["loss"], weight, metrics, outputs, total), None
-        metrics, weight = weighted_means(parts), sum(part[0] for part in parts)
-        sums = torch.stack([weight * metrics["loss"], weight + torch.zeros_like(metrics["loss"])])
-        loss_sum, total = self._world.all_reduce(sums)
-        divisor = total + (total == 0)
-        loss = BatchLoss(loss_sum / divisor, weight, metrics, outputs)
-        if not isinstance(weight, Tensor):
-            return loss, None
-        return loss._replace(total_weight=total), divisor / ranks
+        value, total, metrics, weight = self.parallel.totals(parts)
+        if not any(isinstance(own, Tensor) for own, _ in parts):
+            return BatchLoss(value, weight, metrics, outputs), None
+        return BatchLoss(value, weight, metrics, outputs, total), (total + (total == 0)) / ranks
 
     def _weighted(self, mean: Tensor, weight: Tensor, is_whole: bool) -> Tensor:
         """What to differentiate, so that the parameters get `weight` times the mean's gradient.
@@ -132,7 +123,7 @@ class Gradients:
         factor = weight if self._state.loss_scale is not None and not is_whole else None
         if factor is not None or self._state.optimizer.on_device or weight == 0:
             hook = partial(_weighed, weight == 0, factor)
-            for parameter in self._parameters:
+            for parameter in self.parallel.receivers:
                 if parameter.requires_grad:
                     self._hooks.enter_context(parameter.register_hook(hook))
         return mean if is_whole or factor is not None else mean * weight
@@ -142,55 +133,55 @@ class Gradients:
         results: list[BatchLoss] = []
 
         def objective(index: int) -> Tensor:
-            output = self._forward(batch, index, repeated=self._uses_sam)
+            output = self._forward(batch, index)
             loss = self._whole_loss([output], batch)
             results.append(_of_whole_batch(loss, [detached(output)]))
             return self._scaled(loss.value)
 
-        self._accumulate(objective, batch)
+        self._accumulate(objective, batch, repeated=self._uses_sam)
         return results[0]
 
     def _whole_batch_in_two_stages(self, batch: LocalBatch) -> BatchLoss:
         """Find the loss's gradient at the outputs, then carry it back a microbatch at a time."""
-        before = self._state.buffers.save()
+        parallel, before, losses = self.parallel, self._state.buffers.save(), list[Loss]()
 
         def first_stage() -> tuple[LocalBatch, list[Any]]:
-            own = copy_of(batch)
-            passes = range(len(batch.sizes))
-            return own, [detached(self._forward(own, index, repeated=True)) for index in passes]
+            own, passes = copy_of(batch), parallel.passes(len(batch.sizes), repeated=True)
+            return own, [detached(parallel.call(partial(self._forward, own, i))) for i in passes]
 
         first, outputs = self._without_gradients(first_stage)
         self._state.buffers.restore(before)  # The second stage updates them.
         leaves = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), outputs)
-        loss = self._whole_loss(leaves, first)
-        only = self.parallel.only
-        inputs = only and [*only, *(leaf for leaf in tensors_in(leaves) if leaf.requires_grad)]
-        # Reaches the parameters that only `loss` uses, too.
-        self._scaled(loss.value).backward(inputs=inputs)
+
+        def whole_loss() -> Tensor:
+            losses.append(self._whole_loss(leaves, first))
+            return self._scaled(losses[0].value)
+
+        parallel.backward_to([t for t in tensors_in(leaves) if t.requires_grad], whole_loss)
 
         def objective(index: int) -> Any:
-            output = self._forward(batch, index, repeated=True)
+            output = self._forward(batch, index)
             pairs = zip(tensors_in(output), tensors_in(leaves[index]), strict=True)
             return sum((new * old.grad).sum() for new, old in pairs if old.grad is not None)
 
-        self._accumulate(objective, batch)
-        return _of_whole_batch(loss, outputs)
+        self._accumulate(objective, batch, repeated=True)
+        return _of_whole_batch(losses[0], outputs)
 
     def _whole_loss(self, outputs: list[Any], batch: LocalBatch) -> Loss:
         outputs = self.parallel.owned(outputs)
         if self._world.size > 1 or len(outputs) > 1:
             self._seeds.enter_shared()
-        joiner = self.joiner(batch)
+        joiner = self.parallel.joiner(batch)
         return self._loss(joiner.outputs(outputs, strict=True), joiner.batch(batch.microbatches))
 
-    def _accumulate(self, objective: Callable[[int], Tensor], batch: LocalBatch) -> None:
-        for index in range(count := len(batch.sizes)):
+    def _accumulate(
+        self, objective: Callable[[int], Tensor], batch: LocalBatch, repeated: bool
+    ) -> None:
+        for index in self.parallel.passes(count := len(batch.sizes), repeated):
             with self._hooks:
                 self.parallel.backward(partial(objective, index), last=index == count - 1)
 
-    def _forward(self, batch: LocalBatch, index: int, repeated: bool) -> Any:
-        if repeated:
-            self._seeds.enter_pass(index)
+    def _forward(self, batch: LocalBatch, index: int) -> Any:
         with self._autocast(), self.parallel.forward_pass():
             return self.forward(batch.microbatches[index], *self._phase.arguments)
 

@@ -1,120 +1,174 @@
-"""How the ranks share a step."""
+"""How the ranks share a step's passes, and sum their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from samestep.cluster.batchnorm import SharedBatchNorm
 from samestep.cluster.world import World
-from samestep.engine.buffers import Buffers, Layout
+from samestep.engine.joining import BatchJoiner
+from samestep.engine.state import State
 from samestep.engine.step.averaging import average_gradients
+from samestep.engine.step.losses import weighted_means
+from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
-from samestep.loading.order import BatchSplit
+from samestep.loading.order import BatchSplit, Span
+from samestep.loading.reading import LocalBatch
 from samestep.nested import map_tensors
 from samestep.optim.sam import total_norm
-from samestep.processes import stderr_silenced
-from samestep.task import Task
+
+Value = TypeVar("Value")
+
+PassLoss = tuple[Any, dict[str, Tensor]]
+"""The weight and the metrics of one pass."""
+
+
+class Totals(NamedTuple):
+    """The global batch's loss and weight, and this rank's metrics with what they count for."""
+
+    loss: Tensor
+    total_weight: Tensor
+    metrics: dict[str, Tensor]
+    weight: Tensor | float
 
 
 class Parallel:
     """Data parallelism: each rank has the whole model and some rows of the batch.
 
-    Gradients are averaged over the ranks by DDP, during the backward pass. Those that DDP cannot
-    take are averaged after it: sparse ones, and those of reentrant checkpointing. The first step,
-    which is always a rehearsal, shows whether there are any. So are those of a phase, which has
-    only some of the parameters and may differentiate twice.
+    This class averages the gradients after the last backward pass. Its subclasses do so during
+    that pass, add them in a fixed order, or shard the model. A gradient is computed as:
+
+        parallel.begin(parameters, only)
+        for index in parallel.passes(count, repeated):
+            parallel.backward(objective, last)
+        parallel.end(unfrozen)
 
     In a world of one, nothing is exchanged. A `trial` of one rank's rows computes as it would among
     others, and so takes as much memory.
     """
 
-    def __init__(self, task: Task, world: World, split: BatchSplit, trial: bool = False) -> None:
+    overlaps = False
+    """Gradients are exchanged during the backward pass, which a graph cannot hold."""
+
+    def __init__(self, state: State, world: World, split: BatchSplit, trial: bool = False) -> None:
+        task = state.task
         self.world, self.batch_size = world, split.batch_size
-        self.first_row = split.of_ranks()[world.rank][0]
-        self.rows_by_rank = [stop - start for start, stop in split.of_ranks()]
-        self._shares_statistics = task.sync_batch_norm and (world.size > 1 or trial)
-        self._ddp: DistributedDataParallel | None = None
-        self._trained: list[nn.Parameter] = []
+        self.seeds = Seeds(task.config.seed, world.rank, task.step.device)
+        self.divisor = world.size
+        """What the exchange divides the sum of the ranks' gradients by."""
+        self.shares_statistics = task.sync_batch_norm and (world.size > 1 or trial)
+        self.receivers: list[Any] = list(task.parameters())
+        """The tensors in which a backward pass leaves its gradient."""
         self.only: list[Any] | None = None
-        self._agreed: Layout | None = None
-        self._is_first_step = world.size > 1
-        self._suits_ddp = not any(getattr(m, "sparse", None) is True for m in task.modules())
+        self._buffers, self._trained = state.buffers, list[nn.Parameter]()
+        self._rows = [[span] for span in split.of_ranks()]
+        self._agreed: object = None
+
+    # The batch
+
+    def spans(self, batch: LocalBatch) -> list[Span]:
+        """The rows of the global batch that this rank's microbatches are."""
+        return list(pairwise(accumulate(batch.sizes, initial=self._rows[self.world.rank][0][0])))
+
+    def joiner(self, batch: LocalBatch) -> BatchJoiner:
+        return BatchJoiner(self.world, batch.sizes, self._rows)
+
+    def is_one_pass(self, batch: LocalBatch) -> bool:
+        """Whether a whole-batch loss may be differentiated together with the model."""
+        return len(batch.sizes) == 1
+
+    # The task's code
+
+    def stepping(self) -> AbstractContextManager[Any]:
+        """The context of a whole step."""
+        return nullcontext()
+
+    def forward_pass(self) -> AbstractContextManager[Any]:
+        """The context of each call of the model."""
+        self.world.tick()
+        if not self.shares_statistics:
+            return nullcontext()
+        if self.world.size > 1:
+            self.world.enter_collective()  # For the whole pass: compiled code cannot count.
+        return SharedBatchNorm(alone=self.world.size == 1)
+
+    def call(self, work: Callable[[], Value]) -> Value:
+        """For code that may use the model, and that no backward pass follows."""
+        return work()
+
+    def augmentations(self, count: int) -> Iterator[int]:
+        """Counts this rank's microbatches, ready to augment each."""
+        return iter(range(count))
+
+    def passes(self, count: int, repeated: bool) -> Iterator[int]:
+        """Counts this rank's passes, ready to run each. `repeated` ones draw the same each time."""
+        for index in range(count):
+            if repeated:
+                self.seeds.enter_pass(index)
+            yield index
+
+    # The gradient
 
     def begin(self, trained: list[nn.Parameter], only: bool) -> None:
         """Call before a gradient's passes, with the parameters that may get one.
 
         With `only`, the others get none, even where the loss depends on them.
         """
-        self.only = (
-            [parameter for parameter in trained if parameter.requires_grad] if only else None
-        )
-        self._suits_ddp = self._suits_ddp and not only
-        if self._ddp is not None and trained is not self._trained:
-            self._ddp = None  # Frees its buckets first.
-            self._ddp = _wrapped(trained, self.world)
         self._trained = trained
-
-    def end(self, unfrozen: list[nn.Parameter]) -> None:
-        """Call after the passes, with the parameters that were unfrozen during them."""
-        if self.world.size == 1:
-            return
-        average_gradients([*(() if self._ddp else self._trained), *unfrozen], self.world)
-        if self._is_first_step:
-            self._is_first_step = False
-            is_sparse = any(p.grad is not None and p.grad.is_sparse for p in self._trained)
-            if not self.world.vote(unfit=is_sparse or not self._suits_ddp).unfit:
-                self._ddp = _wrapped(self._trained, self.world)
-
-    def forward_pass(self) -> AbstractContextManager[Any]:
-        """The context of each call of the model."""
-        self.world.tick()
-        if not self._shares_statistics:
-            return nullcontext()
-        if self.world.size > 1:
-            self.world.enter_collective()  # For the whole pass: compiled code cannot count.
-        return SharedBatchNorm(alone=self.world.size == 1)
+        self.only = [p for p in trained if p.requires_grad] if only else None
 
     def backward(self, objective: Callable[[], Tensor], last: bool) -> None:
-        """Add `objective()`'s gradient. The `last` pass also averages the sum over the ranks."""
-        if self._ddp is None:
-            value = objective()
-            if self._is_first_step and _recomputes_reentrantly(value):
-                self._suits_ddp = False
-            try:
-                value.backward(inputs=self.only)
-            except RuntimeError as error:
-                if self.only is None or not _recomputes_reentrantly(value):
-                    raise
-                raise InputError(
-                    "Reentrant checkpointing cannot keep a gradient to one phase's parameters. "
-                    "Give checkpoint() use_reentrant=False."
-                ) from error
-            return
-        with nullcontext() if last else self._ddp.no_sync():
-            value = self._ddp(objective)
-            if last:
-                self.world.enter_collective()
-            value.backward()
+        """Run one pass, and add the gradient of `objective()`."""
+        self._differentiate(objective(), self.only)
+
+    def backward_to(self, outputs: list[Tensor], objective: Callable[[], Tensor]) -> None:
+        """For a loss that every rank computes alike, before the passes that gave `outputs`.
+
+        It reaches the parameters that only the loss uses, too.
+        """
+        self._differentiate(objective(), self.only and [*self.only, *outputs])
+
+    def _differentiate(self, value: Tensor, inputs: list[Any] | None) -> None:
+        try:
+            value.backward(inputs=inputs)
+        except RuntimeError as error:
+            if inputs is None or not recomputes_reentrantly(value):
+                raise
+            raise InputError(
+                "Reentrant checkpointing cannot keep a gradient to one phase's parameters. "
+                "Give checkpoint() use_reentrant=False."
+            ) from error
 
     def owned(self, outputs: Any) -> Any:
         """Mark the outputs whose gradient only this rank has, so that averaging sums it."""
-        if self.world.size == 1:
+        if self.divisor == 1:
             return outputs
-        return map_tensors(partial(_amplified, factor=self.world.size), outputs)
+        return map_tensors(partial(_amplified, factor=self.divisor), outputs)
+
+    def end(self, unfrozen: list[nn.Parameter]) -> None:
+        """Call after the passes, with the parameters that were unfrozen during them."""
+        if self.world.size > 1:
+            average_gradients([*self._trained, *unfrozen], self.world)
+
+    def totals(self, parts: list[PassLoss]) -> Totals:
+        metrics, weight = weighted_means(parts), sum(part[0] for part in parts)
+        sums = torch.stack([weight * metrics["loss"], weight + torch.zeros_like(metrics["loss"])])
+        loss_sum, total = self.world.all_reduce(sums)
+        return Totals(loss_sum / (total + (total == 0)), total, metrics, weight)
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
         return total_norm(gradients)
 
-    def agree_on(self, buffers: Buffers) -> None:
+    def agree_on_buffers(self) -> None:
         """Take rank 0's, or each rank would validate with other statistics than are saved."""
         if self.world.size == 1:
             return
-        saved = buffers.save()
+        saved = self._buffers.save()
         if saved.layout is not self._agreed:
             self._agreed, shapes = saved.layout, self.world.all_gather(saved.layout.shapes)
             if any(own != shapes[0] for own in shapes):
@@ -124,7 +178,7 @@ class Parallel:
                 )
         for flat in saved.values:
             self.world.broadcast(flat.view(torch.uint8))
-        buffers.restore(saved)
+        self._buffers.restore(saved)
 
 
 def _amplified(tensor: Tensor, factor: int) -> Tensor:
@@ -135,38 +189,16 @@ def _amplified(tensor: Tensor, factor: int) -> Tensor:
     return tensor
 
 
-class _Objective(nn.Module):
-    """A module for DDP whose forward pass includes the loss, which may have parameters too."""
-
-    def __init__(self, trained: list[nn.Parameter]) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(trained)
-
-    def forward(self, objective: Callable[[], Tensor]) -> Tensor:
-        return objective()
-
-
-def _wrapped(trained: list[nn.Parameter], world: World) -> DistributedDataParallel:
-    world.enter_collective()
-    before = [(p.requires_grad, p.grad) for p in trained]
-    for parameter in trained:  # One that is frozen for now may train again.
-        parameter.requires_grad, parameter.grad = True, None
-    # Looking for unused parameters also stops DDP from rebuilding its buckets in the order of the
-    # first backward pass, which would make a resumed run round differently.
-    ddp = DistributedDataParallel(_Objective(trained), find_unused_parameters=True)
-    # So DDP's advice to turn it off is wrong here. It is given once, from C++: get it over with.
-    with stderr_silenced():
-        ddp(lambda: sum(p.sum().real for p in trained)).backward()
-    for parameter, held in zip(trained, before, strict=True):
-        parameter.requires_grad, parameter.grad = held
-    return ddp
-
-
-def _recomputes_reentrantly(loss: Tensor) -> bool:
-    """`checkpoint(use_reentrant=True)` hides its parameters from DDP until the backward pass."""
+def nodes_behind(loss: Tensor) -> set[Any]:
+    """Those of autograd's graph."""
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [before for before, _ in node.next_functions]
-    return any(node.name() == "CheckpointFunctionBackward" for node in seen)
+    return seen
+
+
+def recomputes_reentrantly(loss: Tensor) -> bool:
+    """`checkpoint(use_reentrant=True)` hides its parameters until the backward pass."""
+    return any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind(loss))

@@ -40,16 +40,16 @@ class Seeds:
 
     def enter_phase(self, name: str) -> None:
         self._phase = f"{Stream.PHASE} {name} "
-        self._enter(self._rank)
+        self.enter(self._rank)
 
     def enter_pass(self, microbatch: int) -> None:
-        self._enter(f"{self._rank} {Stream.PASS} {microbatch}")
+        self.enter(f"{self._rank} {Stream.PASS} {microbatch}")
 
     def enter_shared(self) -> None:
         """For work that every rank must do alike."""
-        self._enter(Stream.ALL_RANKS)
+        self.enter(Stream.ALL_RANKS)
 
-    def _enter(self, place: str) -> None:
+    def enter(self, place: str) -> None:
         place = self._phase + place
         if self._capturing:
             self._default().graphsafe_set_state(self._generators[len(self._entered)][1])

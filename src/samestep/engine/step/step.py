@@ -4,8 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
-from itertools import accumulate, pairwise
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ from samestep.engine.step.graph import Graph, Scalars
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.phases import explained, joined
 from samestep.engine.step.result import StepResult
-from samestep.engine.step.seeds import Seeds
 from samestep.loading.reading import LocalBatch
 from samestep.optim.groups import Phase
 from samestep.optim.sam import perturbed
@@ -45,11 +43,11 @@ class Step:
     ) -> None:
         task = state.task
         self.state, self.schedule, self.world = state, schedule, parallel.world
-        self.seeds = Seeds(task.config.seed, parallel.world.rank, runtime.device)
-        self.gradients = Gradients(state, runtime, parallel, self.seeds)
+        self.parallel, self.seeds = parallel, parallel.seeds
+        self.gradients = Gradients(state, runtime, parallel)
         self.graph: Graph | None = None
         self._task, self._optimizer, self._settings = task, state.optimizer, task.config.optimizer
-        self._parallel, self._device = parallel, runtime.device
+        self._device = runtime.device
         self._augments = overrides(task, "augment")
         self._has_after_step = overrides(task, "after_step")
         self._augment_key = torch.zeros((), dtype=torch.int64, device=runtime.device)
@@ -101,6 +99,10 @@ class Step:
 
     def compute(self, batch: LocalBatch) -> StepResult:
         """The step that was prepared."""
+        with self.parallel.stepping():
+            return self._compute(batch)
+
+    def _compute(self, batch: LocalBatch) -> StepResult:
         self.has_updated = False
         before, frozen = self._buffers.save(), self._frozen.save()
         with self._undone_if_it_fails(before, frozen):
@@ -137,10 +139,12 @@ class Step:
     def augment(self, batch: LocalBatch) -> LocalBatch:
         if not self._augments:
             return batch
-        spans = pairwise(accumulate(batch.sizes, initial=self._parallel.first_row))
-        keys = (self._augment_key + torch.arange(*span, device=self._device) for span in spans)
+        parallel, spans, augmented = self.parallel, self.parallel.spans(batch), []
         with torch.no_grad():
-            augmented = list(map(self._task.augment, batch.microbatches, map(Rng, keys)))
+            for i in parallel.augmentations(len(spans)):
+                rng = Rng(self._augment_key + torch.arange(*spans[i], device=self._device))
+                augment = partial(self._task.augment, batch.microbatches[i], rng)
+                augmented.append(parallel.call(augment))
         return batch._replace(microbatches=augmented)
 
     def _gradient(self, batch: LocalBatch, phase: Phase, before: SavedBuffers) -> BatchLoss:
@@ -162,7 +166,7 @@ class Step:
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradient's norm, and whether it was applied, which needs `earlier` true."""
         gradients = self._optimizer.gradients(phase)
-        norm = self._parallel.norm(gradients)
+        norm = self.parallel.norm(gradients)
         if self._settings.clip_norm is not None:
             torch._foreach_mul_(gradients, (self._settings.clip_norm / (norm + 1e-6)).clamp(max=1))
         applied = loss.value.abs() + norm < math.inf  # False for NaN too.
@@ -186,9 +190,9 @@ class Step:
             return
         if last and self._has_after_step:
             batch, loss = last
-            self._task.after_step(self.gradients.joiner(batch).outputs(loss.outputs, strict=False))
+            self._task.after_step(self.parallel.joiner(batch).outputs(loss.outputs, strict=False))
         self._buffers.settle()
-        self._parallel.agree_on(self._buffers)
+        self.parallel.agree_on_buffers()
         if last and self.state.average is not None:
             self.state.average.update(applied)
         if self._optimizer.on_device:
