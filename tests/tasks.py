@@ -9,7 +9,9 @@ import os
 import random
 import signal
 import time
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -19,6 +21,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep
+
+CLOCK = []
 
 
 def switch(name, default=None):
@@ -418,6 +422,43 @@ class Restless(Busy):
         super().after_step(output)
         self.centre += 0.01 * output[len(output) // 2]
         self.net[0].bias += 1e-3 * (torch.randn_like(self.net[0].bias) + self.net[1].running_mean)
+
+
+class Exchanging(Reducing):
+    def forward(self, batch):
+        torch.distributed.all_reduce(torch.ones((), device=batch["x"].device))
+        return super().forward(batch)
+
+
+class Ragged(Convolutional):
+    """A batch with sample 5 has another shape, as padding to the longest gives."""
+
+    def collate(self, samples):
+        padding = torch.zeros(len(samples), 1 + any(sample["index"] == 5 for sample in samples))
+        return super().collate(samples) | {"padding": padding}
+
+
+class Lopsided(Gated):
+    """Only the second process uses a layer. With SPOIL, that one cannot be captured."""
+
+    def forward(self, batch):
+        if rank() == 1 and switch("SPOIL") and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("not in a capture")
+        return self.net(batch["x"]) + (self.rare(batch["x"]) if rank() == 1 else 0)
+
+
+class Clocked(Convolutional):
+    """Sets the rehearsal's clock: a replay takes a second, and an eager step EAGER seconds."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        import_module("samestep.engine.rehearsal").time = SimpleNamespace(
+            perf_counter=lambda: CLOCK.append(1) or sum(CLOCK)
+        )
+
+    def forward(self, batch):
+        CLOCK.append(switch("EAGER") - 1)
+        return super().forward(batch)
 
 
 class Accumulating(Plain):

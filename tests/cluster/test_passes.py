@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same_run, cli, last_state, losses, records, summary
 from oracle import batches, fresh
-from tasks import BUSY, Contrastive, Embedded, Masked, Mixing, Normed, Plain, Reducing
+from tasks import BUSY, Contrastive, Embedded, Exchanging, Masked, Mixing, Normed, Plain
 
 import samestep
 
@@ -145,11 +145,6 @@ def test_an_evaluation_has_the_size_of_a_pass_and_does_not_halve_it():
 
     with pytest.raises(samestep.RunError, match=r"4 samples.*raise optimizer\.passes"):
         samestep.train(Hungry, "optimizer.passes=2")
-
-
-class Exchanging(Reducing):
-    def forward(self, batch):
-        torch.distributed.all_reduce(torch.ones(()))
 
 
 class Streaming(Plain):

@@ -9,7 +9,7 @@ the import raises an ImportError that says what is missing.
 `runtime.cpp` takes the place of the CUDA runtime, so PyTorch believes in an H100 and runs its own
 code for everything but the kernels: device and dtype checks, autocast, the caching and pinned
 allocators, streams, generators, `CUDAGraph`, the autograd thread and the deterministic-mode alerts.
-`kernels.py` computes the results.
+`kernels.py` computes the results, and has gloo stand in for NCCL. Each process sees one device.
 
 It cannot show: races between streams (work is done at once), speed, a GPU's rounding or its
 atomics, what cuDNN, cuBLAS, cuFFT and fused attention would do or allocate, Triton, or NCCL.
@@ -82,8 +82,8 @@ def slow_replays(seconds=0.0):
 def recording():
     """Afterwards the list holds what was sent to the device, as (call, bytes).
 
-    The calls are kernel, upload, download, copy (within the device), wait and replay. The kernels
-    with which PyTorch's `replay` hands its generators' seeds to the device are part of the replay.
+    The calls are kernel, upload, download, copy (within the device), wait, replay and exchange. The
+    kernels with which PyTorch's `replay` hands its generators' seeds to the device are part of it.
     """
     calls = []
     runtime.sim_record(True)

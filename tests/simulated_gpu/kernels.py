@@ -168,6 +168,8 @@ class _Kernels(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         devices = (getattr(x, "device", x) for x in _leaves((args, kwargs)))
         on_gpu = any(isinstance(d, torch.device) and d.type == "cuda" for d in devices)
+        if on_gpu and func.namespace == "c10d":
+            return _exchange(func, args, kwargs)
         if not on_gpu or func.namespace != "aten" or name in _NO_KERNEL or _is_view(func):
             return func(*args, **kwargs)
         if _is_shaped_by_data(name, args) and "output_size" not in kwargs:
@@ -204,10 +206,26 @@ class _Kernels(TorchDispatchMode):
         return values if isinstance(outputs, int | float | complex) else outputs
 
 
+def _exchange(func, args, kwargs):
+    """gloo does the collective at once, in the same memory."""
+    if _is_capturing():
+        raise RuntimeError("the simulated device cannot capture a collective")
+    runtime.sim_note(b"exchange")
+    returned = func(*_map(_on_host, args), **kwargs)
+    work = returned[-1] if isinstance(returned, tuple) else returned
+    torch.distributed.Work.unbox(work).wait()
+    return (args[0], work) if isinstance(returned, tuple) else work
+
+
+def _join_with_gloo(backend, **options):
+    _join("gloo" if backend == "nccl" else backend, **options)
+
+
 def _is_view(func):
     return func.is_view or torch.Tag.inplace_view in func.tags
 
 
+_join = torch.distributed.init_process_group
 _begin, _replay = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
 
 
@@ -235,6 +253,7 @@ def _leave_in_a_worker():
 
 def install():
     torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay = _capture_begin, _replay_notes
+    torch.distributed.init_process_group = _join_with_gloo
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     computing(True)

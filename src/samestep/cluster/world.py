@@ -1,5 +1,6 @@
 """The ranks of a run, and the collectives that the engine needs."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,6 +14,7 @@ from torch import Tensor
 from samestep._torch import collectives_begun
 
 Value = TypeVar("Value")
+Exchange = Callable[[], None]
 
 _NEVER = timedelta(days=30)  # The watchdog ends a stuck job, and unlike a timeout can say who.
 
@@ -27,6 +29,8 @@ class World:
         self.rank, self.size, self.local_size = rank, size, local_size
         self._tensors: Any = None
         self._control: Any = None
+        self._defer: Callable[[Exchange], None] | None = None
+        self._assumed: list[Any] = []
         # The watchdog reads these three.
         self.collectives = 0
         self.ticks = 0
@@ -34,6 +38,7 @@ class World:
 
     def connect(self, store: dist.Store, device: torch.device) -> None:
         backend = "nccl" if device.type == "cuda" else "gloo"
+        self._excepthook = sys.excepthook  # Each call wraps it, to put the rank before each line.
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.size, timeout=_NEVER
         )
@@ -44,6 +49,7 @@ class World:
     def disconnect(self) -> None:
         self._tensors = self._control = None
         dist.destroy_process_group()
+        sys.excepthook = self._excepthook
 
     @property
     def begun(self) -> int:
@@ -73,10 +79,27 @@ class World:
             self.tick()
             self.patience -= 1
 
+    @contextmanager
+    def apart(self, defer: Callable[[Exchange], None] = lambda _: None) -> Iterator[list[Any]]:
+        """For tracing or capturing a step, in which a rank may fail without stranding the others.
+
+        An exchange of tensors is not made, but handed to `defer`. `all_gather` assumes that all
+        ranks have this one's value, and adds it to the list, for the caller to compare.
+        """
+        before = self._defer, self._assumed
+        self._defer, self._assumed = defer, []
+        try:
+            yield self._assumed
+        finally:
+            self._defer, self._assumed = before
+
     def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
-        if self.size > 1:
+        def exchange() -> None:
             self.enter_collective()
             collective(*arguments, group=self._tensors)
+
+        if self.size > 1:
+            exchange() if self._defer is None else self._defer(exchange)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over all ranks, in place."""
@@ -126,7 +149,9 @@ class World:
     def all_gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
-        if self.size > 1:
+        if self._defer is not None:
+            self._assumed.append(value)
+        elif self.size > 1:
             self.enter_collective()
             dist.all_gather_object(values, value, group=self._control)
         return values

@@ -2,6 +2,8 @@
 
 import logging
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,13 +27,18 @@ def can_capture(step: Step, feed: Feed, runtime: Runtime) -> bool:
     wanted, on_gpu = step.state.task.config.cuda_graph, runtime.device.type == "cuda"
     if wanted is False or (wanted == "auto" and not on_gpu):
         return False
-    reason: str | None
     if not on_gpu:
-        reason = "the device is not a CUDA GPU"
-    elif step.world.size > 1:
-        reason = "the gradient exchange between processes asks the host which parameters were used"
-    else:
-        reason = find_obstacle(step, feed, step.state.step + 1)
+        reason: str | None = "the device is not a CUDA GPU"
+    elif not (reason := step.parallel.obstacle()):
+        if step.parallel.overlaps and wanted == "auto" and runtime.deterministic:
+            reason = (
+                "a graph adds the gradients in another order than DDP, and deterministic=true "
+                "leaves no such choice to a timing; cuda_graph=true takes the graph"
+            )
+        else:
+            with _without_overlap(step), step.world.apart():
+                reason = find_obstacle(step, feed, step.state.step + 1)
+            reason = _of_any_rank(step, reason)
     if reason is not None:
         _fall_back(step, reason)
     return reason is None
@@ -41,18 +48,45 @@ def capture(step: Step, feed: Feed, runtime: Runtime) -> None:
     """Capture on one batch, and compare a replay with the eager step on the next."""
     number, start = step.state.step + 1, step.state.copy()
     first = feed.copy(number)
-    # The eager step goes first, since a graph keeps its memory and both might not fit.
-    eager = effect(step, start, number + 1, feed.copy(number + 1))
-    try:
+
+    def captured() -> str | None:
         step.capture(number, first)
+        return None
+
+    def compared() -> str | None:
+        assumed = step.world.all_gather(step.graph and step.graph.assumed)
+        if any(own != assumed[0] for own in assumed):
+            return "the processes differ in the parameters that they use, or in their metrics"
         replayed = effect(step, start, number + 1, feed.copy(number + 1))
-        reason = disagreement(eager, replayed, exact=runtime.deterministic)
+        return disagreement(eager, replayed, exact=runtime.deterministic)
+
+    with _without_overlap(step):
+        # The eager step goes first, since a graph keeps its memory and both might not fit.
+        eager = effect(step, start, number + 1, feed.copy(number + 1))
+        if reason := _tried(step, captured) or _tried(step, compared):
+            step.drop_graph()
+            _require_a_sound_device(runtime.device, reason)
+            _fall_back(step, reason)
+
+
+@contextmanager
+def _without_overlap(step: Step) -> Iterator[None]:
+    """DDP is given up for good only if the block leaves a graph."""
+    overlaps, step.parallel.overlaps = step.parallel.overlaps, False
+    yield
+    step.parallel.overlaps = overlaps and step.graph is None
+
+
+def _tried(step: Step, attempt: Callable[[], str | None]) -> str | None:
+    try:
+        reason = attempt()
     except RuntimeError as error:
         reason = _cause_of(error)
-    if reason is not None:
-        step.drop_graph()
-        _require_a_sound_device(runtime.device, reason)
-        _fall_back(step, reason)
+    return _of_any_rank(step, reason)
+
+
+def _of_any_rank(step: Step, reason: str | None) -> str | None:
+    return next(filter(None, step.world.all_gather(reason)), None)
 
 
 def _cause_of(error: BaseException) -> str:

@@ -48,6 +48,11 @@ def within_memory(step: Step, feed: Feed, work: Callable[[], Value], halve: bool
             whole = step.is_trial or not step.has_updated
             if step.graph is None or not (whole and is_out_of_memory(error)):
                 smaller = _halved(step, feed, error, possible=halve and alone and whole)
+            elif not alone:
+                raise RunError(
+                    "Out of memory beside the CUDA graph. Give the same command with "
+                    "cuda_graph=false."
+                ) from error
         # Out here, the failed pass's memory has been freed.
         if not release_graph(step):
             feed.divide(smaller)

@@ -4,6 +4,7 @@ They find the microbatch, compile, capture the graph, and make a broken task fai
 """
 
 import logging
+import math
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -47,25 +48,44 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
             take_apart(feed.place_after(state.step + 1), {}, "stream")
         for caution in cautions(step, feed):
             log.warning(caution)
-        graphs = can_capture(step, feed, runtime)
+        graphs, overlaps = can_capture(step, feed, runtime), step.parallel.overlaps
         if graphs and not compiles:
-            capture(step, feed, runtime)
+            _capture_if_it_pays(step, feed, runtime)
         if runtime.device.type == "cuda":
-            seconds = min(_timed(step, feed) for _ in range(_TIMED_STEPS))
+            seconds = _fastest(step, feed)
         if compiles is None:
             left = seconds * (step.schedule.total - state.step)
             compiles = world.from_main(lambda: left > _COMPILE_ABOVE_SECONDS)
         if compiles:
             step.drop_graph()
+            step.parallel.overlaps = overlaps
             compiles = _compile(step, feed, cache)
             if graphs:
-                capture(step, feed, runtime)
+                _capture_if_it_pays(step, feed, runtime)
                 seconds = _timed(step, feed)
     finally:
         step.is_trial = False
         rewind(step)
     captured = step.graph is not None
     return replace(runtime, microbatch=feed.microbatch, compile=compiles, graph=captured), seconds
+
+
+def _capture_if_it_pays(step: Step, feed: Feed, runtime: Runtime) -> None:
+    """A graph saves the launches, and DDP hides the exchange behind the backward pass."""
+    competes = step.parallel.overlaps and step.state.task.config.cuda_graph == "auto"
+    eager = _fastest(step, feed) if competes else math.inf
+    capture(step, feed, runtime)
+    if not competes or step.graph is None:
+        return
+    eager, replayed = step.world.all_gather((eager, _fastest(step, feed)))[0]
+    log.info(f"A step takes {eager * 1e3:.1f} ms with DDP, and {replayed * 1e3:.1f} ms as a graph.")
+    if replayed >= eager:
+        step.drop_graph()
+        step.parallel.overlaps = True
+
+
+def _fastest(step: Step, feed: Feed) -> float:
+    return min(_timed(step, feed) for _ in range(_TIMED_STEPS))
 
 
 def _timed(step: Step, feed: Feed) -> float:

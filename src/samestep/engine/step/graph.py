@@ -1,14 +1,15 @@
-"""The whole step, optimiser included, as one CUDA graph."""
+"""The whole step, optimiser included, as a CUDA graph."""
 
 import struct
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep.cluster.world import Exchange, World
 from samestep.engine.batches import copy_stream
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.seeds import Seeds
@@ -24,33 +25,34 @@ class Graph:
     """A step captured as one CUDA graph, for batches of one shape.
 
     Around a replay the device gets only copies: the batch, the step's scalars, and its result.
+    Among several ranks the graph is cut at each exchange, which runs eagerly between the pieces.
     """
 
     def __init__(
         self,
         compute: Callable[[LocalBatch], StepResult],
         seeds: Seeds,
+        world: World,
         number: int,
         batch: LocalBatch,
         scalars: Scalars,
     ) -> None:
         self._signature, self._inputs = _signature(batch), _Inputs(batch, scalars)
         self._inputs.send(batch, scalars)
-        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._pieces = pieces = _Pieces(seeds, stream := torch.cuda.Stream())
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(stream):  # A spoilt capture does not leave it by itself.
+            # A spoilt capture does not leave the stream by itself.
+            with torch.cuda.stream(stream), world.apart():
                 for warm_up in range(_WARM_UP_STEPS):
                     seeds.begin(number)
                     with _waits_forbidden() if warm_up else nullcontext():
                         compute(self._inputs.receive())
-                seeds.prepare_capture(self._graph)
-                # thread_local: the loader's pinning thread may call CUDA meanwhile.
-                capture = torch.cuda.graph(
-                    self._graph, stream=stream, capture_error_mode="thread_local"
-                )
-                with capture, seeds.capturing():
+                seeds.prepare_capture()
+                with pieces.capturing(), seeds.capturing(), world.apart(pieces.cut) as assumed:
                     self._result = compute(self._inputs.receive())
+                self.assumed = assumed
+                """What it takes to be the same on all ranks, as the parameters that are used."""
         finally:
             torch.cuda.current_stream().wait_stream(stream)
 
@@ -60,8 +62,39 @@ class Graph:
     def replay(self, batch: LocalBatch, scalars: Scalars) -> StepResult:
         """The next replay overwrites the result's tensors."""
         self._inputs.send(batch, scalars)
-        self._graph.replay()
+        self._pieces.replay()
         return self._result
+
+
+class _Pieces:
+    """CUDA graphs that share their memory, with an exchange between each two."""
+
+    def __init__(self, seeds: Seeds, stream: "torch.cuda.Stream") -> None:
+        self._seeds, self._stream, self._pool = seeds, stream, torch.cuda.graph_pool_handle()
+        self._in_order: list[Callable[[], None]] = []
+        self._open = ExitStack()
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        with warnings.catch_warnings(), self._open:
+            warnings.filterwarnings("ignore", ".*Graph is empty")  # Between two exchanges.
+            self._begin()
+            yield
+
+    def cut(self, exchange: Exchange) -> None:
+        self._open.close()
+        self._in_order.append(exchange)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._seeds.register(graph := torch.cuda.CUDAGraph())
+        self._in_order.append(graph.replay)
+        # thread_local: the loader's pinning thread and NCCL's watchdog may call CUDA meanwhile.
+        self._open.enter_context(torch.cuda.graph(graph, self._pool, self._stream, "thread_local"))
+
+    def replay(self) -> None:
+        for run in self._in_order:
+            run()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from samestep._torch import BatchNorm
 from samestep.cluster.batchnorm import SharedBatchNorm
 from samestep.cluster.world import World
 from samestep.engine.joining import BatchJoiner
@@ -56,7 +57,7 @@ class Parallel:
     """Gradients are exchanged during the backward pass, which a graph cannot hold."""
 
     def __init__(self, state: State, world: World, split: BatchSplit, trial: bool = False) -> None:
-        task = state.task
+        self._task = task = state.task
         self.world, self.batch_size = world, split.batch_size
         self.seeds = Seeds(task.config.seed, world.rank, task.step.device)
         self.divisor = world.size
@@ -68,6 +69,12 @@ class Parallel:
         self._buffers, self._trained = state.buffers, list[nn.Parameter]()
         self._rows = [[span] for span in split.of_ranks()]
         self._agreed: object = None
+
+    def obstacle(self) -> str | None:
+        """Why the step cannot be a CUDA graph, whatever the task's code."""
+        if self.shares_statistics and any(isinstance(m, BatchNorm) for m in self._task.modules()):
+            return "sync_batch_norm exchanges statistics inside the forward pass"
+        return None
 
     # The batch
 

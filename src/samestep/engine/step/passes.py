@@ -83,7 +83,8 @@ class FixedPasses(Parallel):
         """The gradient of the loss's own parameters counts once, as a part of pass 0."""
         super().backward_to(outputs, objective)
         for parameter in () if self.world.is_main else self.receivers:
-            parameter.grad = None
+            if parameter.grad is not None:
+                parameter.grad.fill_(-0.0)  # Changes no bit of what is added to it.
 
     def backward(self, objective: Callable[[], Tensor], last: bool) -> None:
         super().backward(objective, last)

@@ -80,10 +80,12 @@ class Seeds:
     def _default(self) -> torch.Generator:
         return torch.cuda.default_generators[self._device.index]
 
-    def prepare_capture(self, graph: "torch.cuda.CUDAGraph") -> None:
+    def prepare_capture(self) -> None:
         """Call after an eager step, which shows how many generators the graph needs."""
         own = self._default().graphsafe_get_state()
         self._generators = [(place, own.clone_state()) for place in self._entered]
+
+    def register(self, graph: "torch.cuda.CUDAGraph") -> None:
         for _, generator in self._generators:
             register_generator(graph, generator)
 

@@ -53,6 +53,7 @@ class Step:
         self._augment_key = torch.zeros((), dtype=torch.int64, device=runtime.device)
         self._buffers, self._parameters = state.buffers, list(task.parameters())
         self._captured_with: Any = None
+        """None while no rank has a graph."""
         self._due = self._optimizer.phases
         self.is_trial = False
         """A trial takes every phase, whatever its number."""
@@ -66,13 +67,7 @@ class Step:
 
     def run(self, number: int, batch: LocalBatch) -> StepResult:
         """Take the step `number`, from 1, on a batch that is still on the host."""
-        if self.graph is not None and self._structure() != self._captured_with:
-            log.warning(
-                f"From step {number} on, the step runs without a CUDA graph, because the task "
-                "freezes or unfreezes weights, or resizes a buffer."
-            )
-            self.drop_graph()
-        if self.graph is not None and self.graph.fits(batch) and not self.before_first_replay:
+        if self._replays(number, batch) and self.graph is not None:
             self.seeds.begin(number)
             return self.graph.replay(batch, self._scalars(number))
         result = self.compute(self.prepare(number, batch))
@@ -80,6 +75,23 @@ class Step:
             self.before_first_replay()
             self.before_first_replay = None
         return result
+
+    def _replays(self, number: int, batch: LocalBatch) -> bool:
+        """All ranks do, or none."""
+        if self.graph is not None and self._structure() != self._captured_with:
+            log.warning(
+                f"From step {number} on, the step runs without a CUDA graph, because the task "
+                "freezes or unfreezes weights, or resizes a buffer."
+            )
+            self.drop_graph()
+        if self._captured_with is None:
+            return False
+        fits = self.graph is not None and self.graph.fits(batch) and not self.before_first_replay
+        votes = self.world.vote(eager=not fits, dropped=self.graph is None)
+        if votes.dropped:
+            self._captured_with = None
+            self.drop_graph()
+        return not votes.eager
 
     def _structure(self) -> Any:
         """What a graph takes to be fixed, beside the batch's shapes."""
@@ -221,8 +233,8 @@ class Step:
 
     def capture(self, number: int, batch: LocalBatch) -> None:
         """Run as a CUDA graph from now on. This takes real steps, which the caller must undo."""
-        self.graph = Graph(self.compute, self.seeds, number, batch, self._scalars(number))
-        self._captured_with = self._structure()
+        self._captured_with, scalars = self._structure(), self._scalars(number)
+        self.graph = Graph(self.compute, self.seeds, self.world, number, batch, scalars)
 
     def drop_graph(self) -> None:
         """Run eagerly from now on, and give the graph's memory back."""

@@ -109,7 +109,12 @@ class _Operators(TorchDispatchMode):
         trace, name, kwargs = self._trace, func.overloadpacket.__name__, kwargs or {}
         inputs = tree_leaves((args, kwargs))
         on_host = [trace.is_on_host(x) for x in inputs if isinstance(x, Tensor)]
-        if name in _READS:
+        if "c10d" in func.namespace:
+            trace.report(
+                "exchanges with other processes, which a graph cannot hold; let whole_batch_loss "
+                'or the loss\'s "weight" do that'
+            )
+        elif name in _READS:
             trace.report(
                 "reads a tensor on the host, as item() and `if` do; keep it a tensor, give "
                 "one_hot its num_classes, and mask sequences instead of packing them"
