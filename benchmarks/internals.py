@@ -31,8 +31,9 @@ from samestep.recipes.video.datasets import WindowSampler
 from samestep.recipes.video.frame_store import VideoCatalog
 from samestep.recipes.video.objective import APPEARANCE
 from samestep.recipes.video.windows import last_start, speed_clips, window
-from samestep.run.checkpoints import Saver, newest_sound
+from samestep.run.checkpoints import newest_sound
 from samestep.run.folder import RunFolder
+from samestep.run.saving import Saver
 from samestep.task import overrides
 
 TRAINING_MODULE = "samestep.api.training"

@@ -92,6 +92,9 @@ class Plain(samestep.Task):
     def layers(self, width):
         return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, 5))
 
+    def modules_to_shard(self):
+        return [m for m in self.net if isinstance(m, nn.Linear | nn.Conv2d) and switch("SHARD")]
+
     def dataset(self, split):
         if split == "train":
             return Points(switch("SAMPLES", self.config.samples), 0, self.config.noise)
@@ -459,6 +462,98 @@ class Clocked(Convolutional):
     def forward(self, batch):
         CLOCK.append(switch("EAGER") - 1)
         return super().forward(batch)
+
+
+class Stacked(Plain):
+    """To be sharded: nested, tied and checkpointed blocks, a scalar, one row, and a teacher.
+
+    Its evaluation calls the blocks as often as a batch needs, and one process draws with them.
+    """
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5)) for _ in range(4)
+        )
+        self.blocks[3][0].weight = self.blocks[2][0].weight
+        self.gate, self.temperature = nn.Linear(5, 1), nn.Parameter(torch.tensor(0.9))
+        self.teacher = nn.Linear(6, config.width).requires_grad_(False)
+        self.blocks[1].requires_grad_(False)
+
+    def modules_to_shard(self):
+        return [*self.blocks, self.blocks[0][2]]
+
+    def augment(self, batch, rng):
+        return batch | {"x": batch["x"] + 0.1 * self.teacher(batch["x"])[:, :6]}
+
+    def forward(self, batch):
+        hidden = super().forward(batch)
+        for block in self.blocks:
+            hidden = hidden + checkpoint(block, hidden, use_reentrant=False)
+        return hidden
+
+    def loss(self, output, batch):
+        return super().loss(output * self.gate(output).sigmoid() / self.temperature, batch)
+
+    def after_step(self, output):
+        self.teacher.weight.lerp_(self.net[0].weight, 0.1)
+        self.blocks[1].requires_grad_(bool(self.step >= 3))
+
+    def generate(self, x, rounds):
+        hidden = self.net(x)
+        for number in range(rounds):
+            hidden = self.blocks[number % 4](hidden)
+        return hidden
+
+    def predict(self, batch):
+        drawn = self.generate(batch["x"], int(batch["index"][0]) % 5)
+        return super().predict(batch) | {"drawn": drawn}
+
+    def score(self, rows):
+        if self.at("BAD_SCORE"):
+            raise KeyError("the score's own error")
+        return super().score(rows) | {"drawn": rows["drawn"].mean()}
+
+    def write_samples(self, folder):
+        x = torch.ones(6, device=self.step.device, requires_grad=True)
+        (slope,) = torch.autograd.grad(self.generate(x, 3).sum(), x)
+        (folder / "slope.txt").write_text(str(float(slope.sum())))
+
+
+class Viewing(Plain):
+    """Its layers return views, which the next change in place."""
+
+    def layers(self, width):
+        hidden = nn.Unflatten(1, (2, 3)), nn.Linear(3, width), nn.ReLU(inplace=True)
+        return nn.Sequential(*hidden, nn.Linear(width, 4), nn.ReLU(inplace=True), nn.Flatten())
+
+
+class Misused(Stacked):
+    """Does to a sharded model what MISUSE names."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.spare = nn.Parameter(torch.zeros(5))
+        self.listed = list(self.parameters())
+
+    def parameter_groups(self):
+        is_stale = switch("MISUSE") == "stale"
+        return [{"params": self.listed}] if is_stale else super().parameter_groups()
+
+    def forward(self, batch):
+        output, block, misuse = super().forward(batch), self.blocks[0], switch("MISUSE")
+        if misuse == "calls" and rank() == 1:
+            output = block(output)
+        elif misuse == "uses" and rank() == 1:
+            output = output + self.spare
+        elif misuse == "method":
+            output = block.forward(output)
+        elif misuse == "penalty":
+            torch.autograd.grad(block(output).sum(), output, create_graph=True)
+        elif misuse == "changes":
+            with torch.no_grad():
+                self.teacher.weight.mul_(0.9)
+        return output
 
 
 class Accumulating(Plain):

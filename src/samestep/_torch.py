@@ -46,6 +46,21 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's live table of parameters, without those of its children."""
+    return module._parameters
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The module's live tables of hooks: those before a call, and those after it."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def own_rows(value: Any) -> Any:
+    """This rank's part of a DTensor, in the same memory. Anything else is returned as it is."""
+    return getattr(value, "_local_tensor", value)
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
@@ -67,6 +82,10 @@ def stored_indices(sparse: Tensor) -> Tensor:
 def stored_values(sparse: Tensor) -> Tensor:
     """The values of a sparse tensor, in a form that may be changed in place."""
     return sparse._values()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def version_of(tensor: Tensor) -> int:

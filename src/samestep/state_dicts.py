@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._torch import module_versions, own_buffers, unsaved_buffer_names, with_module_versions
+from samestep.sharded import Pieces, copy_into, is_sharded
 
 
 def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -26,8 +27,13 @@ def load_own(model: nn.Module, state: Mapping[str, Any], device: torch.device) -
         now, saved = own_buffers(module)[name], state.get(key)
         if isinstance(saved, Tensor) and (now is None or not _can_hold(now, saved)):
             own_buffers(module)[name] = saved.to(device, copy=True)
+    own = model.state_dict()
+    in_parts = [
+        k for k in own.keys() & state.keys() if is_sharded(own[k]) or isinstance(state[k], Pieces)
+    ]
+    state = {**state, **{key: copy_into(own[key], state[key]) for key in in_parts}}
     # A file keeps no versions, without which a module takes its weights for an ancient release's.
-    model.load_state_dict(with_module_versions(state, module_versions(model.state_dict())))
+    model.load_state_dict(with_module_versions(state, module_versions(own)))
 
 
 def _can_hold(buffer: Tensor, saved: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The one class that a user writes."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -155,6 +155,14 @@ class Task(nn.Module):
         Its groups hold the peak learning rates, which the schedule multiplies, and the decay.
         """
         return None
+
+    def modules_to_shard(self) -> Iterable[nn.Module]:
+        """For a model too large for one device: its blocks, each of which is called as a module.
+
+        On several processes, each then keeps only a part of every parameter, gradient and
+        optimiser state. A block's weights are whole while it runs, and the rest during a pass.
+        """
+        return ()
 
     def learning_rate_factor(self, step: int, steps: int) -> float:
         """What the peak learning rate is multiplied by in `step`, from 1 to `steps`.

@@ -18,7 +18,7 @@ from torch import nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 import samestep
-from samestep.run import checkpoints
+from samestep.run import saving
 
 EVERY = {"checkpoint": {"every": 3}}
 
@@ -131,7 +131,7 @@ def test_the_temporary_folder_may_be_on_another_mount(monkeypatch):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
-    moved_on, write = threading.Event(), checkpoints.write_tensors
+    moved_on, write = threading.Event(), saving.write_tensors
 
     class Watched(Plain):
         def after_step(self, output):
@@ -143,7 +143,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
         write(*arguments)
 
     expected = last_state(samestep.train(Plain, stop_after=3).run, "model")
-    monkeypatch.setattr(checkpoints, "write_tensors", slow_disk)
+    monkeypatch.setattr(saving, "write_tensors", slow_disk)
     run = samestep.train(Watched, checkpoint={"every": 3, "keep": 9}).run
     torch.testing.assert_close(samestep.load(run, 3).state_dict(), expected, rtol=0, atol=0)
 

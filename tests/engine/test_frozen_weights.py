@@ -11,7 +11,8 @@ from tasks import Plain
 from torch import nn
 
 import samestep
-from samestep.run.checkpoints import Checkpoint, Saver
+from samestep.run.checkpoints import Checkpoint
+from samestep.run.saving import Saver
 
 FROZEN_BYTES = 1024 * 1024 * 4
 

@@ -24,9 +24,10 @@ from samestep.processes import listening
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run import snapshot
-from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, Saver
+from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
 from samestep.run.files import staging, write_text, writing
 from samestep.run.folder import Origin, RunFolder, Summary
+from samestep.run.saving import Saver
 from samestep.run.steps import saved_steps, step_path
 
 log = logging.getLogger(__name__)

@@ -29,6 +29,7 @@ from samestep.randomness import borrowing_generators
 from samestep.reporting.html import write_report
 from samestep.reporting.terminal import messages
 from samestep.run.folder import RunFolder, Summary
+from samestep.sharded import is_sharded
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -175,7 +176,7 @@ def _ranks_for(gpus: int, asked: Request, fresh: bool) -> int:
 def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, Task | None]:
     """Train in this process: alone, or as one rank of a job that a launcher has started.
 
-    Also returns the task with its best weights, if this call finished the run.
+    Also returns the task with its best weights, if this call finished the run and it is whole.
     """
     place, folder, kind = placement(), asked.folder, asked.target.kind
     device = pick_device(asked.config, place)
@@ -201,7 +202,8 @@ def train_rank(asked: Request, fresh: bool, stop: StopToken) -> tuple[Summary, T
             task = build(kind, kind.Config.model_validate(values))
         summary = fit(task, folder, world, device, lock, stop)
         stop.reasons.update(*world.all_gather(set(stop.reasons)))
-        return summary, task if summary.status == "finished" else None
+        is_usable = summary.status == "finished" and not any(map(is_sharded, task.parameters()))
+        return summary, task if is_usable else None
 
 
 def _write_report(folder: RunFolder) -> None:

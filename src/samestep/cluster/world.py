@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -31,6 +31,8 @@ class World:
         self._control: Any = None
         self._defer: Callable[[Exchange], None] | None = None
         self._assumed: list[Any] = []
+        self.independent: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """The context in which each rank may call the model as often as it likes."""
         # The watchdog reads these three.
         self.collectives = 0
         self.ticks = 0
@@ -50,6 +52,18 @@ class World:
         self._tensors = self._control = None
         dist.destroy_process_group()
         sys.excepthook = self._excepthook
+
+    def for_a_thread(self) -> "World":
+        """The same ranks, for flags and objects that must not cross those of the training."""
+        world = World(self.rank, self.size, self.local_size)
+        self.enter_collective()
+        world._control = dist.new_group(backend="gloo", timeout=_NEVER)
+        return world
+
+    @property
+    def group(self) -> Any:
+        """The one in which tensors travel."""
+        return self._tensors
 
     @property
     def begun(self) -> int:
@@ -174,6 +188,12 @@ class World:
             self.enter_collective()
             dist.broadcast_object_list(box, 0, group=self._control)
         return box[0]
+
+    def task_on_main(self, work: Callable[[], Value]) -> Value:
+        """`from_main`, for work that may call the model."""
+        with self.independent(), self.patient() if self.is_main else nullcontext():
+            results = [work()] if self.is_main else []
+        return self.from_main(results.pop)
 
     def main_first(self, work: Callable[[], Value]) -> Value:
         """Do `work` everywhere, but let rank 0 fill any caches before the others look."""

@@ -86,20 +86,21 @@ def evaluate_best(
         remove_partial_files(folder.predictions)
         remove_partial_files(folder.pictures)
     if not setup.evaluators:
-        world.from_main(lambda: _draw_without_data(task, folder))
+        world.task_on_main(lambda: _draw_without_data(task, folder))
         return True
     evaluation = of_last if summary.best_step == setup.state.step else None
     if (evaluation := evaluation or setup.evaluators.run(None, interrupted)) is None:
         return False
     summary.val = evaluation.defined_scores
     summary.left_out = [bad_sample(sample) for sample in evaluation.unreadable]
-    if world.is_main:
-        with world.patient():
-            for own, result in evaluation.by_folder().items():
-                out = folder.predictions / own / task.prediction_name("val")
-                write_predictions(task, result, out)
-                write_pictures(task, result.rows, result.samples, folder.pictures / own)
+    world.task_on_main(lambda: _write_outputs(task, evaluation, folder))
     return True
+
+
+def _write_outputs(task: Task, evaluation: Evaluations, folder: RunFolder) -> None:
+    for own, result in evaluation.by_folder().items():
+        write_predictions(task, result, folder.predictions / own / task.prediction_name("val"))
+        write_pictures(task, result.rows, result.samples, folder.pictures / own)
 
 
 def _draw_without_data(task: Task, folder: RunFolder) -> None:

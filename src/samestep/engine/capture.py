@@ -25,7 +25,7 @@ _TOLERANCE = 0.05  # Between two runs of kernels that add in any order, at half 
 
 def can_capture(step: Step, feed: Feed, runtime: Runtime) -> bool:
     wanted, on_gpu = step.state.task.config.cuda_graph, runtime.device.type == "cuda"
-    if wanted is False or (wanted == "auto" and not on_gpu):
+    if wanted is False or (wanted == "auto" and (runtime.sharded or not on_gpu)):
         return False
     if not on_gpu:
         reason: str | None = "the device is not a CUDA GPU"

@@ -16,7 +16,7 @@ _INITIAL_SHARE = 0.1
 def cautions(step: Step, feed: Feed) -> Iterator[str]:
     state, task = step.state, step.state.task
     yield from state.optimizer.warnings
-    for name in ("learning_rate_factor", "write_samples"):
+    for name in ("learning_rate_factor", "write_samples", "modules_to_shard"):
         if overrides(task, name) and not implements(task, name):
             wanted = ", ".join(inspect.signature(getattr(Task, name)).parameters)
             yield f"The task's {name} is not used, since it is no method {name}({wanted})."

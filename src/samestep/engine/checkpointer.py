@@ -9,19 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.cluster.world import World
 from samestep.durations import is_time, to_seconds
 from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup
+from samestep.engine.sharding.lending import whole
 from samestep.loading.stream_feed import StreamFeed
-from samestep.run.checkpoints import Saver
 from samestep.run.folder import RunFolder
 from samestep.run.lock import Lock
+from samestep.run.saving import Saver, ShardedSaver
 from samestep.run.steps import saved_steps
 from samestep.run.tensors import digest_of
+from samestep.sharded import is_sharded
 
 
 class Checkpointer:
-    """The `checkpoint.*` settings at work. Every rank has one; only the holder of `lock` writes."""
+    """The `checkpoint.*` settings at work.
+
+    Every rank has one. Only the holder of `lock` writes, unless the model is sharded.
+    """
 
     def __init__(
         self, setup: Setup, folder: RunFolder, lock: Lock | None, reporter: MetricsReporter
@@ -36,14 +42,23 @@ class Checkpointer:
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
         self._decay_start = setup.step.schedule.decay_start
         self._places: dict[int, dict[str, Any]] = {}
-        self._saver = None
-        if lock is not None:
+        self._lock, self._saver = lock, None
+        if lock is not None or setup.runtime.sharded:
             with self._world.patient():
                 if self._state.step == 0:
-                    setup.record.first_weights = _digests_without_gradient(self._state.task)
-                self._note_permanent_checkpoints()
-                self._saver = Saver(folder.checkpoints, partial(self._before_publishing, lock))
+                    first = _digests_without_gradient(self._state.task, self._world)
+                    setup.record.first_weights = first
+                if lock is not None:
+                    self._note_permanent_checkpoints()
+                self._saver = self._new_saver()
                 self._saver.watch(self._state.state_dict())
+
+    def _new_saver(self) -> Saver:
+        folder, world = self._folder.checkpoints, self._world
+        if not self._setup.runtime.sharded:
+            return Saver(folder, self._before_publishing)
+        all_gather = world.for_a_thread().all_gather
+        return ShardedSaver(folder, self._before_publishing, world.rank, all_gather)
 
     def is_due(self) -> bool:
         """By the step, on which all ranks agree."""
@@ -74,6 +89,11 @@ class Checkpointer:
             with self._world.patient(), self._reporter.timing("checkpoint"):
                 self._saver.save(parts, state.progress.model_dump(), kept)
 
+    def rescue(self) -> None:
+        """Save after an error in a validation, which the other ranks may not have had."""
+        if self._setup.lender is None or self._setup.lender.has_failed:
+            self.save()
+
     def poll(self) -> None:
         """Raise the error of a write that has failed."""
         if self._saver is not None:
@@ -82,7 +102,10 @@ class Checkpointer:
     def wait(self) -> None:
         """On every rank, until the last checkpoint is on the disk."""
         with self._reporter.timing("checkpoint"):
-            self._world.from_main(self._saver.wait if self._saver else lambda: None)
+            if self._saver is not None:
+                with self._world.patient():
+                    self._saver.wait()
+            self._world.barrier()
 
     def close(self) -> None:
         if self._saver is not None:
@@ -103,8 +126,9 @@ class Checkpointer:
     def _kept(self, best: int, steps: list[int]) -> list[int]:
         return [*steps[-self._keep :], best, *self._permanent(steps)]
 
-    def _before_publishing(self, lock: Lock) -> None:
-        lock.check()
+    def _before_publishing(self) -> None:
+        assert self._lock is not None
+        self._lock.check()
         self._reporter.sync()
         setup = self._setup
         if setup.record.choices["microbatch"] != setup.feed.microbatch:  # Memory ran out.
@@ -113,9 +137,9 @@ class Checkpointer:
             self._folder.write_record(setup.record)
 
 
-def _digests_without_gradient(model: nn.Module) -> dict[str, str]:
+def _digests_without_gradient(model: nn.Module, world: World) -> dict[str, str]:
     return {
-        name: digest_of(value)
+        name: digest_of(whole(value, world) if is_sharded(value) else value)
         for name, value in model.state_dict(keep_vars=True).items()
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.requires_grad
     }

@@ -80,8 +80,8 @@ def _halved(step: Step, feed: Feed, error: Exception, possible: bool) -> int:
         raise error
     if size == group_size:
         raise RunError(
-            f"Out of memory with only {size} sample(s) in a forward pass. Models too large for "
-            "one device are not supported; make the model or its inputs smaller. The error: "
+            f"Out of memory with only {size} sample(s) in a forward pass. Make the model or its "
+            "inputs smaller, or divide it among more devices with modules_to_shard(). The error: "
             + str(error).partition("\n")[0]
         ) from error
     if feed.split.passes:

@@ -38,7 +38,7 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
     state, world, compiles = step.state, step.world, runtime.compile
     rewind, step.is_trial = Rewind(state), True
     try:
-        if world.size > 1 and state.task.config.microbatch == "auto" and not runtime.passes:
+        if world.size > 1 and _may_halve(step, runtime):
             _fit_in_memory_alone(step, feed, runtime)
             rewind.require_a_storable_state()
             rewind(step)
@@ -97,10 +97,13 @@ def _timed(step: Step, feed: Feed) -> float:
     return time.perf_counter() - started
 
 
+def _may_halve(step: Step, runtime: Runtime) -> bool:
+    return step.state.task.config.microbatch == "auto" and not (runtime.passes or runtime.sharded)
+
+
 def _fit_in_memory(step: Step, feed: Feed, runtime: Runtime, sharers: int, halve: bool) -> float:
     """`sharers` is the number of ranks that draw on this machine's memory."""
-    may_halve = halve and step.state.task.config.microbatch == "auto" and not runtime.passes
-    watched = may_halve and runtime.device.type == "cpu"
+    watched = halve and _may_halve(step, runtime) and runtime.device.type == "cpu"
 
     def attempt() -> float:
         with host_budget(sharers) if watched else nullcontext():

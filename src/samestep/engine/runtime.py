@@ -15,6 +15,7 @@ from samestep.allocator import freed_memory_kept
 from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
+from samestep.engine.sharding.units import modules_of
 from samestep.engine.spinning import cores_shared
 from samestep.errors import InputError
 from samestep.loading.order import BatchSplit
@@ -45,6 +46,7 @@ class Runtime:
     compile: bool | None
     graph: bool = False
     passes: int | None = None
+    sharded: bool = False
     threads: int | None = None
     """Of a CPU whose rounding must not change. None leaves them as they are."""
 
@@ -89,7 +91,7 @@ class Runtime:
         note_auto_choices(record, config)
 
     def __str__(self) -> str:
-        switches = ("deterministic", "channels_last", "compile")
+        switches = ("sharded", "deterministic", "channels_last", "compile")
         return ", ".join(
             [
                 self.precision,
@@ -150,6 +152,8 @@ def choose_runtime(
         runtime = replace(
             runtime, passes=passes, deterministic=True, compile=False, threads=threads
         )
+    if world.size > 1 and modules_of(task):
+        runtime = replace(runtime, sharded=True, channels_last=False, compile=False)
     values = {}
     if recorded.get("hardware") == runtime.hardware:
         values = {name: recorded[name] for name in _RECORDED if name in recorded}
@@ -182,7 +186,7 @@ def single_process_runtime(task: Task, recorded: Mapping[str, Any]) -> Runtime:
     """With a run's `recorded` choices, if it trained on this kind of device."""
     as_recorded = World(size=recorded_processes(recorded))
     runtime = choose_runtime(task, pick_device(task.config), as_recorded, recorded)
-    return replace(runtime, processes=1)
+    return replace(runtime, processes=1, sharded=False)
 
 
 def set_memory_format(task: nn.Module, channels_last: bool) -> None:

@@ -19,7 +19,9 @@ from samestep.engine.probing import probed_datasets
 from samestep.engine.progress import Criterion, Progress
 from samestep.engine.rehearsal import rehearse
 from samestep.engine.runtime import Runtime, choose_runtime, earlier_choices, needs_plain_layout
-from samestep.engine.state import State
+from samestep.engine.sharding.lending import Lender
+from samestep.engine.sharding.model import ShardedModel
+from samestep.engine.state import State, refuse_lazy_layers
 from samestep.engine.step.choosing import parallel_of
 from samestep.engine.step.step import Step
 from samestep.engine.stream_probing import require_distinct_readers
@@ -52,6 +54,8 @@ class Setup:
     step_seconds: float
     record: Record
     summary: Summary
+    lender: Lender | None
+    """For a sharded model."""
 
     def to_steps(self, duration: int | str | None) -> int | None:
         per_epoch, total = self.feed.steps_per_epoch, self.step.schedule.total
@@ -77,7 +81,8 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
                 share_first_weights(task, world, device)
             runtime = replace(runtime, workers=_take_up(feed, checkpoint, runtime.workers, world))
             _point_to_a_small_preset(task, device, None)
-            attempt = partial(_rehearsed, task, feed, val, checkpoint, folder, world)
+            model, lender = _shard(task, world, device) if runtime.sharded else (None, None)
+            attempt = partial(_rehearsed, task, model, feed, val, checkpoint, folder, world)
             try:
                 parts = attempt(runtime)
             except RuntimeError as error:
@@ -93,7 +98,9 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
         state.progress.adapt(step.schedule.total, criterion.text)
         set_clock(task, state.progress)
         _point_to_a_small_preset(task, device, seconds * (step.schedule.total - state.step))
-        yield Setup(state, feed, step, evaluators, runtime, criterion, seconds, record, summary)
+        yield Setup(
+            state, feed, step, evaluators, runtime, criterion, seconds, record, summary, lender
+        )
 
 
 def _compare_data(folder: RunFolder, record: Record, summary: Summary, dataset: Any) -> None:
@@ -135,8 +142,16 @@ def _take_up(feed: Feed, checkpoint: Checkpoint | None, workers: int, world: Wor
     return workers
 
 
+def _shard(task: Task, world: World, device: torch.device) -> tuple[ShardedModel, Lender]:
+    refuse_lazy_layers(task)
+    lender = Lender(model := ShardedModel(task, world, device), world)
+    world.independent = lender.lending
+    return model, lender
+
+
 def _rehearsed(
     task: Task,
+    model: ShardedModel | None,
     feed: Feed,
     val: Sets,
     checkpoint: Checkpoint | None,
@@ -148,7 +163,7 @@ def _rehearsed(
     state = State(task, runtime, runtime.device.type == "cuda", progress)
     if checkpoint is not None:
         try:
-            state.load_state_dict(checkpoint.read())
+            state.load_state_dict(checkpoint.read(in_pieces=True))
         except (RuntimeError, ValueError, KeyError) as error:
             raise misfit(checkpoint, error) from error
     schedule = schedule_of(task, feed.steps_per_epoch, progress.plateau.milestones)
@@ -160,7 +175,7 @@ def _rehearsed(
     feed.divide(runtime.microbatch, runtime.passes)
     # One past the end, since a rehearsal compares two steps.
     feed.prefetch(runtime.workers, pin=runtime.device.type == "cuda", last=schedule.total + 1)
-    step = Step(state, schedule, runtime, parallel_of(state, world, feed.split))
+    step = Step(state, schedule, runtime, parallel_of(state, world, feed.split, model))
     runtime, seconds = rehearse(step, feed, runtime, folder.path / ".cache")
     evaluators = Evaluators.of(task, val, runtime, world, make_room=partial(release_graph, step))
     with state.evaluating(), closing(evaluators):

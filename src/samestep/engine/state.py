@@ -16,6 +16,7 @@ from samestep.errors import InputError
 from samestep.optim.ema import WeightAverage
 from samestep.optim.optimizer import TaskOptimizer
 from samestep.optim.scaling import LossScale
+from samestep.sharded import Pieces, is_sharded
 from samestep.state_dicts import buffer_slots, load_own
 from samestep.task import Task
 
@@ -27,15 +28,14 @@ class State:
     """
 
     def __init__(self, task: Task, runtime: Runtime, on_device: bool, progress: Progress) -> None:
-        if any(nn.parameter.is_lazy(parameter) for parameter in task.parameters()):
-            raise InputError(
-                f"{type(task).__name__} has lazy layers whose size is not known yet. Give their "
-                "sizes, or run them once in __init__."
-            )
-        self.task, self._device = task.to(runtime.device), runtime.device
+        refuse_lazy_layers(task)
+        self.task, self._device = task, runtime.device
+        if not runtime.sharded:
+            task.to(runtime.device)
         self.woken = _start_training(task)
         """The parts that `train()` has taken out of eval mode, where that looks unintended."""
-        set_memory_format(task, runtime.channels_last)
+        if not runtime.sharded:
+            set_memory_format(task, runtime.channels_last)
         self.optimizer = TaskOptimizer(task, on_device)
         decay, trained = task.config.optimizer.ema, self.optimizer.freezing.trained
         self.average = WeightAverage(task, decay, trained) if decay else None
@@ -100,6 +100,14 @@ class State:
                 self.buffers.restore(buffers)
 
 
+def refuse_lazy_layers(task: Task) -> None:
+    if any(nn.parameter.is_lazy(parameter) for parameter in task.parameters()):
+        raise InputError(
+            f"{type(task).__name__} has lazy layers whose size is not known yet. Give their "
+            "sizes, or run them once in __init__."
+        )
+
+
 def _start_training(task: Task) -> list[str]:
     """A pretrained model arrives in eval mode by default, so only frozen ones and layers count."""
     asleep = {
@@ -118,6 +126,8 @@ def _start_training(task: Task) -> list[str]:
 
 
 def _copy_to_host(value: Any) -> Any:
+    if is_sharded(value):
+        return Pieces.copy_of(value)
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):

@@ -151,7 +151,7 @@ class Trainer:
         try:
             return self._validation.run()
         except Exception:
-            self._save()  # The training is sound, and should not be lost to a fault in scoring.
+            self._checkpointer.rescue()  # The training is sound, whatever the scoring's fault.
             raise
 
     def _save(self) -> None:

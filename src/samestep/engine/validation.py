@@ -79,7 +79,7 @@ class Validation:
             return Verdict(interrupted=True)
         self._whole = {self._progress.step: results} if evaluators.are_within(most) else {}
         if self._writes_samples:
-            self._world.from_main(self._write_samples)
+            self._world.task_on_main(self._write_samples)
         is_baseline, self._owes_baseline = self._owes_baseline, False
         is_best = not is_baseline and self._progress.judge(results.scores, self._setup.criterion)
         if results:

@@ -75,7 +75,7 @@ def _take_weights_of(task: Task, path: Path) -> None:
 
 
 def load_checkpoint_weights(task: Task, checkpoint: Checkpoint, raw: bool = False) -> None:
-    weights = checkpoint.weights(raw)
+    weights = checkpoint.weights(raw, in_pieces=True)
     try:
         load_own(task, weights, task.step.device)
     except RuntimeError as error:
@@ -145,12 +145,12 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"init_from={path} does not exist. Name a run, a checkpoint or a file.")
     if (path.parent / "manifest.json").is_file() and path.parent.name.startswith("step-"):
-        checkpoint = Checkpoint(path.parent).verify([path.stem])
-        if checkpoint.frozen and path.name == "model.safetensors":
+        checkpoint = Checkpoint(path.parent).verify([part := path.name.partition(".")[0]])
+        if part == "model" and is_incomplete(path):
             return checkpoint.weights(raw=True)
     if path.suffix.lower() == ".safetensors" and is_incomplete(path):
         raise InputError(
-            f"init_from={path} comes from a checkpoint whose frozen weights are stored beside it, "
-            "and lacks them. Name the checkpoint in its run, or a file from `samestep export`."
+            f"init_from={path} lacks the frozen weights or the other shards that are stored beside "
+            "it. Name the checkpoint in its run, or a file from `samestep export`."
         )
     return read_state_dict(path)

@@ -14,6 +14,7 @@ from samestep.errors import InputError
 from samestep.optim.adam import HostAdam
 from samestep.optim.lars import Lars
 from samestep.settings import OptimizerSettings
+from samestep.sharded import copy_into
 
 FUSED = ("adamw", "adam", "sgd", "lars")
 NAMES = (*FUSED, "muon")
@@ -77,7 +78,7 @@ def load_state(current: dict[int, dict[str, Tensor]], saved: dict[int, dict[str,
         raise ValueError("the optimiser's parameters differ from those that were saved")
     for number, state in current.items():
         for name, tensor in state.items():
-            tensor.copy_(saved[number][name])
+            copy_into(tensor, saved[number][name])
 
 
 def _shapes(state: dict[int, dict[str, Tensor]]) -> dict[tuple[int, str], torch.Size]:

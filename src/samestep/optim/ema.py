@@ -6,6 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from samestep._torch import own_rows
+from samestep.sharded import copy_into
+
 
 class WeightAverage:
     """The moving average of a model's `trained` parameters.
@@ -23,7 +26,8 @@ class WeightAverage:
         """Average these from now on. A new one starts from its present value."""
         known = self._by_weight
         self._by_weight = {p: known[p] if p in known else _in_full_precision(p) for p in trained}
-        self._weights, self._averages = list(self._by_weight), list(self._by_weight.values())
+        self._weights = list(map(own_rows, self._by_weight))
+        self._averages = list(map(own_rows, self._by_weight.values()))
 
     def update(self, applied: Tensor) -> None:
         moves = torch._foreach_sub(self._weights, self._averages)
@@ -47,7 +51,7 @@ class WeightAverage:
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         for name, average in self.state_dict().items():
-            average.copy_(saved[name])
+            copy_into(average, saved[name])
 
 
 def _in_full_precision(weight: Tensor) -> Tensor:

@@ -3,18 +3,21 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samestep._torch import silence_uncaptured_warning, stored_values
+from samestep._torch import own_rows, silence_uncaptured_warning, stored_values
 from samestep.errors import InputError
 from samestep.optim import built_in, custom
 from samestep.optim.freezing import Freezing
 from samestep.optim.groups import Group, Phase, choice_of, groups_of, options_of, phases_of
+from samestep.optim.on_shards import on_own_rows
 from samestep.optim.schedules import peak_learning_rate
+from samestep.sharded import is_sharded
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class TaskOptimizer:
     def __init__(self, task: Task, on_device: bool) -> None:
         self._task, self._peak, self._rate = task, peak_learning_rate(task.config), 0.0
         self._may_be_on_device = on_device and not any(p.is_complex() for p in task.parameters())
+        self._is_sharded = any(map(is_sharded, task.parameters()))
         self._build()
 
     def _build(self) -> None:
@@ -216,7 +220,7 @@ class TaskOptimizer:
             elif gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
                 gradient = stored_values(parameter.grad)
-            found.append(gradient)
+            found.append(own_rows(gradient) if self._is_sharded else gradient)
         return found
 
     def step(self, phase: Phase, unless: Tensor | None = None) -> None:
@@ -225,7 +229,8 @@ class TaskOptimizer:
             self._cancelled.copy_(unless)
         for member in self._members:
             if member.phase == phase.name:
-                member.optimizer.step()
+                with on_own_rows(member.optimizer) if self._is_sharded else nullcontext():
+                    member.optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
         """The built-in optimisers' state is keyed by position, as if they were one."""

@@ -97,12 +97,13 @@ class Evaluator:
         """Evaluate all samples, or `most` evenly spaced ones. None if it was `interrupted`."""
         world, indices = self._world, self._indices(most)
         numbers = range(world.rank, math.ceil(len(indices) / self.batch_size), world.size)
-        parts = self._own_parts(indices, numbers, interrupted)
+        with world.independent():
+            parts = self._own_parts(indices, numbers, interrupted)
         if world.vote(cut_short=len(parts) < len(numbers)).cut_short:
             return None
         result = self._joined(part for own in world.gather(parts) for part in own)
         if self._scored:
-            result.scores = world.from_main(partial(self._announced_score, result))
+            result.scores = world.task_on_main(partial(self._announced_score, result))
         return result
 
     def predict_alone(self, most: int | None) -> Evaluation:

@@ -37,7 +37,7 @@ def rehearse_validation(task: Task, evaluators: Evaluators, world: World) -> Non
         )
     if implements(task, "write_samples"):
         with tempfile.TemporaryDirectory() as folder:
-            world.from_main(lambda: write_samples(task, Path(folder, "samples")))
+            world.task_on_main(lambda: write_samples(task, Path(folder, "samples")))
         before.put_back()
 
 
@@ -45,7 +45,7 @@ def _rehearse_scores(task: Task, evaluators: Evaluators, world: World, before: A
     """On every rank alone."""
     # What fails on a few samples is tried on all, since a score may need every class.
     for most in (evaluators.batch_size, task.config.evaluate.samples):
-        with world.patient():
+        with world.independent(), world.patient():
             error = _failure(task, evaluators, most, world.size)
         before.put_back()
         if error is None:

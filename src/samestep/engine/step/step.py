@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._torch import own_rows
 from samestep.engine.batches import to_device
 from samestep.engine.buffers import SavedBuffers, TensorGroups
 from samestep.engine.runtime import Runtime
@@ -63,7 +64,9 @@ class Step:
         """If set, the next step runs eagerly, and this is called after it."""
         # On the device, `after_step` runs in a bad step too, and may write to a momentum encoder.
         undone = self._has_after_step and self._optimizer.on_device
-        self._frozen = TensorGroups(p for p in self._parameters if undone and not p.requires_grad)
+        self._frozen = TensorGroups(
+            own_rows(p) for p in self._parameters if undone and not p.requires_grad
+        )
 
     def run(self, number: int, batch: LocalBatch) -> StepResult:
         """Take the step `number`, from 1, on a batch that is still on the host."""

@@ -1,4 +1,4 @@
-"""The graph in pieces, with the exchanges between them."""
+"""Two processes: the graph in pieces with the exchanges between them, and a sharded model."""
 
 import re
 import sys
@@ -7,6 +7,8 @@ import jobs
 import pytest
 import torch
 from helpers import assert_same_run, last_state, summary
+
+import samestep
 
 pytestmark = pytest.mark.gpu
 
@@ -22,6 +24,7 @@ CAPTURED = {
     "passes": ["Convolutional", PASSES],
     "whole-batch-passes": ["Contrastive", PASSES],
 }
+SHARDED = ["Stacked", *EXACT, "precision=fp32", "optimizer.ema=0.5", "TOY_NAN=[2]"]
 TIMED = ["Clocked", "device=cuda", "compile=false", "steps=2", "val_samples=0"]
 EAGERLY = {
     "statistics": (["Normed"], "sync_batch_norm exchanges statistics inside the forward pass"),
@@ -45,6 +48,7 @@ def trained(tmp_path_factory):
     cases["resumed#again"] = [*CAPTURED["busy"], *EXACT, GRAPH, "TOY_INIT=3"]
     for name, (case, _) in EAGERLY.items():
         cases[name] = [*case, "device=cuda", "compile=false", "steps=3"]
+    cases |= {"sharded": [*SHARDED, "stop_after=3"], "sharded#again": [*SHARDED, "TOY_INIT=3"]}
     cases |= {"slow-host": [*TIMED, "TOY_EAGER=2"], "slow-graph": [*TIMED, "TOY_EAGER=0.5"]}
     folder = tmp_path_factory.mktemp("graphs")
     with pytest.MonkeyPatch.context() as patch:
@@ -80,6 +84,14 @@ def test_all_processes_fall_back_together_and_say_why(trained, case):
     assert re.search(f"because {EAGERLY[case][1]}", (run / "log.txt").read_text())
     assert summary(run)["status"] == "finished" and not has_a_graph(run)
     assert all(tensor.isfinite().all() for tensor in last_state(run).values())
+
+
+def test_a_sharded_model_trains_and_skips_a_step_as_the_whole_one_does(trained):
+    jobs.train({"one": [*SHARDED, "processes=1"]})
+    whole, sharded = (samestep.load(run, "last") for run in ("one", trained / "sharded"))
+    torch.testing.assert_close(sharded.state_dict(), whole.state_dict(), rtol=0, atol=1e-4)
+    assert summary(trained / "sharded")["val"] == pytest.approx(summary("one")["val"], abs=1e-4)
+    assert summary(trained / "sharded")["skipped_steps"] == 1
 
 
 def test_auto_takes_the_graph_only_where_it_beats_ddp(trained):
