@@ -1,4 +1,4 @@
-"""Keeps freed memory in the process, where the next step or batch finds it."""
+"""Whether freed memory stays in the process, where the next step or batch finds it."""
 
 import ctypes
 import sys
@@ -14,8 +14,9 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def freed_memory_kept() -> Iterator[None]:
-    keep_freed_memory()
+def freed_memory(kept: bool) -> Iterator[None]:
+    """Unless it is `kept`, each large block goes back at once, and the heap cannot fragment."""
+    keep_freed_memory() if kept else _set({_MMAP_THRESHOLD: 1 << 20})
     try:
         yield
     finally:

@@ -19,7 +19,7 @@ WORDS, WIDTH = 20_000, 768
 def bytes_in_tensors():
     """Of all that this process holds, whoever holds them."""
     gc.collect()
-    tensors = [x for x in gc.get_objects() if isinstance(x, torch.Tensor)]
+    tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
     tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
     storages = (getattr(x, "_local_tensor", x).untyped_storage() for x in tensors)
     return sum({each.data_ptr(): each.nbytes() for each in storages if each.nbytes()}.values())
@@ -49,7 +49,8 @@ class Large(samestep.Task):
         return self.blocks
 
     def dataset(self, split):
-        return torch.randint(WORDS, (60 if split == "train" else 9, 16))
+        rows = torch.randint(WORDS, (69, 16))
+        return rows[:60] if split == "train" else rows[60:]
 
     def forward(self, batch):
         return self.blocks(self.words(batch)) @ self.words.weight.T
@@ -90,5 +91,5 @@ def test_two_processes_each_hold_half_and_the_run_continues_on_any_number():
         off = float((weights(run) - wanted).norm() / moved.detach())
         errors = [abs(a / b - 1) for (_, a), (_, b) in zip(losses(run), losses("one"), strict=True)]
         print(f"2 → {count}: weights off by {off:.1e} of their move, losses by {max(errors):.1e}")
-        assert off < 1e-2 and max(errors) < 1e-5
+        assert off < 1e-3 and max(errors) < 1e-5
         shutil.rmtree(run)

@@ -168,6 +168,13 @@ class _Kernels(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         devices = (getattr(x, "device", x) for x in _leaves((args, kwargs)))
         on_gpu = any(isinstance(d, torch.device) and d.type == "cuda" for d in devices)
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # It comes back here with its own rows.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)  # DTensor only asks for the shapes.
+        if on_gpu and func.namespace == "fsdp":  # Written in Python, with kernels inside.
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
         if on_gpu and func.namespace == "c10d":
             return _exchange(func, args, kwargs)
         if not on_gpu or func.namespace != "aten" or name in _NO_KERNEL or _is_view(func):

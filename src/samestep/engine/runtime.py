@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from samestep._torch import Convolution, default_compile_cache
-from samestep.allocator import freed_memory_kept
+from samestep.allocator import freed_memory
 from samestep.cluster.rendezvous import own_cores
 from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
@@ -71,7 +71,7 @@ class Runtime:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.threads)
             if self.device.type == "cpu" or not self.workers:
-                stack.enter_context(freed_memory_kept())
+                stack.enter_context(freed_memory(kept=not self.sharded))
             if self.device.type == "cpu":
                 stack.enter_context(cores_shared())
             elif self.device.type == "cuda":
