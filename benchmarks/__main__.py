@@ -20,6 +20,7 @@ from benchmarks import (
     processes,
     recipes,
     sampling,
+    scale_out,
     video_decoding,
 )
 from benchmarks.internals import TRAINING_MODULE
@@ -34,6 +35,8 @@ MEASURES = {
     "shards": sampling.shards,
     "small": recipes.small,
     "busy": recipes.busy,
+    "passes": scale_out.passes,
+    "exchange": scale_out.exchange,
     "tiny": engine.tiny,
     "checkpoint": engine.checkpoint,
     "resume": engine.resume,
@@ -41,7 +44,7 @@ MEASURES = {
     "help": engine.help_text,
     "kill": kills.kill,
 }
-_OF_A_RECIPE = ("feeding", "decoding", "small")
+_OF_A_RECIPE = ("feeding", "decoding", "small", "passes")
 
 
 def main() -> int:

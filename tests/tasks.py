@@ -498,6 +498,9 @@ class Stacked(Plain):
     def after_step(self, output):
         self.teacher.weight.lerp_(self.net[0].weight, 0.1)
         self.blocks[1].requires_grad_(bool(self.step >= 3))
+        if self.at("FULL_DISK"):
+            resource = import_module("resource")
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
     def generate(self, x, rounds):
         hidden = self.net(x)

@@ -349,9 +349,11 @@ class Config(Group):
     """auto, cpu, cuda, cuda:N or mps. auto is cuda where there is a GPU, else cpu. If PyTorch
     cannot use the GPU, auto warns and takes the cpu."""
     deterministic: Annotated[bool | Auto, Free] = "auto"
-    """Use only repeatable kernels. An exact resume on a GPU needs true; auto is false there."""
+    """Use only repeatable kernels. An exact resume on a GPU needs true; auto is false there,
+    unless the run has optimizer.passes."""
     compile: Annotated[bool | Auto, Free] = "auto"
-    """Use torch.compile. auto does on a GPU, when the run is long enough to repay it."""
+    """Use torch.compile. auto does on a GPU, when the run is long enough to repay it, unless it
+    has optimizer.passes or is sharded."""
     cuda_graph: Annotated[bool | Auto, Free] = "auto"
     """Run the whole step as one CUDA graph. auto falls back, with the reason, where it cannot."""
     stop_after: Annotated[Interval | None, Free] = None

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import samestep
-from benchmarks import feeding, sampling
+from benchmarks import feeding, sampling, scale_out
 from benchmarks.engine import stall
 from benchmarks.jobs import PEERS, TRAINERS, Job, rewritten_layers
 from benchmarks.peers.work import Habits
@@ -105,6 +105,18 @@ def test_shards_are_timed_beside_webdataset(tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "apart", lambda folder, call, *rest: call(folder, *rest))
     section = sampling.shards(tmp_path, Plan(rounds=1, quick=True))
     assert not section.failed and all("×" in shown for shown in section.results.values())
+
+
+@pytest.mark.slow
+def test_passes_are_timed_and_their_bytes_counted(tmp_path, monkeypatch):
+    ways = {name: way for name, way in scale_out._WAYS.items() if "Sharded," not in name}
+    monkeypatch.setattr(scale_out, "_WAYS", ways)
+    monkeypatch.setattr(scale_out, "apart", lambda folder, call, *rest: call(folder, *rest))
+    plan = Plan(recipes=(), rounds=1, quick=True)
+    assert all("×" in shown for shown in scale_out.passes(tmp_path, plan).results.values())
+    gradients = {row[0]: float(row[-1]) for row in scale_out.exchange(tmp_path, plan).details[1:]}
+    # At least what docs/clusters.md calculates. Other tests use the loopback interface too.
+    assert gradients["DDP"] >= 1 and gradients["`passes=4`"] >= 1.5
 
 
 def test_only_two_modules_import_samesteps_internals():

@@ -27,8 +27,9 @@ SETTINGS = [
     "optimizer.ema=0.9",
     "device=cpu",
 ]
-# The settings of a run, and the numbers of processes that its starts take in turn.
-WAYS = [(["optimizer.passes=4"], [3, 1, 2]), ([], [1]), ([], [2]), (["optimizer.passes=4"], [1, 2])]
+# A run's passes, whether it is sharded, and the numbers of processes that its starts take in turn.
+WAYS = [(4, False, [3, 1, 2]), ("null", False, [1]), (4, False, [1, 2]), ("null", False, [2])]
+WAYS += [(4, False, [2, 3]), ("null", True, [2])]
 
 
 def starts(run):
@@ -81,11 +82,12 @@ def disturb(run, words, dice):
 
 
 @pytest.mark.parametrize("first", range(0, ROUNDS, ROUNDS_A_RUN))
-def test_no_interruption_loses_or_changes_anything(first):
-    fixed, numbers = WAYS[first // ROUNDS_A_RUN % len(WAYS)]
+def test_no_interruption_loses_or_changes_anything(first, toy):
+    passes, sharded, numbers = WAYS[first // ROUNDS_A_RUN % len(WAYS)]
+    toy(SHARD=sharded)
     dice, counts = random.Random(first), itertools.cycle(numbers)
     # A constant rate and a distant end, so that the run can be finished wherever it has got to.
-    words = [*SETTINGS, "steps=1000000", "schedule.name=constant", *fixed]
+    words = [*SETTINGS, "steps=1000000", "schedule.name=constant", f"optimizer.passes={passes}"]
     for _ in range(min(ROUNDS_A_RUN, ROUNDS - first)):
         disturb("chaos", [*words, f"processes={next(counts)}"], dice)
     end = max(saved_steps("chaos"), default=0) + 10

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same_run, cli, last_state, losses, records, summary
 from oracle import batches, fresh
-from tasks import BUSY, Contrastive, Embedded, Exchanging, Masked, Mixing, Normed, Plain
+from tasks import BUSY, Contrastive, Embedded, Exchanging, Masked, Mixing, Normed, Plain, Restless
 
 import samestep
 
@@ -92,6 +92,18 @@ def test_a_bad_step_of_three_processes_is_replayed_on_one(trained, toy):
     assert (replay.stage, len(replay.batch["x"])) == ("loss", 10)
 
 
+def test_a_replayed_batch_has_the_draws_of_each_pass():
+    seen = {}
+
+    class Seeing(Restless):
+        def forward(self, batch):
+            seen.setdefault((int(self.step), self.training), []).append(batch["x"].clone())
+            return super().forward(batch)
+
+    run = samestep.train(Seeing, *FOUR, "checkpoint.keep_every=1", steps=3).run
+    assert samestep.replay(run, 3).batch["x"].equal(torch.cat(seen[3, True]))
+
+
 def test_passes_start_from_the_same_buffers_and_are_added_in_order():
     settings = {"batch_size": 9, "schedule": {"name": "constant"}}
     settings["optimizer"] = {"name": "sgd", "lr": 0.125, "momentum": 0.0, "passes": 3}
@@ -145,6 +157,20 @@ def test_an_evaluation_has_the_size_of_a_pass_and_does_not_halve_it():
 
     with pytest.raises(samestep.RunError, match=r"4 samples.*raise optimizer\.passes"):
         samestep.train(Hungry, "optimizer.passes=2")
+
+
+def test_a_trained_run_is_evaluated_in_any_size_that_fits():
+    class Hungry(Plain):
+        most = 4
+
+        def predict(self, batch):
+            if len(batch["x"]) > self.most:
+                raise torch.OutOfMemoryError("out of memory")
+            return super().predict(batch)
+
+    result, Hungry.most = samestep.train(Hungry, "optimizer.passes=2"), 1
+    for words in ([], ["microbatch=1"], ["batch_size=1"]):
+        assert samestep.evaluate(result.run, *words) == pytest.approx(result.metrics)
 
 
 class Streaming(Plain):

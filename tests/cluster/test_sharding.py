@@ -180,6 +180,14 @@ def test_killing_either_process_during_a_save_loses_nothing():
 
 
 @pytest.mark.slow
+def test_no_checkpoint_is_published_unless_every_process_could_write_its_part(toy):
+    toy(FULL_DISK=[4], RANK=[1])
+    with pytest.raises(samestep.RunError, match=r"Cannot write .*step-00000004"):
+        samestep.train(STACKED, processes=2, run="a", checkpoint={"every": 2})
+    assert saved_steps("a") == [2]
+
+
+@pytest.mark.slow
 def test_a_fault_in_the_scores_on_one_process_still_saves_the_training(toy):
     toy(BAD_SCORE=[3])
     done = cli("train", STACKED, "processes=2", "run=a", "evaluate.every=3")

@@ -174,7 +174,9 @@ class _Kernels(TorchDispatchMode):
             return func(*args, **kwargs)  # DTensor only asks for the shapes.
         if on_gpu and func.namespace == "fsdp":  # Written in Python, with kernels inside.
             with self:
-                return func._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
+                return func.redispatch(
+                    torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs
+                )
         if on_gpu and func.namespace == "c10d":
             return _exchange(func, args, kwargs)
         if not on_gpu or func.namespace != "aten" or name in _NO_KERNEL or _is_view(func):

@@ -148,6 +148,7 @@ def _files_of(dataset: Any) -> Iterator[Path]:
 def _run(asked: Request, task: Task, sets: Sets, scored: bool) -> Evaluations:
     """With the choices of the training run, so that its scores come out again."""
     runtime = single_process_runtime(task, asked.folder.read_record().choices)
+    runtime = replace(runtime, passes=None)  # On a smaller device, it may halve their size.
     timeout = to_seconds(task.config.faults.timeout)
     with runtime.applied(), join(None, runtime.device, asked.folder.path, timeout) as world:
         task.to(runtime.device)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from samestep.api.resolution import layers_of, saved_request
 from samestep.checks.diagnosis import Diagnosis, diagnose
 from samestep.checks.repeating import collates_randomly
@@ -20,6 +22,7 @@ from samestep.errors import InputError
 from samestep.loading.feed import order_of
 from samestep.loading.order import BatchSplit
 from samestep.loading.splits import dataset_of, is_stream
+from samestep.nested import map_tensors, tensors_in
 from samestep.optim.schedules import schedule_of, total_steps
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
@@ -85,7 +88,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
         runtime = _runtime(task, record.choices)
         size = runtime.microbatch or order.batch_size
         divided = size < order.batch_size or recorded_processes(record.choices) > 1
-        if divided and collates_randomly(task, dataset):
+        if divided and not runtime.passes and collates_randomly(task, dataset):
             log.warning(
                 "collate draws random numbers, and the run collated its batch in parts. The "
                 "samples here are the same, but the batch has other draws."
@@ -117,10 +120,20 @@ def _runtime(task: Task, recorded: dict[str, Any]) -> Runtime:
 
 
 def _rebuild(sandbox: StepSandbox, step: int) -> Replay:
+    passes = sandbox.augmented(step) if sandbox.feed.split.passes else []
     sandbox.feed.divide(None)
     indices = sandbox.feed.peek(step).indices
     sources = [source_of(sandbox.feed.dataset, index) for index in indices]
-    return Replay(step, indices, sources, sandbox.augmented(step)[0])
+    return Replay(step, indices, sources, _with_rows_of(passes, sandbox.augmented(step)[0]))
+
+
+def _with_rows_of(passes: list[Any], whole: Any) -> Any:
+    """The batch with the very draws of its passes, unless they are padded to other shapes."""
+    with suppress(RuntimeError, ValueError):
+        joined = list(map(torch.cat, zip(*map(tensors_in, passes), strict=True)))
+        if [t.shape for t in joined] == [t.shape for t in tensors_in(whole)]:
+            return map_tensors(lambda _: joined.pop(0), whole)
+    return whole
 
 
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:

@@ -53,7 +53,10 @@ class StepSandbox:
 
     def augmented(self, number: int) -> list[Any]:
         """The step's microbatches as `forward` gets them."""
-        return self.step.augment(self.step.prepare(number, self.feed.pop(number))).microbatches
+        buffers = self.state.buffers.save()
+        batch = self.step.augment(self.step.prepare(number, self.feed.pop(number)))
+        self.state.buffers.restore(buffers)
+        return batch.microbatches
 
 
 def with_data(kind: type[Task], config: Config) -> tuple[Task, Any, Sets]:

@@ -17,8 +17,6 @@ from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
 from samestep.engine.sharding.units import modules_of
 from samestep.engine.spinning import cores_shared
-from samestep.errors import InputError
-from samestep.loading.order import BatchSplit
 from samestep.processes import raise_open_file_limit
 from samestep.run.folder import Record
 from samestep.settings import Config
@@ -120,13 +118,17 @@ def note_auto_choices(record: Record, config: Config) -> None:
 def earlier_choices(
     record: Record, config: Config, processes: int, device: torch.device
 ) -> dict[str, Any]:
-    """What `auto` chose on this hardware. With `passes`, on any number of such devices."""
-    auto, hardware = record.auto or {}, hardware_of(processes, device)
-    if hardware in auto or not config.optimizer.passes:
-        return auto.get(hardware, {})
-    alike = (own for name, own in auto.items() if name.partition(" × ")[2] == device_name(device))
-    chosen = {name: value for name, value in next(alike, {}).items() if name != "workers"}
-    return chosen | {"hardware": hardware}
+    """What `auto` chose on this hardware. With `passes`, what rounds is as in the latest start."""
+    hardware, latest = hardware_of(processes, device), record.choices
+    chosen = (record.auto or {}).get(hardware, {})
+    if not config.optimizer.passes:
+        return chosen
+    is_alike = latest.get("hardware") == hardware_of(recorded_processes(latest), device)
+    kept = {
+        name: latest[name] for name in ("channels_last", "threads") if is_alike and name in latest
+    }
+    own = {"workers": chosen["workers"]} if "workers" in chosen else {}
+    return {"hardware": hardware} | own | kept
 
 
 def choose_runtime(
@@ -162,19 +164,9 @@ def choose_runtime(
         values["workers"] = min(recorded.get("workers", runtime.workers), cores)
     values |= {name: value for name in _RECORDED if (value := getattr(config, name)) != "auto"}
     if passes:
-        values["microbatch"] = _largest_pass(task, passes)
+        size = -(-config.batch_size // task.group_size // passes) * task.group_size
+        values["microbatch"] = size if config.microbatch == "auto" else min(size, config.microbatch)
     return replace(runtime, **values)
-
-
-def _largest_pass(task: Task, passes: int) -> int:
-    config = task.config
-    size = BatchSplit(config.batch_size, task.group_size, passes=passes).of_microbatches(0)[0][1]
-    if config.microbatch != "auto" and config.microbatch < size:
-        raise InputError(
-            f"optimizer.passes={passes} makes passes of {size} samples, more than "
-            f"microbatch={config.microbatch}. Raise one of the two."
-        )
-    return size
 
 
 def recorded_processes(recorded: Mapping[str, Any]) -> int:

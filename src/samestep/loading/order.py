@@ -146,22 +146,31 @@ class BatchSplit:
             raise InputError(f"{kept}, so batch_size={self.batch_size} must be a multiple of that.")
         if self.microbatch is not None and self.microbatch < self.group_size:
             raise InputError(f"{kept}, so microbatch={self.microbatch} must be at least that.")
-        if self.passes and self.passes > (groups := self.batch_size // self.group_size):
-            raise InputError(
-                f"batch_size={self.batch_size} cannot be cut into optimizer.passes={self.passes}"
-                f"{f' with groups of {self.group_size}' if self.group_size > 1 else ''}. Set "
-                f"optimizer.passes={groups} or less."
-            )
-        if self.passes and self.passes < self.processes:
-            raise InputError(
-                f"optimizer.passes={self.passes} leaves some of the {self.processes} processes "
-                f"without work. Use at most {self.passes}, or start a run with more passes."
-            )
+        if self.passes:
+            self._check_passes(self.passes)
         if self.batch_size // self.group_size < self.processes:
             raise InputError(
                 f"batch_size={self.batch_size} leaves some of the {self.processes} processes "
                 f"without samples. Set batch_size={self.processes * self.group_size} or more, "
                 "or use fewer processes."
+            )
+
+    def _check_passes(self, passes: int) -> None:
+        if passes > (groups := self.batch_size // self.group_size):
+            raise InputError(
+                f"batch_size={self.batch_size} cannot be cut into optimizer.passes={passes}"
+                f"{f' with groups of {self.group_size}' if self.group_size > 1 else ''}. Set "
+                f"optimizer.passes={groups} or less."
+            )
+        if passes < self.processes:
+            raise InputError(
+                f"optimizer.passes={passes} leaves some of the {self.processes} processes without "
+                f"work. Use at most {passes}, or start a run with more passes."
+            )
+        if (size := self.of_microbatches(0)[0][1]) > (self.microbatch or size):
+            raise InputError(
+                f"optimizer.passes={passes} makes passes of {size} samples, more than "
+                f"microbatch={self.microbatch}. Raise one of the two."
             )
 
     def of_ranks(self) -> list[Span]:
