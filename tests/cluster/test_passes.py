@@ -197,6 +197,11 @@ def test_what_passes_cannot_do_is_refused_with_the_fix(kind, words, message):
         samestep.train(kind, *words)
 
 
+def test_a_job_with_more_processes_than_passes_is_refused_before_it_waits_in_the_queue():
+    with pytest.raises(samestep.InputError, match="some of the 8 processes without work"):
+        samestep.submit(BUSY, "optimizer.passes=4", "slurm.nodes=2", "slurm.gpus=4", dry_run=True)
+
+
 def test_check_takes_a_task_with_more_passes_than_its_own_batches_have_samples():
     findings = samestep.check(Masked, "batch_size=32", "optimizer.passes=16")
     assert [finding for finding in findings if finding.level == "fault"] == []

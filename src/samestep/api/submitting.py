@@ -9,6 +9,7 @@ from samestep.cluster import sbatch
 from samestep.configuration.config_file import to_yaml
 from samestep.configuration.grid import Grid
 from samestep.errors import InputError
+from samestep.loading.order import require_a_pass_for_each
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run import snapshot
@@ -45,6 +46,8 @@ def submit(
                 "The tasks of a job array are alike, so slurm.* and processes cannot be swept."
             )
         tasks = config.slurm.gpus or (1 if config.processes == "auto" else config.processes)
+        for each in requests:
+            require_a_pass_for_each(tasks * config.slurm.nodes, each.config.optimizer.passes)
         runs = [each.folder.path for each in requests]
         script, options = sbatch.job(config.slurm, first.target.name, runs, tasks)
         if dry_run:

@@ -127,6 +127,14 @@ def split(span: Span, parts: int, group_size: int = 1) -> list[Span]:
     return list(pairwise(accumulate(sizes, initial=span[0])))
 
 
+def require_a_pass_for_each(processes: int, passes: int | None) -> None:
+    if passes is not None and passes < processes:
+        raise InputError(
+            f"optimizer.passes={passes} leaves some of the {processes} processes without work. Use "
+            f"at most {passes}, or start a run with more passes."
+        )
+
+
 @dataclass(frozen=True)
 class BatchSplit:
     """The division of a global batch's rows among ranks, and within each into microbatches.
@@ -162,11 +170,7 @@ class BatchSplit:
                 f"{f' with groups of {self.group_size}' if self.group_size > 1 else ''}. Set "
                 f"optimizer.passes={groups} or less."
             )
-        if passes < self.processes:
-            raise InputError(
-                f"optimizer.passes={passes} leaves some of the {self.processes} processes without "
-                f"work. Use at most {passes}, or start a run with more passes."
-            )
+        require_a_pass_for_each(self.processes, passes)
         if (size := self.of_microbatches(0)[0][1]) > (self.microbatch or size):
             raise InputError(
                 f"optimizer.passes={passes} makes passes of {size} samples, more than "
