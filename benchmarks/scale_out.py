@@ -20,7 +20,7 @@ from benchmarks.tasks import Tiny
 from benchmarks.trials import race
 from benchmarks.workloads import prepare
 
-_PASSES, _WARM_UP = 4, 2
+_PASSES, _WARM_UP, _MOST_LAUNCHES = 4, 2, 5
 _DDP = "DDP, two microbatches each"
 _WAYS: dict[str, dict[str, Any]] = {
     _DDP: {"microbatch": 128},
@@ -89,7 +89,7 @@ def exchange(folder: Path, plan: Plan) -> Section:
     sizes = {"width": plan.sized(1024, 64), "steps": _WARM_UP + plan.sized(12, 2)}
     times: dict[str, list[float]] = {name: [] for name in _WAYS}
     sent: dict[str, list[float]] = {name: [] for name in _WAYS}
-    for number in range(plan.rounds):
+    for number in range(min(plan.rounds, _MOST_LAUNCHES)):
         for place, (name, settings) in enumerate(_WAYS.items()):
             seconds, count = apart(folder / f"{number}-{place}", _on_two, sizes | settings)
             times[name].append(seconds)

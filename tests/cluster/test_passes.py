@@ -184,6 +184,7 @@ class Streaming(Plain):
         (Plain, ["optimizer.passes=9"], "Set optimizer.passes=8 or less"),
         (Mixing, ["optimizer.passes=5"], "groups of 2. Set optimizer.passes=4 or less"),
         (Plain, ["optimizer.passes=2", "microbatch=3"], "passes of 4 samples, more than micro"),
+        (Normed, ["optimizer.passes=5"], "too few for BatchNorm.*lower optimizer.passes"),
         (Embedded, ["optimizer.passes=2"], "sparse=False"),
         (Exchanging, ["optimizer.passes=2"], "cannot exchange with other processes"),
         (Streaming, ["optimizer.passes=2"], "A stream gives each number of processes other"),

@@ -72,9 +72,10 @@ def _halved(step: Step, feed: Feed, error: Exception, possible: bool) -> int:
     """The microbatch to try after `error`, which is raised again if that would not help."""
     size, group_size = feed.largest_pass, feed.split.group_size
     if "Expected more than 1 value per channel" in str(error):
+        fix = "Raise microbatch or batch_size, or use fewer processes"
+        fix = "Raise batch_size, or lower optimizer.passes" if feed.split.passes else fix
         raise InputError(
-            "A forward pass got a single sample, too few for BatchNorm. Raise microbatch or "
-            "batch_size, or use fewer processes."
+            f"A forward pass got a single sample, too few for BatchNorm. {fix}."
         ) from error
     if not is_out_of_memory(error):
         raise error
