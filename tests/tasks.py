@@ -496,7 +496,8 @@ class Stacked(Plain):
         return super().loss(output * self.gate(output).sigmoid() / self.temperature, batch)
 
     def after_step(self, output):
-        self.teacher.weight.lerp_(self.net[0].weight, 0.1)
+        student = self.net[0].weight
+        self.teacher.weight.data = 0.9 * self.teacher.weight.data + student / float(student.norm())
         self.blocks[1].requires_grad_(bool(self.step >= 3))
         if self.at("FULL_DISK"):
             resource = import_module("resource")
@@ -517,10 +518,27 @@ class Stacked(Plain):
             raise KeyError("the score's own error")
         return super().score(rows) | {"drawn": rows["drawn"].mean()}
 
+    def predict_dataset(self, inputs):
+        return self.dataset("val")
+
     def write_samples(self, folder):
         x = torch.ones(6, device=self.step.device, requires_grad=True)
         (slope,) = torch.autograd.grad(self.generate(x, 3).sum(), x)
         (folder / "slope.txt").write_text(str(float(slope.sum())))
+
+
+class Remembering(Plain):
+    """A recurrent layer keeps a list of its weights. It also names itself to be sharded."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.memory = nn.LSTM(3, 3, batch_first=True)
+
+    def modules_to_shard(self):
+        return [self, self.memory]
+
+    def forward(self, batch):
+        return self.net(self.memory(batch["x"].view(-1, 2, 3))[0].flatten(1))
 
 
 class Viewing(Plain):
@@ -554,8 +572,9 @@ class Misused(Stacked):
         elif misuse == "penalty":
             torch.autograd.grad(block(output).sum(), output, create_graph=True)
         elif misuse == "changes":
-            with torch.no_grad():
-                self.teacher.weight.mul_(0.9)
+            self.teacher.weight.data.mul_(0.9)
+        elif misuse == "assigns":
+            block[0].weight.data = 0.9 * block[0].weight.data
         return output
 
 

@@ -23,6 +23,11 @@ def _first_row(tensor: Any) -> int:
     return rows_each(tensor) * tensor.device_mesh.get_coordinate()[0] if is_sharded(tensor) else 0
 
 
+def has_rows_of(whole: Tensor, sharded: Tensor) -> bool:
+    own, first = own_rows(sharded), _first_row(sharded)
+    return torch.allclose(whole[first : first + len(own)], own, rtol=0, atol=0, equal_nan=True)
+
+
 @dataclass(frozen=True)
 class Pieces:
     """Some or all rows of a tensor, as a checkpoint or a copy holds them."""

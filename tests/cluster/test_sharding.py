@@ -36,6 +36,7 @@ CASES = {
     "whole-batch-in-parts": ["Contrastive", *SGD, "microbatch=2"],
     "batch-norm": ["Normed", *SGD],
     "reentrant": ["Recomputing", *SGD, "microbatch=2"],
+    "recurrent": ["Remembering", *SGD],
     "views": ["Viewing", *SGD],
     "skipped": ["Plain", *SGD, "TOY_NAN=[3]"],
     "unlabelled": ["Unlabelled", *SGD, "evaluate.best=last"],
@@ -127,12 +128,10 @@ def test_the_main_process_alone_can_call_the_model_and_differentiate_it(trained)
 
 @pytest.mark.slow
 def test_one_process_evaluates_predicts_exports_loads_and_branches_it(trained):
-    class Reading(Stacked):
-        def predict_dataset(self, inputs):
-            return self.dataset("val")
-
     run = shutil.copytree(trained / "2/stacked", "a")
     assert samestep.evaluate(run) == summary(run)["val"]
+    rows = samestep.predict(run, run / "config.yaml")
+    assert rows["drawn"].mean() == summary(run)["val"]["drawn"]
     weights = joined(run, "model") | joined(run, "ema")
     exported = load_file(samestep.export(run, "a.safetensors", weights="last"))
     loaded = samestep.load(run, "last")
@@ -142,7 +141,7 @@ def test_one_process_evaluates_predicts_exports_loads_and_branches_it(trained):
     changed = load_file(samestep.export(run, "b.safetensors", weights="last", trained_only=True))
     assert weights.keys() - changed.keys() == {"teacher.bias"}
     shard = Path(run, "checkpoints/step-00000012/model.rank-1.safetensors")
-    still = samestep.train(Reading, init_from=shard, steps=1, optimizer={"lr": 0}, run="b")
+    still = samestep.train(Stacked, init_from=shard, steps=1, optimizer={"lr": 0}, run="b")
     assert still.task.gate.weight.equal(joined(run, "model")["gate.weight"])
     with pytest.raises(samestep.InputError, match="lacks the frozen weights or the other shards"):
         samestep.train(Stacked, init_from=shutil.copy(shard, "."))
@@ -204,6 +203,7 @@ def test_a_fault_in_the_scores_on_one_process_still_saves_the_training(toy):
         ("uses", "in the parameters that they use"),
         ("method", "uses a sharded weight where it is not whole"),
         ("penalty", "differentiates through a sharded module"),
+        ("assigns", r"assigns to \.data of a weight whose module is sharded"),
         ("changes", r"changes or freezes Linear\.weight"),
     ],
 )

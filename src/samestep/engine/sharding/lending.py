@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from samestep._torch import own_parameters, own_rows
+from samestep._torch import own_rows
 from samestep.cluster.world import World
 from samestep.engine.sharding.model import ShardedModel, explaining_shards
 from samestep.engine.sharding.units import Slot, Unit
@@ -76,7 +76,7 @@ class Lender:
 
 def _put(weights: dict[Slot, nn.Parameter], *_call: Any) -> None:
     for (module, name), parameter in weights.items():
-        own_parameters(module)[name] = parameter
+        setattr(module, name, parameter)  # A recurrent layer keeps a list of them too.
 
 
 @torch.no_grad()

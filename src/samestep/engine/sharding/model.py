@@ -38,7 +38,7 @@ class ShardedModel:
 
         refuse_what_is_untested(task)
         self.root: Any = _Root(task)
-        self.units = units_of(modules_of(task), self.root)
+        self.units = units_of([m for m in modules_of(task) if m is not task], self.root)
         self.scalars = [parameter for parameter in task.parameters() if not parameter.ndim]
         """They stay whole on every rank."""
         for parameter in task.parameters():

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from samestep._torch import own_buffers, tree_leaves, unsaved_buffer_names
+from samestep._torch import own_buffers, own_rows, tree_leaves, unsaved_buffer_names
 
 _OF_EVERY_MODULE = set(vars(nn.Module()))
 _SET_BY_THE_ENGINE = ("step", "progress")
@@ -50,7 +50,7 @@ def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 def digest(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
         tensor = tensor.detach().to_sparse_coo().coalesce().values()
-    flat = tensor.detach().flatten().cpu().clone(memory_format=torch.contiguous_format)
+    flat = own_rows(tensor).detach().flatten().cpu().clone(memory_format=torch.contiguous_format)
     return xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy().data)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from samestep._torch import is_view, own_parameters, version_of
 from samestep.cluster.world import World
+from samestep.engine.sharding.as_if_whole import AsIfWhole
 from samestep.engine.sharding.model import ShardedModel, explaining_shards
 from samestep.engine.state import State
 from samestep.engine.step.averaging import average_gradients
@@ -18,6 +19,7 @@ from samestep.errors import InputError
 from samestep.loading.order import BatchSplit
 from samestep.nested import map_tensors, tensors_in
 from samestep.optim.sam import total_norm
+from samestep.sharded import has_rows_of
 
 Value = TypeVar("Value")
 
@@ -51,6 +53,9 @@ class Sharded(Parallel):
     def stepping(self) -> AbstractContextManager[Any]:
         return explaining_shards()
 
+    def after_update(self) -> AbstractContextManager[Any]:
+        return AsIfWhole()
+
     def call(self, work: Callable[[], Value]) -> Value:
         results: list[Value] = []
         self._forward(lambda: results.append(work()))
@@ -80,7 +85,7 @@ class Sharded(Parallel):
     def _forward(self, work: Callable[[], Any]) -> Any:
         self._calls = []
         self.world.enter_collective()
-        return self._model.root(work)
+        return self._model.root(partial(_watched, work) if self._is_first_step else work)
 
     def _enter(self, number: int, *_call: Any) -> None:
         if not self._is_backward:  # Checkpointing calls it again.
@@ -108,6 +113,8 @@ class Sharded(Parallel):
                 self._versions[parameter] = version_of(parameter)
                 self.receivers.append(parameter)
             is_changed = version_of(parameter) != self._versions[parameter]
+            if self._is_first_step:  # A change through .data leaves the version as it is.
+                is_changed = is_changed or not has_rows_of(parameter, shard)
             if is_changed or parameter.requires_grad != shard.requires_grad:
                 raise InputError(
                     f"The forward pass changes or freezes {type(module).__name__}.{name}, but a "
@@ -128,3 +135,8 @@ class Sharded(Parallel):
                 "that they use. Call each in every pass, and multiply by zero what is to be "
                 "skipped."
             )
+
+
+def _watched(work: Callable[[], Value]) -> Value:
+    with AsIfWhole(refuse=True):
+        return work()

@@ -104,6 +104,10 @@ class Parallel:
             self.world.enter_collective()  # For the whole pass: compiled code cannot count.
         return SharedBatchNorm(alone=self.world.size == 1)
 
+    def after_update(self) -> AbstractContextManager[Any]:
+        """The context of the task's `after_step`."""
+        return nullcontext()
+
     def call(self, work: Callable[[], Value]) -> Value:
         """For code that may use the model, and that no backward pass follows."""
         return work()

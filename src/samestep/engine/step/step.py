@@ -205,7 +205,9 @@ class Step:
             return
         if last and self._has_after_step:
             batch, loss = last
-            self._task.after_step(self.parallel.joiner(batch).outputs(loss.outputs, strict=False))
+            outputs = self.parallel.joiner(batch).outputs(loss.outputs, strict=False)
+            with self.parallel.after_update():
+                self._task.after_step(outputs)
         self._buffers.settle()
         self.parallel.agree_on_buffers()
         if last and self.state.average is not None:
