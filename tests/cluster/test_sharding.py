@@ -128,7 +128,7 @@ def test_the_main_process_alone_can_call_the_model_and_differentiate_it(trained)
 
 @pytest.mark.slow
 def test_one_process_evaluates_predicts_exports_loads_and_branches_it(trained):
-    run = shutil.copytree(trained / "2/stacked", "a")
+    run = Path(shutil.copytree(trained / "2/stacked", "a"))
     assert samestep.evaluate(run) == summary(run)["val"]
     rows = samestep.predict(run, run / "config.yaml")
     assert rows["drawn"].mean() == summary(run)["val"]["drawn"]
@@ -140,7 +140,7 @@ def test_one_process_evaluates_predicts_exports_loads_and_branches_it(trained):
     assert loaded.blocks[3][0].weight is loaded.blocks[2][0].weight
     changed = load_file(samestep.export(run, "b.safetensors", weights="last", trained_only=True))
     assert weights.keys() - changed.keys() == {"teacher.bias"}
-    shard = Path(run, "checkpoints/step-00000012/model.rank-1.safetensors")
+    shard = run / "checkpoints/step-00000012/model.rank-1.safetensors"
     still = samestep.train(Stacked, init_from=shard, steps=1, optimizer={"lr": 0}, run="b")
     assert still.task.gate.weight.equal(joined(run, "model")["gate.weight"])
     with pytest.raises(samestep.InputError, match="lacks the frozen weights or the other shards"):

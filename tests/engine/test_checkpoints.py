@@ -67,6 +67,18 @@ def test_with_no_sound_checkpoint_the_run_never_starts_again_in_silence():
     assert len(records("a")) == 6
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("precision", "fp[32"), ("workers", "0"), ("hardware", "x"), ("threads", 0)]
+)
+def test_a_damaged_choice_in_the_record_is_named(name, value):
+    path = samestep.train(Plain, stop_after=1).run / "run.json"
+    record = json.loads(path.read_text())
+    record["choices"][name] = value
+    path.write_text(json.dumps(record))
+    with pytest.raises(samestep.InputError, match=rf"run\.json is damaged \(choices\.{name}"):
+        samestep.train(Plain)
+
+
 @pytest.mark.slow
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
@@ -35,6 +35,27 @@ class Origin(pydantic.BaseModel):
     step: int
 
 
+class _Choices(pydantic.BaseModel):
+    """What a start takes over from an earlier one, and so must not be nonsense."""
+
+    hardware: str = pydantic.Field("1 × ", pattern=r"^[1-9]\d* × ")
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    workers: pydantic.NonNegativeInt = 0
+    microbatch: pydantic.PositiveInt | None = None
+    threads: pydantic.PositiveInt = 1
+    deterministic: bool = False
+    channels_last: bool = False
+    compile: bool | None = None
+
+
+def _checked(choices: dict[str, Any]) -> dict[str, Any]:
+    _Choices.model_validate(choices, strict=True)
+    return choices
+
+
+Choices = Annotated[dict[str, Any], pydantic.AfterValidator(_checked)]
+
+
 class Record(pydantic.BaseModel):
     """run.json: what a resume compares and reuses."""
 
@@ -51,9 +72,9 @@ class Record(pydantic.BaseModel):
     """The length and the fingerprint of the validation data."""
     definitions: dict[str, str] = {}
     """Digests of what defined the task at first, besides its files."""
-    choices: dict[str, Any] = {}
+    choices: Choices = {}
     """How the latest start was carried out, and on which hardware."""
-    auto: dict[str, dict[str, Any]] | None = None
+    auto: dict[str, Choices] | None = None
     """Those of the `choices` that `auto` made, by hardware. samestep 0.1 did not record them."""
     keep_every: int | None = None
     """`checkpoint.keep_every` of the latest start, in steps."""
