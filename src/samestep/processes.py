@@ -161,6 +161,21 @@ def stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """A first Ctrl-C raises only at the end. Blocking would not do: any thread can take it."""
+    if (token := current_token()) is None or token.defers_interrupt:
+        yield
+        return
+    token.defers_interrupt = True
+    try:
+        yield
+    finally:
+        token.defers_interrupt = False
+    if "SIGINT" in token.reasons:
+        raise KeyboardInterrupt
+
+
 def die_with_parent(parent: int) -> None:
     """End this process as soon as `parent` is gone, even if that was killed outright."""
 

@@ -145,3 +145,35 @@ def test_a_script_may_answer_a_stop_by_continuing_or_by_doing_something_else():
     assert [samestep.train(kind, run="a").status for _ in range(2)] == ["stopped", "finished"]
     assert samestep.train(kind, run="b").status == "stopped"
     assert samestep.train(kind, run="c", seed=1).status == "finished"
+
+
+INTERRUPTED_BETWEEN_WORKERS = """
+import multiprocessing.process, os, signal, time
+from tasks import Plain
+
+start = multiprocessing.process.BaseProcess.start
+
+def start_and_then(process):
+    start(process)
+    {}
+
+multiprocessing.process.BaseProcess.start = start_and_then
+
+class Task(Plain):
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("event", "status"),
+    [
+        ("os.getenv('SENT') or os.kill(os.getpid(), signal.SIGINT); os.environ['SENT'] = '1'", 75),
+        ("raise OSError('cannot fork')", 1),
+    ],
+)
+def test_an_interruption_while_the_workers_start_ends_the_run(event, status):
+    Path("task.py").write_text(INTERRUPTED_BETWEEN_WORKERS.format(f"{event}; time.sleep(0.2)"))
+    job = start("train", "task.py:Task", "workers=2")
+    assert job.wait(60) == status, job.output()
+    assert status == 1 or "Traceback" not in job.output()

@@ -22,7 +22,7 @@ from samestep.allocator import keep_freed_memory
 from samestep.loading.handover import Outbox, Parcel, Undelivered, forget_blocks
 from samestep.loading.inheritance import reopen_inherited_files
 from samestep.loading.reading import Collate, LocalBatch
-from samestep.processes import die_with_parent, stop_signals_blocked
+from samestep.processes import die_with_parent, interrupt_deferred, stop_signals_blocked
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -126,9 +126,18 @@ def start(loader: DataLoader) -> Any:
     """Start its workers, and return its iterator."""
     if os.name == "posix" and _start_method() != "fork":
         resource_tracker.ensure_running()  # Started inside the block below, it would lift it.
-    # Workers inherit the block, so they outlive a signal to the group and feed the last step.
-    with stop_signals_blocked(), _garbage_frozen():
-        return iter(loader)
+    others, iterator = set(multiprocessing.active_children()), None
+    try:
+        # Workers inherit the block, so they outlive a signal to the group and feed the last step.
+        with interrupt_deferred(), stop_signals_blocked(), _garbage_frozen():
+            iterator = iter(loader)
+    except BaseException:  # They are deaf to SIGTERM, so Python would wait for them at its exit.
+        if iterator is not None:
+            end_workers(iterator)
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        raise
+    return iterator
 
 
 def next_batch(batches: Iterator[Any]) -> Any:

@@ -44,7 +44,6 @@ class _Choices(pydantic.BaseModel):
     microbatch: pydantic.PositiveInt | None = None
     threads: pydantic.PositiveInt = 1
     deterministic: bool = False
-    channels_last: bool = False
     compile: bool | None = None
 
 
