@@ -168,11 +168,11 @@ class _Kernels(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         devices = (getattr(x, "device", x) for x in _leaves((args, kwargs)))
         on_gpu = any(isinstance(d, torch.device) and d.type == "cuda" for d in devices)
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented  # It comes back here with its own rows.
+        if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
+            return NotImplemented  # It comes back here with its plain tensor.
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)  # DTensor only asks for the shapes.
-        if on_gpu and func.namespace == "fsdp":  # Written in Python, with kernels inside.
+        if on_gpu and func.namespace in ("fsdp", "_c10d_functional"):  # Made of other kernels.
             with self:
                 return func.redispatch(
                     torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs
