@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from samestep.api.caching import cache as cache
     from samestep.api.checking import check as check
     from samestep.api.exporting import export as export
+    from samestep.api.importing import import_run as import_run
     from samestep.api.inference import evaluate as evaluate, load as load, predict as predict
     from samestep.api.replaying import Replay as Replay, replay as replay
     from samestep.api.resolution import config as config
@@ -34,6 +35,7 @@ _HOMES = {
     "api.caching": ("cache",),
     "api.checking": ("check",),
     "api.exporting": ("export",),
+    "api.importing": ("import_run",),
     "api.inference": ("evaluate", "load", "predict"),
     "api.replaying": ("Replay", "replay"),
     "api.resolution": ("config",),

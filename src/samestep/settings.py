@@ -187,6 +187,8 @@ class OptimizerSettings(Group):
     """By default only tensors of two or more dimensions decay."""
     momentum: Decay = 0.9
     """For sgd and lars."""
+    nesterov: bool = False
+    """For sgd and lars: Nesterov's form of momentum."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     """For adamw and adam."""
     eps: PositiveFloat = 1e-8
@@ -276,6 +278,9 @@ class LogSettings(Group):
     """Write TensorBoard events to the run's tensorboard/ folder."""
     wandb: bool | str = False
     """Log to Weights & Biases: true, or the name of a project."""
+    histograms: pydantic.StrictBool | Interval = False
+    """How often TensorBoard and W&B get a histogram of each trained tensor and of its gradient.
+    true is every 5% of the run."""
     profile: bool = False
     """Write a PyTorch profiler trace of a few steps to the run's profile.json."""
 

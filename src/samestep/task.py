@@ -241,12 +241,36 @@ class Task(nn.Module):
             "inference_network(self), or export a .safetensors file."
         )
 
+    @staticmethod
+    def original_settings(checkpoint: Any) -> Mapping[str, Any]:
+        """For `samestep import`: the settings that fit a checkpoint of the task's original program.
+
+        `checkpoint` is all that the file holds, with a stand-in for each object that is not plain
+        data. The user's settings overrule these.
+        """
+        return {}
+
+    def load_original(self, checkpoint: Any) -> dict[str, Tensor | None]:
+        """Take the weights of that checkpoint, and return what `original_checkpoint` will need."""
+        raise NotImplementedError
+
+    def original_checkpoint(self, unused: Mapping[str, Tensor | None]) -> Any:
+        """What `export --layout original` saves. `unused` is from `load_original`, or empty."""
+        raise InputError(
+            f"{type(self).__name__} has no original program whose layout it could write. Export a "
+            ".safetensors file, or give it a method original_checkpoint(self, unused)."
+        )
+
     @classmethod
     def write_demo_data(cls, folder: Path) -> None:
         """Fill an empty folder for `samestep demo`, which renames it and passes it as `data`."""
         raise InputError(
             f"{cls.__name__} has no demo. Give it a classmethod write_demo_data(cls, folder)."
         )
+
+
+def has_original(kind: type[Task]) -> bool:
+    return kind.load_original is not Task.load_original
 
 
 def overrides(task: Task, method: str) -> bool:

@@ -54,6 +54,7 @@ def branch(
         )
     with borrowing_generators(), listening() as stop, messages(is_main_process()):
         source, asked = saved_request(run), saved_request(run, layers_of(words, settings))
+        source.folder.refuse_if_imported()
         folder = asked.folder
         if folder.path.resolve().is_relative_to(source.folder.path.resolve()):
             raise InputError("A branch needs a folder of its own, outside the run. Add run=FOLDER.")

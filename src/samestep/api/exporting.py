@@ -1,4 +1,4 @@
-"""`export`: a run's weights as safetensors, or its inference network as ONNX."""
+"""`export`: a run's weights as safetensors or for its original program, or its network as ONNX."""
 
 import json
 import logging
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from samestep.api.inference import trained
 from samestep.api.inputs import inputs_of
-from samestep.api.resolution import saved_request
+from samestep.api.labelling import metadata_of
+from samestep.api.resolution import Request, saved_request
 from samestep.configuration.values import absolute, computed
 from samestep.engine.weights import find_checkpoint, load_checkpoint_weights
 from samestep.errors import InputError, RunError, require
@@ -26,11 +27,12 @@ from samestep.run.frozen import freezing_in
 from samestep.run.outputs import drafting
 from samestep.run.tensors import digest_of, write_tensors
 from samestep.state_dicts import uncompiled
-from samestep.task import InferenceNetwork
+from samestep.task import InferenceNetwork, Task
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # Of an output's largest value.
+_ONNX_IS_WHOLE = "ONNX holds the task's inference network"
 
 
 def export(
@@ -42,30 +44,63 @@ def export(
     module: str | None = None,
     trained_only: bool = False,
     raw: bool = False,
+    layout: str | None = None,
 ) -> Path:
     """Write `out`: .safetensors with the task's own key names, or .onnx for inference.
 
     module: export only this submodule, with the key names that it has by itself.
     trained_only: leave out the frozen weights and the buffers that are as they were at step 0.
     raw: with `optimizer.ema`, export the weights themselves instead of their average.
+    layout: "original" writes a PyTorch file that the recipe's original program loads.
     """
     path, folder = absolute(Path(out)), RunFolder(absolute(Path(run))).require()
     suffix = path.suffix.lower()
-    if suffix not in (".safetensors", ".onnx"):
-        raise InputError(f"Cannot tell the format of {out}. End its name in .safetensors or .onnx.")
-    if suffix == ".onnx" and (module is not None or trained_only):
+    _check_format(out, suffix, layout)
+    if suffix != ".safetensors" and (module is not None or trained_only):
         flag = "--trained-only" if trained_only else "--module"
-        raise InputError(f"{flag} goes with .safetensors. ONNX holds the task's inference network.")
+        whole = "The original needs every tensor" if layout else _ONNX_IS_WHOLE
+        raise InputError(f"{flag} goes with .safetensors. {whole}.")
     if path.is_dir():
         raise InputError(f"{out} is a folder. Name a file.")
     if path.is_relative_to(folder.checkpoints):
         raise InputError(f"{out} is inside the run's checkpoints. Name a file elsewhere.")
     with borrowing_generators(), messages(), drafting(path, inputs_of(folder, path)) as draft:
-        if suffix == ".onnx":
+        if layout is not None:
+            _to_original(folder, draft.path, weights, raw)
+        elif suffix == ".onnx":
             _to_onnx(folder, draft.path, weights, raw)
         else:
             _to_safetensors(folder, draft.path, weights, module, trained_only, raw)
     return path
+
+
+def _check_format(out: object, suffix: str, layout: str | None) -> None:
+    is_ours = suffix in (".safetensors", ".onnx")
+    if layout not in (None, "original"):
+        raise InputError(f"There is no layout {layout!r}. Give --layout original, or leave it out.")
+    if layout is None and not is_ours:
+        raise InputError(
+            f"Cannot tell the format of {out}. End its name in .safetensors or .onnx, or add "
+            "--layout original."
+        )
+    if layout is not None and is_ours:
+        raise InputError(f"--layout original writes a PyTorch file. Give {out} the ending .pth.")
+
+
+def _to_original(folder: RunFolder, out: Path, weights: str | int, raw: bool) -> None:
+    task = _task_of(saved_request(folder.path), weights, raw)
+    parts = find_checkpoint(folder, int(task.step)).verify(["unused"]).read(["unused"])
+    checkpoint = task.original_checkpoint(parts.get("unused", {}))
+    # The format from before zip files is the one that every version of PyTorch reads.
+    with out.open("wb") as file:
+        torch.save(checkpoint, file, _use_new_zipfile_serialization=False)
+
+
+def _task_of(asked: Request, weights: str | int, raw: bool) -> Task:
+    task = trained(asked, weights)
+    if raw:
+        load_checkpoint_weights(task, find_checkpoint(asked.folder, int(task.step)), raw=True)
+    return task
 
 
 def _to_safetensors(
@@ -93,7 +128,7 @@ def _to_safetensors(
                 "name another module."
             )
     state = {uncompiled(key).removeprefix(prefix): saved[key] for key in keys}
-    write_tensors(state, out, {"format": "pt", "step": str(checkpoint.progress["step"])})
+    write_tensors(state, out, {"format": "pt"} | metadata_of(folder, checkpoint.progress))
 
 
 def _untouched(state: dict[str, Tensor], folder: RunFolder, checkpoint: Checkpoint) -> set[str]:
@@ -115,9 +150,7 @@ def _to_onnx(folder: RunFolder, out: Path, weights: str | int, raw: bool) -> Non
     for library in ("onnx", "onnxscript", "onnxruntime"):
         require(library, "onnx")
     asked = saved_request(folder.path)
-    task = trained(asked, weights)
-    if raw:
-        load_checkpoint_weights(task, find_checkpoint(folder, int(task.step)), raw=True)
+    task = _task_of(asked, weights, raw)
     network = task.inference_network()
     network.module.eval()
     batch = torch.export.Dim.DYNAMIC

@@ -62,6 +62,9 @@ def evaluate(
         raise InputError(f"There is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
     with borrowing_generators(), messages():
         asked = saved_request(run, layers_of(words, settings))
+        if asked.missing and asked.folder.read_record().imported:
+            name = asked.missing[0]
+            raise InputError(f"{run} was imported without {name}. To score it, add {name}=…")
         task = trained(asked, weights)
         if not (sets := sets_of(task, split)):
             raise InputError(

@@ -63,6 +63,7 @@ def open_run(request: Request) -> tuple[Config, bool]:
     folder = request.folder
     if not (folder.exists() and (folder.has_trained() or request.saved)):
         return _create(request), False
+    folder.refuse_if_imported()
     record = folder.read_record()
     if targets.name_of(record.task) != request.target.name:
         raise resuming.refusal(folder.path, [f"task: {record.task} → {request.target.reference}"])

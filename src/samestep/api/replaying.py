@@ -64,6 +64,7 @@ def replay(run: str | os.PathLike[str], /, step: int, *words: str, **settings: A
     """
     with borrowing_generators(), messages():
         asked = saved_request(run, layers_of(words, settings))
+        asked.folder.refuse_if_imported()
         folder, task = asked.folder, build(asked.target.kind, asked.config)
         record, dataset = folder.read_record(), dataset_of(task, "train")
         if is_stream(dataset):

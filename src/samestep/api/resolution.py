@@ -47,6 +47,11 @@ class Request:
         base = self.target.kind.Config if self.target.is_recipe else Config
         return config_digest(self.config, base)
 
+    @property
+    def missing(self) -> list[str]:
+        """The required settings that an incomplete request lacks."""
+        return [key for key in _required(self.target.kind) if getattr(self.config, key) is None]
+
     def changed(self, **changes: Any) -> "Request":
         return replace(self, config=self.config.replace(**changes))
 
@@ -85,6 +90,8 @@ def request(
         )
         return _request(found, [values, *layers], complete)
     if name not in targets.recipes() and (path.is_dir() or os.sep in name) and ".py:" not in name:
+        if complete:
+            RunFolder(path).require().refuse_if_imported()
         return saved_request(path, layers)
     return _request(targets.find(name), layers, complete)
 
@@ -97,12 +104,20 @@ def saved_request(
     """The settings of an existing run, with `layers` over them."""
     targets.refuse_during_import()
     folder = RunFolder(absolute(Path(run))).require()
-    reference = folder.read_record().task
+    record = folder.read_record()
+    reference = record.task
     target = targets.of_class(task) if task else _given.get(folder.path)
     if target is None or (task is None and target.reference != reference):
         target = targets.find(reference, folder.code)
     saved = read_file(folder.config)[1] | {"run": folder.path}
-    return _request(target, layers, saved=saved)
+    if record.imported:  # It may have come without its required settings, such as the data.
+        unset = {key for key in _required(target.kind) if saved.get(key) == "null"}
+        saved = {key: value for key, value in saved.items() if key not in unset}
+    return _request(target, layers, complete=not record.imported, saved=saved)
+
+
+def _required(kind: type[Task]) -> list[str]:
+    return [key for key, field in kind.Config.model_fields.items() if field.is_required()]
 
 
 def _request(

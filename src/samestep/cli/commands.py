@@ -189,7 +189,7 @@ def predict(
 @app.command()
 def export(
     run: RunArgument,
-    out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file.")],
+    out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file, or with --layout .pth.")],
     weights: WeightsOption = "best",
     module: Annotated[str | None, typer.Option(help="Only this submodule.")] = None,
     trained_only: Annotated[
@@ -198,13 +198,24 @@ def export(
     raw: Annotated[
         bool, typer.Option("--raw", help="The trained weights, not their moving average.")
     ] = False,
+    layout: Annotated[
+        str | None, typer.Option(help="original: for the recipe's original program.")
+    ] = None,
 ) -> None:
     """Write a run's weights, or its inference network."""
-    _print(
-        samestep.export(
-            run, out, weights=weights, module=module, trained_only=trained_only, raw=raw
-        )
-    )
+    choices: Any = {"module": module, "trained_only": trained_only, "raw": raw, "layout": layout}
+    _print(samestep.export(run, out, weights=weights, **choices))
+
+
+@app.command("import", context_settings={"ignore_unknown_options": True})
+def import_run(
+    recipe: Annotated[str, typer.Argument(help="A recipe, file.py:Class or module:Class.")],
+    file: Annotated[Path, typer.Argument(help="An export, or the original program's checkpoint.")],
+    out: Annotated[Path, typer.Option(help="The run folder to make.")],
+    settings: SettingsArgument = None,
+) -> None:
+    """Make a run from a file of weights, to predict, evaluate or fine-tune."""
+    _print(samestep.import_run(recipe, file, *settings or [], out=out))
 
 
 @_command_with_settings

@@ -46,7 +46,16 @@ def _allowing_missing(kind: type[Config], values: SettingsLayer) -> type[Config]
         for key, field in kind.model_fields.items()
         if field.is_required() and values.get(key) is None
     }
-    return pydantic.create_model(kind.__name__, __base__=kind, **optional) if optional else kind
+    if not optional:
+        return kind
+    lenient: Any = pydantic.create_model(kind.__name__, __base__=kind, **optional)
+    # A data worker that is spawned cannot import this class.
+    lenient.__reduce__ = lambda config: (_incomplete, (kind, dict(config)))
+    return lenient
+
+
+def _incomplete(kind: type[Config], values: SettingsLayer) -> Config:
+    return _allowing_missing(kind, values).model_validate(values)
 
 
 def with_absolute_paths(kind: type[Config], config: Config) -> Config:

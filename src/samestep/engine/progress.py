@@ -93,12 +93,20 @@ class Progress(pydantic.BaseModel):
     loss_sum: float = 0.0
     loss_count: int = 0
     """Of the steps since the last validation."""
+    unlogged: tuple[float, int] = (0.0, 0)
+    """The same sum and count, of the steps since the last training record."""
     plateau: Plateau = Plateau()
 
     def count_good_step(self, loss: float) -> None:
         self.skipped_in_a_row = 0
         self.loss_sum += loss
         self.loss_count += 1
+        self.unlogged = self.unlogged[0] + loss, self.unlogged[1] + 1
+
+    def take_mean_loss(self) -> float | None:
+        """Of the good steps since the last call, if there were any."""
+        (total, count), self.unlogged = self.unlogged, (0.0, 0)
+        return total / count if count else None
 
     @property
     def is_validated(self) -> bool:

@@ -23,7 +23,7 @@ from samestep.reporting.terminal import (
 from samestep.reporting.timing import NOTABLE_SHARE
 from samestep.run.folder import RunFolder, Start
 from samestep.run.metrics import MetricsLog
-from samestep.run.trackers import Trackers
+from samestep.run.trackers import Histogram, Trackers
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,10 @@ class MetricsReporter:
         metrics = {}
         if result.is_bad or step % self._every == 0 or step == self._progress.steps:
             metrics = self._metrics_of(result)
-            self._write_step(step, metrics | ({"skipped": True} if result.is_bad else {}))
+            record = metrics | ({"skipped": True} if result.is_bad else {})
+            if (mean := self._progress.take_mean_loss()) is not None:
+                record.setdefault("mean_loss", mean)  # A task may have a metric of that name.
+            self._write_step(step, record)
         if self._display is not None:
             self._display.update(
                 step, self._feed.epochs_after(step), result.loss, self._rates(step)[0]
@@ -198,6 +201,10 @@ class MetricsReporter:
     def note_samples(self, folder: Path) -> None:
         """On rank 0."""
         self._trackers.write_samples(self._progress.step, folder)
+
+    def note_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        """On rank 0."""
+        self._trackers.write_histograms(step, histograms)
 
     def _write(
         self, step: int, split: str, metrics: Mapping[str, Any], own: dict[str, Any]

@@ -11,6 +11,7 @@ from samestep.cluster.world import World
 from samestep.engine.best import evaluate_best, update_best
 from samestep.engine.checkpointer import Checkpointer
 from samestep.engine.faults import count_bad_step, count_unreadable
+from samestep.engine.histograms import Histograms
 from samestep.engine.memory import within_memory
 from samestep.engine.profiling import profiled
 from samestep.engine.reporter import MetricsReporter
@@ -64,6 +65,7 @@ class Trainer:
         self._checkpointer = Checkpointer(setup, folder, lock, reporter)
         self._time_limit = TimeLimit(config.time_limit, stop, setup.state, setup.step_seconds)
         self._validation = Validation(setup, reporter, folder, self._should_stop)
+        self._histograms = Histograms(setup, reporter)
         self._stop_after = setup.to_steps(config.stop_after)
         self._in_flight: StepInFlight | None = None
 
@@ -122,7 +124,9 @@ class Trainer:
         if votes.misread:
             count_unreadable(self._state, self._world.all_gather(unreadable))
         in_flight.mark()
-        in_flight.download(within_memory(step, feed, lambda: step.run(number, feed.pop(number))))
+        with self._histograms.of_step(number):
+            result = within_memory(step, feed, lambda: step.run(number, feed.pop(number)))
+            in_flight.download(result)
         in_flight.mark()
         self._progress.step = number
         self._collect_result()  # Of the step before, while a GPU works on this one.
@@ -139,10 +143,10 @@ class Trainer:
             return
         result, times = in_flight.wait()
         self._time_limit.note_step(sum(times))
-        metrics = self._reporter.note_step(in_flight.number, result, times)
         if result.applied:
             self._progress.count_good_step(result.loss)
-        elif result.is_bad:
+        metrics = self._reporter.note_step(in_flight.number, result, times)
+        if result.is_bad:
             count_bad_step(self._state, in_flight.number, metrics, self._folder.path)
 
     def _validate(self) -> Verdict:

@@ -20,7 +20,7 @@ from samestep.run.steps import saved_steps, step_path
 from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
 from samestep.state_dicts import load_own
-from samestep.task import Task
+from samestep.task import Task, has_original
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +67,18 @@ def _take_weights_of(task: Task, path: Path) -> None:
     state = read_weights(path)
     try:
         task.load_weights(state)
-    except (RuntimeError, KeyError) as error:
-        raise InputError(
-            f"The weights in init_from={path} do not fit {type(task).__name__}: {error}\nGive the "
-            "same model settings, or override load_weights to take a part of them."
-        ) from error
+    except (RuntimeError, KeyError, InputError) as error:
+        message = str(error)
+        if not isinstance(error, InputError):
+            message = (
+                f"The weights in init_from={path} do not fit {type(task).__name__}: {error}\nGive "
+                "the same model settings, or override load_weights to take a part of them."
+            )
+        if has_original(type(task)) and path.is_file():
+            message += (
+                " For an export or the original program's file, `samestep import` makes a run."
+            )
+        raise InputError(message) from error
 
 
 def load_checkpoint_weights(task: Task, checkpoint: Checkpoint, raw: bool = False) -> None:

@@ -49,10 +49,11 @@ def build(
     fused = all(p.is_floating_point() for p in parameters)
     if name == "muon":  # Scaled so that AdamW's learning rate and decay suit it.
         return torch.optim.Muon(groups, peak, adjust_lr_fn="match_rms_adamw")
+    momentum, nesterov = settings.momentum, settings.nesterov and settings.momentum > 0
     if name == "lars":
-        return Lars(groups, peak, settings.momentum, settings.weight_decay, settings.trust)
+        return Lars(groups, peak, momentum, settings.weight_decay, settings.trust, nesterov)
     if name == "sgd":
-        return torch.optim.SGD(groups, peak, momentum=settings.momentum, fused=fused)
+        return torch.optim.SGD(groups, peak, momentum=momentum, nesterov=nesterov, fused=fused)
     kind = HostAdam if fused and parameters[0].is_cpu and not on_device else torch.optim.Adam
     decoupled = name == "adamw"
     return kind(

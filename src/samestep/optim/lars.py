@@ -19,10 +19,16 @@ class Lars(torch.optim.Optimizer):
     found_inf: Tensor | None = None
 
     def __init__(
-        self, params: Any, lr: float, momentum: float, weight_decay: float, trust: float
+        self,
+        params: Any,
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        trust: float,
+        nesterov: bool = False,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | {"nesterov": nesterov})
         for group in self.param_groups:
             for parameter in group["params"]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
@@ -44,7 +50,7 @@ class Lars(torch.optim.Optimizer):
                 momentum=group["momentum"],
                 lr=group["lr"],
                 dampening=0.0,
-                nesterov=False,
+                nesterov=group["nesterov"],
                 maximize=False,
                 is_first_step=False,
                 found_inf=self.found_inf,

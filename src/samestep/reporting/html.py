@@ -33,6 +33,7 @@ MAX_SAMPLE_BYTES = 20 * 2**20  # Of the page, whatever the number of runs.
 COLOURS, DASHES = 8, 4
 
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
+_LOSSES = ("loss", "mean_loss")
 _SPEED = ("samples_per_second", "weight_per_second", "data_wait", "memory_mb")
 
 
@@ -45,18 +46,20 @@ class _Run:
         self.summary = Summary()
         self.settings: dict[str, Any] = {}
         self.choices: dict[str, Any] = {}
+        self.imported: str | None = None
         with suppress(InputError):  # The row holds the error.
-            self.choices = folder.read_record().choices
+            record = folder.read_record()
+            self.choices, self.imported = record.choices, record.imported
             self.summary, self.settings = folder.read_summary(), overview.read_settings(folder)
         self.skipped: list[int] = []
         self.series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
-        for record in read_metrics(folder.metrics):
-            step, split = record.pop("step"), str(record.pop("split"))
+        for metrics in read_metrics(folder.metrics):
+            step, split = metrics.pop("step"), str(metrics.pop("split"))
             if not 0 <= step < 2**53:
                 continue
-            if record.pop("skipped", False):
+            if metrics.pop("skipped", False):
                 self.skipped.append(step)
-            for key, value in record.items():
+            for key, value in metrics.items():
                 if type(value) in (int, float) and abs(value) < 1e308:
                     self.series[split, key].extend((step, value))
         self.sets = sets_in([key for split, key in self.series if split == "val"])
@@ -76,6 +79,8 @@ class _Run:
         """False for a copy of another curve, and for a minor score that never moves."""
         if split == "train" and key.startswith("lr/"):
             return self.series[split, key] != self.series.get((split, "lr"))
+        if (split, key) == ("train", "mean_loss"):
+            return self.series[split, key] != self.series.get((split, "loss"))
         if split == "val" and key != self._in_full(key):
             return False
         if split == "val" and key in self.row["val"] and key != self.main_score:
@@ -130,7 +135,9 @@ def _status(run: _Run) -> Child:
         facts += [row["task"], f"step {row['step']:,}{planned}"]
     if origin := row["origin"]:
         facts.append(f"branched from {origin['run']} at step {origin['step']:,}")
-    if row["best_step"] is not None:
+    if run.imported:
+        facts.append(f"imported from {run.imported}")
+    elif row["best_step"] is not None:
         facts.append(f"best at step {row['best_step']:,}")
     if seconds := sum(run.summary.seconds.values()):
         facts.append(describe_seconds(seconds, decimals=1))
@@ -193,7 +200,7 @@ def _curves(runs: list[_Run]) -> Iterator[Markup]:
     first = [run.main_score for run in runs if run.main_score][:1]
     sections = [
         ("Validation", "val", sorted(val, key=lambda key: key not in first)),
-        ("Training", "train", sorted(train, key=lambda key: key.rpartition("/")[2] != "loss")),
+        ("Training", "train", sorted(train, key=lambda key: key.rpartition("/")[2] not in _LOSSES)),
         ("Speed", "train", [key for key in _SPEED if ("train", key) in found]),
     ]
     marks = runs[0].marks() if len(runs) == 1 else []

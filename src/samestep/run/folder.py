@@ -82,6 +82,8 @@ class Record(pydantic.BaseModel):
     kept: list[int] = []
     """The checkpoints that earlier starts have kept permanently."""
     origin: Origin | None = None
+    imported: str | None = None
+    """The file that the run was made from. It has weights, and no training to go on with."""
     first_weights: dict[str, str] | None = None
     """Digests of the buffers and frozen parameters at step 0. samestep 0.1 did not record them."""
 
@@ -165,6 +167,13 @@ class RunFolder:
                 f"There is no run at {self.path}: it {found}. `samestep runs` lists the runs."
             )
         return self
+
+    def refuse_if_imported(self) -> None:
+        if self.read_record().imported:
+            raise InputError(
+                f"{self.path} was imported, so it has weights but no training to go on with. To "
+                f"fine-tune them, train in another folder with init_from={self.path}."
+            )
 
     def read_record(self) -> Record:
         return _read(self.record, Record, "Put it back from a copy")

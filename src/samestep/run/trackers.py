@@ -1,4 +1,4 @@
-"""Copies of the metrics log and the samples for TensorBoard and Weights & Biases.
+"""Copies of the metrics log, and the samples and histograms, for TensorBoard and Weights & Biases.
 
 metrics.jsonl is the record. A tracker that fails is dropped with a warning, and training goes on.
 """
@@ -29,11 +29,21 @@ MAX_SAMPLES = 100  # Of one step.
 MAX_WARNINGS = 5  # About samples, in one start.
 
 
+class Histogram(NamedTuple):
+    """How many values lie in each bin, from the lowest to the highest."""
+
+    counts: list[int]
+    edges: list[float]
+    total: float
+    sum_of_squares: float
+
+
 class _Tracker(NamedTuple):
     """An open tracker. The writers take a step first, and `close` takes an exit status."""
 
     write: Callable[[int, dict[str, float]], None]
     write_sample: Callable[[int, str, Sample], None]
+    write_histograms: Callable[[int, Mapping[str, Histogram]], None]
     close: Callable[[int], None]
 
 
@@ -63,6 +73,11 @@ class Trackers:
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.write(record["step"], metrics)
+
+    def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        for name, tracker in list(self._open.items()):
+            with self._guarded(name):
+                tracker.write_histograms(step, histograms)
 
     def write_samples(self, step: int, folder: Path) -> None:
         """Pass on the PNG, WAV and TXT files in and below `folder`, as `samples/NAME`."""
@@ -134,7 +149,12 @@ def _tensorboard(folder: RunFolder, config: Config, step: int) -> _Tracker:
         assert writer.file_writer
         writer.file_writer.add_summary(summary, step)
 
-    return _Tracker(write, write_sample, lambda _status: writer.close())
+    def write_histograms(step: int, histograms: Mapping[str, Histogram]) -> None:
+        for name, (counts, edges, total, squares) in histograms.items():
+            summary = edges[0], edges[-1], sum(counts), total, squares
+            writer.add_histogram_raw(name, *summary, edges[1:], counts, step)
+
+    return _Tracker(write, write_sample, write_histograms, lambda _status: writer.close())
 
 
 def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
@@ -158,9 +178,14 @@ def _wandb(folder: RunFolder, config: Config, step: int) -> _Tracker:
         with tempfile.TemporaryDirectory() as scratch:
             tell(lambda run: run.log({"step": step, name: _wandb_media(sample, Path(scratch))}))
 
+    def write_histograms(step: int, histograms: Mapping[str, Histogram]) -> None:
+        row = {k: wandb.Histogram(np_histogram=(h.counts, h.edges)) for k, h in histograms.items()}
+        tell(lambda run: run.log({"step": step, **row}))
+
     return _Tracker(
         lambda step, metrics: tell(lambda run: run.log({"step": step, **metrics})),
         write_sample,
+        write_histograms,
         lambda status: tell(lambda run: run.finish(exit_code=status)),
     )
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from samestep.recipes.grounding import Grounding
 from samestep.recipes.grounding.loss import grounding_loss, positives
-from samestep.recipes.grounding.model import Grounder, PostNormLayer, SentenceEncoder
+from samestep.recipes.grounding.model import Grounder, SentenceEncoder, Transformer
 
 ORIGINAL = Grounding.presets["original"]["keep_faults"]
 SETTINGS = ["svsq", "sep", "temp", "spat"]
@@ -120,7 +120,7 @@ def test_the_fixed_shape_lstm_equals_a_packed_one():
 @pytest.mark.parametrize("corrected", [False, True])
 def test_attention_equals_its_formula_with_uneven_heads(corrected):
     torch.manual_seed(0)
-    layer = PostNormLayer(20, 0.2, relative=True, masked=corrected).eval()
+    layer = Transformer(20, 1, 3, 0.2, relative=True, masked=corrected).eval()
     x, positions = torch.randn(2, 6, 20), torch.randn(2, 6, 5)
     real = torch.arange(6) < torch.tensor([[6], [4]])
     biases = layer.position(positions[:, :, None] - positions[:, None]).relu().unbind(-1)

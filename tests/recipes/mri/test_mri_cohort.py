@@ -215,7 +215,9 @@ def test_a_scan_is_read_once_and_again_when_its_file_changes(tmp_path, monkeypat
     save_pair(0), save_pair(1), save_scan(tmp_path / "b.nii")
     read, read_scan = [], preparation.read_scan
     monkeypatch.setattr(
-        preparation, "read_scan", lambda path, mm: read.append(path.name) or read_scan(path, mm)
+        preparation,
+        "read_scan",
+        lambda path, *more: read.append(path.name) or read_scan(path, *more),
     )
     inputs = [tmp_path / "0.hdr", tmp_path / "b.nii"]
     before = data.new_scans(inputs, config("."))

@@ -62,6 +62,8 @@ class Step:
         """A step has failed after one of its phases, so it cannot simply be taken again."""
         self.before_first_replay: Callable[[], None] | None = None
         """If set, the next step runs eagerly, and this is called after it."""
+        self.on_gradient: Callable[[list[Any]], None] | None = None
+        """If set, steps run eagerly, and this gets the parameters of each gradient."""
         # On the device, `after_step` runs in a bad step too, and may write to a momentum encoder.
         undone = self._has_after_step and self._optimizer.on_device
         self._frozen = TensorGroups(
@@ -89,7 +91,8 @@ class Step:
             self.drop_graph()
         if self._captured_with is None:
             return False
-        fits = self.graph is not None and self.graph.fits(batch) and not self.before_first_replay
+        is_watched = self.before_first_replay or self.on_gradient
+        fits = self.graph is not None and self.graph.fits(batch) and not is_watched
         votes = self.world.vote(eager=not fits, dropped=self.graph is None)
         if votes.dropped:
             self._captured_with = None
@@ -181,6 +184,8 @@ class Step:
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradient's norm, and whether it was applied, which needs `earlier` true."""
         gradients = self._optimizer.gradients(phase)
+        if self.on_gradient is not None:
+            self.on_gradient(self._optimizer.parameters_of(phase))
         norm = self.parallel.norm(gradients)
         if self._settings.clip_norm is not None:
             torch._foreach_mul_(gradients, (self._settings.clip_norm / (norm + 1e-6)).clamp(max=1))

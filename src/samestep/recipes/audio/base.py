@@ -2,16 +2,17 @@
 
 import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import samestep
 from samestep.data import Collection, find_files
 from samestep.recipes.audio import data, demo
+from samestep.recipes.audio.data import Framing
 from samestep.recipes.audio.decoding import read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from samestep.recipes.audio.model import make_encoder
@@ -25,14 +26,7 @@ ENCODER_SETTINGS = ("encoder", "channels", "width")
 SMALL_ENCODER = {"channels": 32, "width": 128}
 DEMO_ENCODER = {"channels": 16, "width": 128}
 
-PREPROCESSING = (
-    f"Average the channels and resample to {SAMPLE_RATE} Hz, with full scale at 1. `waveform` is "
-    f"float32 (windows, {WINDOW_SAMPLES}). Pad a shorter recording with zeros on both sides, the "
-    "odd one on the right. Cover a longer one with the fewest evenly spaced windows, and average "
-    "their outputs."
-)
-
-_WINDOWS_AT_ONCE = 32
+_SAMPLES_AT_ONCE = 32 * WINDOW_SAMPLES
 _RECORDINGS_FOR_STATISTICS = 256
 
 
@@ -47,6 +41,12 @@ class AudioConfig(CollectionConfig):
     """For cnn: the length of an embedding. That of efficientnet is 1280."""
     dropout: FractionBelowOne = 0.3
     """For cnn: between its linear layers."""
+    window: Annotated[float, Field(ge=data.SHORTEST_SECONDS, le=data.LONGEST_SECONDS)] | None = None
+    """The seconds that the encoder sees at once. null is init_from's, or else 0.95; with
+    whole_clips, the longest training recording."""
+    whole_clips: bool | None = None
+    """Train on whole recordings, padded with silence, and embed each in one piece instead of
+    averaging over windows. null is as init_from has it, or else false."""
 
     evaluate = {"batch_size": 16}  # type: ignore[assignment]
     faults = {"bad_samples": 10}  # type: ignore[assignment]
@@ -59,7 +59,7 @@ class AudioTask(EncoderTask):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.features = LogMel()
+        self.framing, self.features = Framing.of(config), LogMel()
         self.encoder = make_encoder(config)
 
     @classmethod
@@ -71,12 +71,19 @@ class AudioTask(EncoderTask):
         return len(read_audio(path)) / SAMPLE_RATE
 
     @classmethod
-    def count_training(cls, files: Collection, config: Any) -> int:
-        """The readable recordings in the training split of `files`."""
-        return len(data.Recordings(cls.require_training(files.split("train"), config)))
+    def fit_to_data(cls, config: Any, source: Any, files: Collection) -> tuple[Any, int]:
+        """For `resolve`: `config` with its window, and the number of readable training files."""
+        training = data.Recordings(cls.require_training(files.split("train"), config), Framing())
+        if source is not None and config.whole_clips is None:
+            config = config.replace(whole_clips=source.whole_clips)
+        if config.window is None and config.whole_clips:
+            config = config.replace(window=_longest(training))
+        elif config.window is None and source is not None and not source.whole_clips:
+            config = config.replace(window=source.window)
+        return config, len(training)
 
     def open_files(self, files: Collection) -> data.Recordings:
-        return data.Recordings(files, self.classes)
+        return data.Recordings(files, self.framing, self.classes)
 
     def initialize(self) -> None:
         super().initialize()
@@ -87,8 +94,7 @@ class AudioTask(EncoderTask):
         sounds = self.require_training(self.open_split("train"), self.config).sounds
         count = min(len(sounds), _RECORDINGS_FOR_STATISTICS)
         chosen = (sounds[int(i)] for i in np.linspace(0, len(sounds) - 1, count))
-        middles = [data.cut_window(s, max(0, len(s) - WINDOW_SAMPLES) // 2) for s in chosen]
-        return torch.stack(middles).to(self.step.device)
+        return torch.stack([self.framing.middle(sound) for sound in chosen]).to(self.step.device)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         super().load_weights(state)
@@ -99,17 +105,40 @@ class AudioTask(EncoderTask):
 
     def embed(self, batch: Any, encoder: Any = None) -> Tensor:
         encode, recordings = encoder or self.encoder, batch["windows"]
-        windows = torch.cat(recordings).split(_WINDOWS_AT_ONCE)
+        windows = recordings
+        if not self.framing.is_whole:
+            windows = torch.cat(recordings).split(max(1, _SAMPLES_AT_ONCE // self.framing.length))
         rows = torch.cat([encode(self.features.standardise(self.features(w))) for w in windows])
         return torch.stack([r.mean(0) for r in rows.float().split([len(r) for r in recordings])])
 
     def predict_dataset(self, inputs: list[Path]) -> data.NewRecordings:
-        return data.NewRecordings(find_files(inputs, "audio"))
+        return data.NewRecordings(find_files(inputs, "audio"), self.framing)
 
     def network(self, head: nn.Module, output: str, meaning: str = "") -> samestep.InferenceNetwork:
         layers = _FromWaveform(self.features, self.encoder, head)
-        inputs = {"waveform": torch.zeros(2, WINDOW_SAMPLES)}
-        return samestep.InferenceNetwork(layers, inputs, [output], PREPROCESSING + meaning)
+        length, is_whole = self.framing
+        preprocessing = (
+            f"Average the channels and resample to {SAMPLE_RATE} Hz, with full scale at 1. "
+            f"`waveform` is float32 (windows, {length}). Pad a shorter recording with zeros on "
+            "both sides, the odd one on the right. Cover a longer one with the fewest evenly "
+            "spaced windows, and average their outputs."
+        )
+        if is_whole:
+            preprocessing += " The run takes whole recordings, and so agrees only at that length."
+        inputs = {"waveform": torch.zeros(2, length)}
+        return samestep.InferenceNetwork(layers, inputs, [output], preprocessing + meaning)
+
+
+def _longest(recordings: data.Recordings) -> float:
+    """In seconds."""
+    lengths = [len(recordings.sounds[index]) for index in range(len(recordings))]
+    if (seconds := max(lengths, default=0) / SAMPLE_RATE) > data.LONGEST_SECONDS:
+        raise samestep.InputError(
+            f"{recordings.source(int(np.argmax(lengths)))} lasts {seconds:.0f} s, and training "
+            f"takes whole recordings of up to {data.LONGEST_SECONDS} s. Give window=10 to train on "
+            "random parts of that many seconds, or cut it."
+        )
+    return max(seconds, data.SHORTEST_SECONDS)
 
 
 class _FromWaveform(nn.Module):

@@ -1,6 +1,6 @@
 """`audio.classify`: a linear layer on an encoder, which is fine-tuned or frozen."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ import samestep
 from samestep.recipes.audio import base, views
 from samestep.recipes.audio.model import StandardisedLinear
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
+from samestep.recipes.common.original import misfit
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit
 
@@ -42,7 +43,7 @@ class Classify(Classifier, base.AudioTask):
         config = cls.choose_head(config, source)
         if files.split("val") is None:
             config = config.replace(evaluate={"best": "last"})
-        return fit_batch(config, cls.count_training(files, config), cls.noun, minimum=2)
+        return fit_batch(*cls.fit_to_data(config, source, files), cls.noun, minimum=2)
 
     def initialize(self) -> None:
         super().initialize()
@@ -60,6 +61,12 @@ class Classify(Classifier, base.AudioTask):
         if self.config.frozen:
             self.encoder.eval()
             self.head.fit(self.embed({"windows": list(self.typical_windows()[:, None])}))
+
+    def load_original(self, checkpoint: Any) -> NoReturn:
+        raise misfit(
+            "only the original's pre-training checkpoints can be read",
+            "Import one as audio, and train audio.classify with init_from= that run.",
+        )
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
         view = self.features(batch["waveform"])

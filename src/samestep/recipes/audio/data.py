@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import samestep
 from samestep.data import Collection, Files, prepare
 from samestep.recipes.audio.decoding import needs_joining, read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
@@ -15,7 +16,10 @@ from samestep.recipes.common.corrections import with_new_keys
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
 
 MAX_WINDOWS = 1024
-"""A recording longer than this many windows (16 minutes) is sampled evenly instead of covered."""
+"""A recording longer than this many windows is sampled evenly instead of covered."""
+SHORTEST_SECONDS, LONGEST_SECONDS = 0.1, 60
+"""Of a window."""
+LONGEST_WHOLE_MINUTES = 10
 
 
 def hold_out_labelled(files: Collection, config: Any) -> Collection:
@@ -31,28 +35,67 @@ def hold_out_labelled(files: Collection, config: Any) -> Collection:
     return Collection(held.files, held.labels, held.groups, splits)
 
 
-def cut_window(sound: np.ndarray, start: int) -> Tensor:
-    """15,200 samples from `start` on. A shorter sound gets silence on both sides."""
-    part = sound[start : start + WINDOW_SAMPLES]
-    window, before = np.zeros(WINDOW_SAMPLES, part.dtype), (WINDOW_SAMPLES - len(part)) // 2
+def cut_window(sound: np.ndarray, start: int, length: int = WINDOW_SAMPLES) -> Tensor:
+    """`length` samples from `start` on. A shorter sound gets silence on both sides."""
+    part = sound[start : start + length]
+    window, before = np.zeros(length, part.dtype), (length - len(part)) // 2
     window[before : before + len(part)] = part
     return torch.from_numpy(window)
 
 
-def covering_windows(sound: np.ndarray) -> Tensor:
+def covering_windows(sound: np.ndarray, length: int = WINDOW_SAMPLES) -> Tensor:
     """The fewest windows that cover a sound, evenly spaced from its start to its end."""
-    count = min(math.ceil(len(sound) / WINDOW_SAMPLES), MAX_WINDOWS)
-    starts = np.linspace(0, max(0, len(sound) - WINDOW_SAMPLES), count).round()
-    return torch.stack([cut_window(sound, int(start)) for start in starts])
+    count = min(math.ceil(len(sound) / length), MAX_WINDOWS)
+    starts = np.linspace(0, max(0, len(sound) - length), count).round()
+    return torch.stack([cut_window(sound, int(start), length) for start in starts])
+
+
+class Framing(NamedTuple):
+    """How a recording becomes what the encoder sees at once."""
+
+    length: int = WINDOW_SAMPLES
+    """Of a window, in samples."""
+    is_whole: bool = False
+    """Outside training, the whole recording is the one window."""
+
+    @classmethod
+    def of(cls, config: Any) -> "Framing":
+        length = round(config.window * SAMPLE_RATE) if config.window else WINDOW_SAMPLES
+        return cls(length, bool(config.whole_clips))
+
+    @property
+    def seconds(self) -> float:
+        return self.length / SAMPLE_RATE
+
+    def random(self, sound: np.ndarray) -> Tensor:
+        start = np.random.randint(max(0, len(sound) - self.length) + 1)
+        return cut_window(sound, start, self.length)
+
+    def middle(self, sound: np.ndarray) -> Tensor:
+        return cut_window(sound, max(0, len(sound) - self.length) // 2, self.length)
+
+    def windows(self, sound: np.ndarray, source: str) -> Tensor:
+        """(count, samples), to evaluate or predict."""
+        if not self.is_whole:
+            return covering_windows(sound, self.length)
+        if len(sound) > LONGEST_WHOLE_MINUTES * 60 * SAMPLE_RATE:
+            raise samestep.InputError(
+                f"{source} is longer than {LONGEST_WHOLE_MINUTES} minutes, too long to take whole. "
+                "Cut it into parts, or give whole_clips=false."
+            )
+        return cut_window(sound, 0, max(len(sound), round(SHORTEST_SECONDS * SAMPLE_RATE)))[None]
 
 
 class Recordings(LabelledFiles):
     """A dataset of a collection's readable recordings, decoded once into the cache.
 
-    A sample has "windows" (count, 15,200) int16, and what `describe` gives.
+    A sample has "windows" (count, samples) int16, and what `describe` gives.
     """
 
-    def __init__(self, collection: Collection, classes: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, collection: Collection, framing: Framing, classes: Sequence[str] | None = None
+    ) -> None:
+        self.framing = framing
         settings = {"version": 1, "rate": SAMPLE_RATE}
         files, joined = collection.files, _joined(collection.files)
         keys = with_new_keys(set(joined))
@@ -62,13 +105,12 @@ class Recordings(LabelledFiles):
         self.corrections = {"joined recordings are read to their end": list(joined.names)}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"windows": covering_windows(self.sounds[index]), **self.describe(index)}
+        windows = self.framing.windows(self.sounds[index], self.source(index))
+        return {"windows": windows, **self.describe(index)}
 
     def random_part(self, index: int) -> dict[str, Any]:
-        """A "waveform" (15,200,) int16 from anywhere in a recording."""
-        sound = self.sounds[index]
-        start = np.random.randint(max(0, len(sound) - WINDOW_SAMPLES) + 1)
-        return {"waveform": cut_window(sound, start)}
+        """A "waveform" (samples,) int16 from anywhere in a recording."""
+        return {"waveform": self.framing.random(self.sounds[index])}
 
 
 def _joined(files: Files) -> Files:
@@ -79,6 +121,10 @@ def _joined(files: Files) -> Files:
 class NewRecordings(FileDataset):
     """The dataset of `predict`. Each file is read once, so none enters the cache."""
 
+    def __init__(self, files: Files, framing: Framing) -> None:
+        super().__init__(files)
+        self.framing = framing
+
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sound = read_audio(self.files[index])
-        return {"windows": covering_windows(sound), "path": self.source(index)}
+        sound, path = read_audio(self.files[index]), self.source(index)
+        return {"windows": self.framing.windows(sound, path), "path": path}

@@ -17,7 +17,7 @@ _MELS_PER_NEPER = 27 / math.log(6.4)
 
 
 class LogMel(nn.Module):
-    """The front end: waveforms (batch, 15,200) to unstandardised log-mels (batch, 64, 96).
+    """The front end: waveforms (batch, samples) to unstandardised log-mels (batch, 64, frames).
 
     Waveforms are int16, or floats with full scale at 1. The result is always float32.
     """
@@ -50,7 +50,8 @@ class LogMel(nn.Module):
 
     def fit(self, waveforms: Tensor) -> None:
         """Take the mean and deviation that `standardise` uses from these waveforms."""
-        values = torch.cat([self(part) for part in waveforms.split(64)])
+        at_once = max(1, 64 * WINDOW_SAMPLES // waveforms.shape[1])
+        values = torch.cat([self(part) for part in waveforms.split(at_once)])
         self.mean.copy_(values.mean())
         self.deviation.copy_(values.std().clamp_min(1e-3))  # a set of silent files has none
 

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 import samestep
-from samestep.recipes.audio import base, views
+from samestep.recipes.audio import base, original, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
 from samestep.recipes.common import metrics, pretraining
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
@@ -30,6 +30,13 @@ _SMALL = {
     "schedule": {"warmup": "5%"},
     "evaluate": {"every": "25%"},
 }
+_ORIGINAL = {
+    "encoder": "efficientnet",
+    "views": "masks",
+    "projector_width": 8192,
+    "batch_size": 2048,
+    "epochs": 1000,
+}
 
 
 class Pretrain(base.AudioTask, pretraining.Pretraining):
@@ -48,6 +55,9 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         """Before the projector."""
         off_diagonal_weight: NonNegativeFloat = 0.0051
         """The weight of decorrelating the values, against that of making the views agree."""
+        bias_lr: NonNegativeFloat | None = None
+        """The peak learning rate of biases and BatchNorm, which scales with the batch as
+        optimizer.lr does. null is 0.024 times optimizer.lr with lars, and else the same."""
 
         batch_size = 512
         epochs = 200
@@ -62,13 +72,8 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
 
     presets = {
         "small": _SMALL,
-        "original": {
-            "encoder": "efficientnet",
-            "views": "masks",
-            "projector_width": 8192,
-            "batch_size": 2048,
-            "epochs": 1000,
-        },
+        "original": _ORIGINAL,
+        "published": _ORIGINAL | {"whole_clips": True},
         "demo": {
             **_SMALL,
             **base.DEMO_ENCODER,
@@ -79,6 +84,8 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
     }
     whole_batch_loss = True
     sync_batch_norm = True
+    original_settings = staticmethod(original.settings_of)
+    load_original, original_checkpoint = original.load, original.checkpoint_of
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -91,7 +98,14 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
         config = inherit(config, source, base.ENCODER_SETTINGS)
-        count = cls.count_training(cls.divide(cls.list_files(config), config), config)
+        config, count = cls.fit_to_data(config, source, cls.divide(cls.list_files(config), config))
+        if config.preset == "original" and not (config.whole_clips or config.window):
+            log.warning(
+                "preset=original takes windows of 0.95 s, where the original program takes whole "
+                "recordings. preset=published does too."
+            )
+        if config.bias_lr and not config.optimizer.lr:
+            raise samestep.InputError("bias_lr needs an optimizer.lr above 0. Give a small one.")
         config = fit_batch(config, count, cls.noun, multiple=_group_size(config), minimum=2)
         steps_per_epoch = count // config.batch_size
         steps = config.steps or config.epochs * steps_per_epoch
@@ -118,7 +132,10 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         weights, one_dimensional = super().parameter_groups()
-        if self.config.optimizer.name == "lars":
+        bias_lr, optimizer = self.config.bias_lr, self.config.optimizer
+        if bias_lr is not None and optimizer.lr:
+            one_dimensional["lr_scale"] = bias_lr / optimizer.lr
+        elif optimizer.name == "lars":
             one_dimensional["lr_scale"] = _LARS_LR_1D / _LARS_LR
         return [weights, one_dimensional]
 

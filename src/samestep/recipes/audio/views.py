@@ -88,7 +88,7 @@ def spec_augment(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
         places = torch.arange(size, device=spectrograms.device)
         masking = torch.ones_like(spectrograms[:, :1, 0], dtype=torch.bool)
         for _ in range(2):
-            reach = rng.integers(0, limit, 1)
+            reach = rng.integers(0, min(limit, size), 1)
             masking = masking & (reach > 0)  # a reach of zero ends the masks of this axis
             start, width = rng.integers(0, size - reach, 1), rng.integers(0, reach.clamp_min(1), 1)
             hidden = masking & (places >= start) & (places < start + width)

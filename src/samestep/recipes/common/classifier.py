@@ -17,6 +17,7 @@ from samestep.data import Collection
 from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.labels import why_not_classes, why_not_whole
+from samestep.recipes.common.names import Names
 from samestep.recipes.common.transfer import differences, load_part
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,8 @@ class ClassifierConfig(samestep.Group):
     """Train the linear layer alone. The encoder stays as it is, BatchNorm statistics too."""
     check_labels: bool = True
     """Refuse labels that look like quantities, lists or captions, or that mark part of a file."""
-    classes: tuple[str, ...] = ()
-    """Set from the data."""
+    classes: Names = ()
+    """Set from the data. For import: their names in order, or a file or folder of them."""
     trained_on: str | None = None
     """Set from the data: a fingerprint of the files that the run was started with."""
     keep_head: bool | None = None

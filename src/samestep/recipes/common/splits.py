@@ -71,7 +71,12 @@ class Division:
         """
         path = run / SPLIT_FILE
         if not _has_split(run):
-            if _record(run).get("fingerprint") != training:
+            if _is_imported(run):
+                log.warning(
+                    "These weights were imported, so it is not known what they were trained on. If "
+                    "that includes scored files, these scores are too high."
+                )
+            elif _record(run).get("fingerprint") != training:
                 log.warning(
                     f"The run has no {path}, and this data may not be what it started with. If "
                     "the scored files include some that it trained on, these scores are too high."
@@ -112,6 +117,8 @@ def is_other_data(task: samestep.Task, fingerprint: str) -> bool:
     Data to train on is always divided. So is the changed folder of a run without a saved split.
     """
     config, run = task.config, task.config.run
+    if hasattr(config, "trained_on") and run and task.step and _is_imported(run):
+        return bool(config.trained_on != fingerprint)
     if getattr(config, "trained_on", None) in (None, fingerprint):
         return False
     if run is None or not task.step:
@@ -183,6 +190,10 @@ def _has_split(run: Path) -> bool:
     with suppress(FileNotFoundError), (run / SPLIT_FILE).open("rb") as file:
         return file.readline().strip() == ",".join(_COLUMNS).encode()
     return False
+
+
+def _is_imported(run: Path) -> bool:
+    return bool(_record(run).get("imported"))
 
 
 def _record(run: Path) -> Any:

@@ -34,8 +34,9 @@ class QueryDataset:
         self, corpus: Corpus, members: np.ndarray, config: Config, split: str | None = None
     ) -> None:
         self.corpus, self.members, self.config = corpus, members, config
-        self.training = split == "train"
+        self.split, self.training = split, split == "train"
         self.rows = {word: row for row, word in enumerate(config.vocabulary or (), 1)}
+        self.unknown = self.rows.get(config.unknown_word or "", 0)
         self.sampler = None
         if split and config.setting != "svsq":
             self.peers = np.flatnonzero(corpus.splits == split)
@@ -100,7 +101,7 @@ class QueryDataset:
         for slot, role in enumerate(query.roles[: sizes.roles]):
             spans[slot] = len(rows), len(rows) + len(role.tokens) - 1
             is_verb[slot] = role.role == VERB
-            rows += [self.rows.get(word, 0) for word in query.words(role)]
+            rows += [self.rows.get(word, self.unknown) for word in query.words(role)]
         padding = [len(self.config.vocabulary or ()) + 1] * sizes.words
         words = np.array((rows + padding)[: sizes.words])
         return {"words": words, "spans": spans.clip(max=sizes.words - 1), "is_verb": is_verb}

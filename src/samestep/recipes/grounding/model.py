@@ -6,15 +6,16 @@ CVPR 2020. Shapes use B queries, R role slots, T words, V clips, F frames and P 
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+import samestep
 from samestep.recipes.grounding.boxes import CANVAS
 from samestep.recipes.grounding.settings import Config, Network, Setting
 
-HEADS = 3
 MASKED_LOGIT = -1e4
 """The attention logit of a masked key. It is finite, so a frame of padding alone gives no NaN."""
 
@@ -82,9 +83,9 @@ class SentenceEncoder(nn.Module):
 
 
 class PostNormLayer(nn.Module):
-    """A post-norm transformer layer, optionally with a learnt bias from relative positions."""
+    """A post-norm transformer layer."""
 
-    def __init__(self, width: int, dropout: float, relative: bool, masked: bool) -> None:
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.query, self.key, self.value, self.out = (
             nn.Linear(width, width, bias=False) for _ in range(4)
@@ -92,17 +93,15 @@ class PostNormLayer(nn.Module):
         self.feed_forward = mlp(width, width // 2, width)
         self.attention_norm, self.feed_forward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
-        self.position = nn.Linear(5, HEADS) if relative else None
-        self.masked = masked
-        self.width, self.head_width = width, math.ceil(width / HEADS)
+        self.width, self.heads, self.head_width = width, heads, math.ceil(width / heads)
 
-    def forward(self, x: Tensor, positions: Tensor, real: Tensor) -> Tensor:
-        """x: (N, L, width). positions: (N, L, 5). real: (N, L), false for padding."""
+    def attend(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """x: (N, L, width). bias: added to the attention's logits, (N, heads, L, L)."""
         attended = F.scaled_dot_product_attention(
             self._split(self.query(x)),
             self._split(self.key(x)),
             self._split(self.value(x)),
-            attn_mask=self._bias(positions, real),
+            attn_mask=bias,
             dropout_p=self.dropout.p if self.training else 0.0,
             scale=self.width**-0.5,
         )
@@ -113,10 +112,33 @@ class PostNormLayer(nn.Module):
 
     def _split(self, x: Tensor) -> Tensor:
         """(N, heads, L, ·). Zeros fill the narrower last head, and align all for fused kernels."""
-        if missing := HEADS * self.head_width - self.width:
+        if missing := self.heads * self.head_width - self.width:
             x = F.pad(x, (0, missing))
-        x = x.unflatten(-1, (HEADS, self.head_width)).transpose(1, 2)
+        x = x.unflatten(-1, (self.heads, self.head_width)).transpose(1, 2)
         return F.pad(x, (0, -self.head_width % 8)) if self.head_width % 8 else x
+
+
+class Transformer(PostNormLayer):
+    """A first layer and any `further` ones, which may share a bias from relative positions."""
+
+    further: Any
+
+    def __init__(
+        self, width: int, layers: int, heads: int, dropout: float, relative: bool, masked: bool
+    ) -> None:
+        super().__init__(width, heads, dropout)
+        self.position = nn.Linear(5, heads) if relative else None
+        self.further = nn.ModuleList(
+            PostNormLayer(width, heads, dropout) for _ in range(layers - 1)
+        )
+        self.masked = masked
+
+    def forward(self, x: Tensor, positions: Tensor, real: Tensor) -> Tensor:
+        """x: (N, L, width). positions: (N, L, 5). real: (N, L), false for padding."""
+        bias = self._bias(positions, real)
+        for layer in (self, *self.further):
+            x = layer.attend(x, bias)
+        return x
 
     def _bias(self, positions: Tensor, real: Tensor) -> Tensor | None:
         bias = None
@@ -131,23 +153,31 @@ class PostNormLayer(nn.Module):
         return mask if bias is None else bias + mask
 
 
+def _transformer(config: Config, name: str, width: int) -> Transformer | None:
+    layers, heads, relative = config.transformer(name)
+    dropout, masked = config.network.dropout, "padding" not in config.keep_faults
+    return Transformer(width, layers, heads, dropout, relative, masked) if layers else None
+
+
 class Grounder(nn.Module):
     """The network that scores each proposal for each role: ImgGrnd, VidGrnd or VOGNet."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        assert config.clip_shape is not None and config.vocabulary is not None, "see `resolve`"
+        if config.clip_shape is None or config.vocabulary is None:  # `resolve` sets both.
+            needed = "vocabulary" if config.clip_shape else "clip_shape and vocabulary"
+            raise samestep.InputError(
+                f"the weights do not tell the {needed} of their data.\nGive that, as in "
+                "vocabulary=dic_anet.json."
+            )
         sizes, width = config.network, config.network.encoder
-        relative, masked = config.model == "vognet", "padding" not in config.keep_faults
         self.setting = config.setting
         self.language = SentenceEncoder(len(config.vocabulary), sizes)
         self.proposal = linear_relu(config.clip_shape[2], width)
         self.scene = linear_relu(config.clip_shape[3], width)
-        self.objects = self.multimodal = self.verb = None
-        if config.model != "imggrnd":
-            self.objects = PostNormLayer(2 * width, sizes.dropout, relative, masked)
-        if config.model == "vognet":
-            self.multimodal = PostNormLayer(3 * width, sizes.dropout, relative, masked)
+        self.objects = _transformer(config, "objects", 2 * width)
+        self.multimodal = _transformer(config, "multimodal", 3 * width)
+        self.verb = None
         self.head = mlp(3 * width, sizes.head, 1)
         if config.setting == "sep":
             self.verb = mlp(2 * width, sizes.head, 1)

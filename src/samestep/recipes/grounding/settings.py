@@ -1,15 +1,35 @@
 """The recipe's settings. The defaults are the paper's."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 import samestep
+from samestep.recipes.common.names import Names
 from samestep.recipes.common.settings import Fraction, FractionBelowOne
 
 Setting = Literal["svsq", "sep", "temp", "spat"]
 Fault = Literal["any_frame", "no_verb_loss", "frame_as_clip", "empty_roles", "padding"]
+
+
+class Attention(samestep.Group):
+    """One of the two transformers."""
+
+    layers: NonNegativeInt | None = None
+    """0 leaves this transformer out. null is 1 if the model has it."""
+    heads: PositiveInt = 3
+    """Attention heads in each layer."""
+    positions: bool | None = None
+    """Bias attention by the boxes' relative positions. null does so in vognet."""
+
+
+class Shape(NamedTuple):
+    """An `Attention`, with what the model decides filled in."""
+
+    layers: int
+    heads: int
+    positions: bool
 
 
 class Network(samestep.Group):
@@ -31,6 +51,10 @@ class Network(samestep.Group):
     """In the transformer layers."""
     language_dropout: FractionBelowOne = 0.1
     """Before, between and after the LSTM layers."""
+    objects: Attention = Attention()
+    """Among the proposals of all frames, in vidgrnd and vognet."""
+    multimodal: Attention = Attention()
+    """Among the roles and proposals of each frame, in vognet."""
 
 
 class Extraction(samestep.Group):
@@ -71,8 +95,11 @@ class Config(samestep.Config):
     """Set from the data: frames, proposals, feature width and scene width."""
     extraction: Extraction | None = None
     """Set from the data: how `prepare` made the clips, so that predict can do the same."""
-    vocabulary: tuple[str, ...] | None = None
-    """The known words. null takes them from the data."""
+    vocabulary: Names | None = None
+    """The known words, or a file of them such as dic_anet.json. null takes them from the data."""
+    unknown_word: str | None = None
+    """The known word that stands for all others, as UNK does in the original. null gives them a
+    vector of their own."""
 
     batch_size = 4
     epochs = 10
@@ -80,6 +107,13 @@ class Config(samestep.Config):
     schedule = {"name": "constant"}  # type: ignore[assignment]
     evaluate = {"every": "1ep", "best": "max:accuracy"}  # type: ignore[assignment]
     faults = {"bad_samples": 10}  # type: ignore[assignment]
+
+    def transformer(self, name: str) -> Shape:
+        """name: "objects" or "multimodal"."""
+        given, is_vognet = getattr(self.network, name), self.model == "vognet"
+        usual = is_vognet or (self.model, name) == ("vidgrnd", "objects")
+        positions = is_vognet if given.positions is None else given.positions
+        return Shape(int(usual) if given.layers is None else given.layers, given.heads, positions)
 
     @property
     def joins_clips(self) -> bool:

@@ -17,7 +17,7 @@ from samestep.recipes.common.account import noting
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits import trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
-from samestep.recipes.grounding import outputs, settings
+from samestep.recipes.grounding import official, original, outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet
 from samestep.recipes.grounding.corpus import Corpus, DataFolder, RawVideos
 from samestep.recipes.grounding.dataset import QueryDataset
@@ -71,17 +71,29 @@ class Grounding(samestep.Task):
     }
     commands = {"prepare": prepare_videos, "import": import_activitynet}
     write_demo_data = staticmethod(write_relations)
+    original_settings = staticmethod(original.settings_of)
+    load_original, original_checkpoint = original.load, original.checkpoint_of
 
     def __init__(self, config: settings.Config) -> None:
         super().__init__(config)
         self.net = Grounder(config)
         self.clip_shape: Any = config.clip_shape
+        if config.unknown_word not in (None, *(config.vocabulary or ())):
+            raise samestep.InputError(
+                f"unknown_word={config.unknown_word} is not in the vocabulary.\nName a word that "
+                "is, or give unknown_word=null."
+            )
 
     # Data
 
     @classmethod
     def resolve(cls, config: settings.Config, source: Any) -> settings.Config:
         config = inherit(config, source, ["model", "network"])
+        if source is not None:
+            config = config.replace(unknown_word=config.unknown_word or source.unknown_word)
+            if "padding" in set(source.keep_faults) - set(config.keep_faults):
+                log.info("Keeping init_from's fault `padding`, which scales its position bias.")
+                config = config.replace(keep_faults=(*config.keep_faults, "padding"))
         folder = DataFolder(config.data)
         train = _members(folder, "train", config)
         if not len(train):
@@ -230,7 +242,7 @@ class Grounding(samestep.Task):
             verb = output["verb_logits"].float().sigmoid() * batch["real"]
             filled = batch["spans"][..., 0] >= 0
             rows["chosen"] = choose_clip(rows["score"], verb, batch["is_verb"], filled)
-        kept = ("annotated", "annotation_rank", "target", "slots", "times")
+        kept = ("annotated", "annotation_rank", "target", "slots", "times", "scale")
         return rows | {key: batch[key] for key in kept}
 
     def score(self, rows: Mapping[str, Any]) -> dict[str, float]:
@@ -245,6 +257,9 @@ class Grounding(samestep.Task):
         found = list(outputs.records(rows, dataset.corpus, self.threshold))
         with out.open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in found)
+        if dataset.split is not None:
+            setting = self.config.setting
+            official.write_if_official(rows, dataset.corpus, setting, out.with_suffix(".pkl"))
         if isinstance(dataset.corpus, RawVideos):
             folder = out.with_name(f"{out.stem}-frames")
             for record, index in zip(found, dataset.members[samples.indices], strict=True):
@@ -260,6 +275,8 @@ class Grounding(samestep.Task):
     def inference_network(self) -> samestep.InferenceNetwork:
         frames, proposals, features, scene = self.clip_shape
         sizes, vocabulary = self.config.network, self.config.vocabulary or ()
+        word = self.config.unknown_word
+        unknown = vocabulary.index(word) + 1 if word else 0
         inputs = {
             "words": torch.zeros(2, sizes.words, dtype=torch.int64),
             "spans": torch.zeros(2, sizes.roles, 2, dtype=torch.int64),
@@ -270,10 +287,11 @@ class Grounding(samestep.Task):
         }
         preprocessing = (
             "words: the words of the roles in order, each as its place in the vocabulary counted "
-            f"from 1, or 0 if unknown, padded with {len(vocabulary) + 1}. spans: each role's first "
-            "and last position in words, or -1, -1 for an empty slot. features, scene, valid: as "
-            "in a clip's .npz. boxes: x1, y1, x2, y2, rescaled to a frame of 720 x 405. scores: "
-            "(batch, role, frame, proposal), from 0 to 1; take each frame's highest. "
+            f"from 1, or {unknown} if unknown, padded with {len(vocabulary) + 1}. spans: each "
+            "role's first and last position in words, or -1, -1 for an empty slot. features, "
+            "scene, valid: as in a clip's .npz. boxes: x1, y1, x2, y2, rescaled to a frame of "
+            "720 x 405. scores: (batch, role, frame, proposal), from 0 to 1; take each frame's "
+            "highest. "
             f"Features: {self.config.extraction or 'as in the training data'}. "
             f"Vocabulary: {json.dumps(vocabulary)}"
         )

@@ -1,21 +1,16 @@
 """Writing a mesh as OBJ, and reading its faces from an OBJ or a MANO file."""
 
-import io
-import pickle
-import pickletools
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from samestep.data import read_text
 from samestep.recipes.common.errors import as_input_error
+from samestep.recipes.hand.mano import MAX_BYTES, read_triangles
 
 FACES_FILE = "faces.obj"
 """The mesh whose faces are used, if the data folder has one."""
-
-MAX_BYTES = 64 * 2**20
 
 
 def write_obj(path: Path, vertices: np.ndarray, faces: np.ndarray | None) -> None:
@@ -56,35 +51,6 @@ def _read_obj(path: Path) -> tuple[int, np.ndarray]:
     return count, np.array(faces, dtype=np.int64)
 
 
-class _Inert:
-    """A stand-in for each class and function that a pickle names. It keeps what it is given."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    """An unpickler that runs no code, and so needs none of the libraries that saved MANO."""
-
-    def find_class(self, module: str, name: str) -> type:
-        return type(name, (_Inert,), {})
-
-
 def _read_mano(path: Path) -> tuple[int, np.ndarray]:
-    content = path.read_bytes()
-    # The unpickler reserves memory for whatever length or memo index a damaged file states.
-    for opcode, argument, _ in pickletools.genops(content):
-        if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
-            raise ValueError("it is damaged")
-    model = _InertUnpickler(io.BytesIO(content), encoding="latin1").load()
-    if not isinstance(model, dict) or not hasattr(model.get("f"), "state"):
-        raise ValueError("it is not a MANO model")
-    _, shape, dtype, fortran, raw = model["f"].state
-    raw = raw.arguments[0] if isinstance(raw, _Inert) else raw
-    raw = raw.encode("latin1") if isinstance(raw, str) else raw
-    numbers = np.frombuffer(raw, dtype.arguments[0])
-    faces = numbers.reshape((shape[0], 3), order="F" if fortran else "C").astype(np.int64)
+    faces = read_triangles(path)
     return int(faces.max()) + 1, faces

@@ -5,6 +5,7 @@ Zhou et al., "A Simple Baseline for Efficient Hand Mesh Reconstruction", CVPR 20
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from samestep.recipes.hand.geometry import JOINTS
 MANO_VERTICES = 778
 WIDTH = 256
 UPSAMPLING = 4
+NORM_EPS = 1e-5
 
 
 def position_code(rows: int, columns: int) -> Tensor:
@@ -50,18 +52,21 @@ def sample_at(features: Tensor, points: Tensor) -> Tensor:
 
 
 class DecoderStage(nn.Module):
-    """One transformer block, with a change of width before it and of token count after it."""
+    """Transformer blocks, with a change of width before them and of token count after them."""
 
-    def __init__(self, tokens: tuple[int, int], widths: tuple[int, int], dropout: float) -> None:
+    def __init__(
+        self, tokens: tuple[int, int], widths: tuple[int, int], depth: int, **options: Any
+    ) -> None:
         super().__init__()
-        block = samestep.require("timm.models.vision_transformer", "hand").Block
+        kind = samestep.require("timm.models.vision_transformer", "hand").Block
+        block = partial(kind, widths[1], 4, qkv_bias=True, **options)
         self.embedding = nn.Parameter(torch.randn(1, tokens[0], widths[0]) * 0.02)
         self.narrow = nn.Linear(*widths)
-        self.block = block(widths[1], 4, qkv_bias=True, attn_drop=dropout, drop_path=dropout)
+        self.block, self.further = block(), nn.Sequential(*(block() for _ in range(depth - 1)))
         self.grow = nn.Linear(*tokens)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.grow(self.block(self.narrow(tokens + self.embedding)).mT).mT
+        return self.grow(self.further(self.block(self.narrow(tokens + self.embedding))).mT).mT
 
 
 class MeshDecoder(nn.Module):
@@ -69,7 +74,15 @@ class MeshDecoder(nn.Module):
 
     code: Tensor
 
-    def __init__(self, channels: int, grid: Sequence[int], points: int, dropout: float) -> None:
+    def __init__(
+        self,
+        channels: int,
+        grid: Sequence[int],
+        points: int,
+        dropout: float,
+        depths: Sequence[int] = (1, 1, 1),
+        norm_eps: float = NORM_EPS,
+    ) -> None:
         super().__init__()
         self.upsample = nn.Sequential(
             nn.ConvTranspose2d(channels, WIDTH, UPSAMPLING, stride=UPSAMPLING, bias=False),
@@ -81,8 +94,10 @@ class MeshDecoder(nn.Module):
         # The published counts are for MANO's mesh. Other outputs keep their proportions.
         tokens = [JOINTS, *(max(JOINTS, n * points // MANO_VERTICES) for n in (84, 336)), points]
         widths = [WIDTH, WIDTH, 128, 64]
-        stages = zip(pairwise(tokens), pairwise(widths), strict=True)
-        self.stages = nn.Sequential(*(DecoderStage(*sizes, dropout) for sizes in stages))
+        stages = zip(pairwise(tokens), pairwise(widths), depths, strict=True)
+        norm = partial(nn.LayerNorm, eps=norm_eps)
+        options: Any = {"attn_drop": dropout, "drop_path": dropout, "norm_layer": norm}
+        self.stages = nn.Sequential(*(DecoderStage(*sizes, **options) for sizes in stages))
         self.position = nn.Linear(widths[-1], 3)
 
     def forward(self, features: Tensor, places: Tensor) -> Tensor:
@@ -92,14 +107,20 @@ class MeshDecoder(nn.Module):
 
 
 class TimmBackbone(nn.Module):
-    """Any timm model, from RGB values of 0 to 255 to a (batch, channels, rows, columns) map."""
+    """Any timm model, from RGB values of 0 to 255 to a (batch, channels, rows, columns) map.
+
+    It normalises them as the model was pretrained, or `as_original`: BGR from −0.5 to 0.5.
+    """
 
     net: Any
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, image_size: int, drop_path: float) -> None:
+    def __init__(
+        self, name: str, image_size: int, drop_path: float, as_original: bool = False
+    ) -> None:
         super().__init__()
+        self.as_original = as_original
         self.name = name = name.removeprefix("timm/")
         self.options: dict[str, Any] = {}
         published = samestep.require("timm", "hand").get_pretrained_cfg(name.partition(".")[0])
@@ -119,7 +140,8 @@ class TimmBackbone(nn.Module):
             ) from error
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.net.forward_features((images - self.mean) / self.std)
+        images = images.flip(1) / 255 - 0.5 if self.as_original else (images - self.mean) / self.std
+        features = self.net.forward_features(images)
         if features.ndim == 3:
             patches = features[:, getattr(self.net, "num_prefix_tokens", 0) :]
             return patches.mT.unflatten(2, (math.isqrt(patches.shape[1]), -1))
@@ -152,18 +174,27 @@ class SimpleHand(nn.Module):
     - "uv": (batch, 21, 2), the joints' pixels divided by the side;
     - "joints": (batch, 21, 3), metres, in the crop's axes;
     - "vertices": (batch, vertices, 3) likewise. With `vertices=0` the decoder gives the joints.
+
+    `decoder` are further arguments of `MeshDecoder`.
     """
 
     regressor: Tensor
 
     def __init__(
-        self, backbone: TimmBackbone, vertices: int, dropout: float = 0.1, head_gain: float = 1.0
+        self,
+        backbone: TimmBackbone,
+        vertices: int,
+        dropout: float = 0.1,
+        head_gain: float = 1.0,
+        **decoder: Any,
     ) -> None:
         super().__init__()
         self.vertices, self.head_gain = vertices, head_gain
         self.backbone = backbone
         self.head = nn.Linear(backbone.channels, 2 * JOINTS)
-        self.decoder = MeshDecoder(backbone.channels, backbone.grid, vertices or JOINTS, dropout)
+        self.decoder = MeshDecoder(
+            backbone.channels, backbone.grid, vertices or JOINTS, dropout, **decoder
+        )
         if vertices:
             self.register_buffer("regressor", torch.full((JOINTS, vertices), 1 / vertices))
 

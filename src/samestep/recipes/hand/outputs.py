@@ -53,12 +53,12 @@ def write_for_each_photo(rows: Rows, samples: Any, faces: np.ndarray | None, out
         to_photo = np.linalg.inv(rows["homography"][row].numpy())
         pixels = warp_pixels(rows["crop_pixels"][row].numpy(), to_photo)
         content = {
-            "joints": _rounded(rows["joints"][row]),
+            "joints": _rounded(rows["joints"][row]) if "joints" in rows else None,
             "pixels": [None if np.isnan(p).any() else p.tolist() for p in pixels.round(2)],
             "assumed": [name for name in ("box", "intrinsics") if not rows[f"has_{name}"][row]],
         }
         record.write_text(json.dumps(content) + "\n")
-        write_obj(mesh, rows.get("vertices", rows["joints"])[row].numpy(), faces)
+        write_obj(mesh, rows["vertices" if "vertices" in rows else "joints"][row].numpy(), faces)
         picture = pillow.fromarray(read_image(photos[index]))
         draw_skeleton(picture, pixels)
         picture.save(overlay, quality=92, subsampling=0)
@@ -86,7 +86,7 @@ def _is_prediction(path: Path) -> bool:
 
 
 def _say_what_was_assumed(rows: Rows, faces: np.ndarray | None) -> None:
-    total = len(rows["joints"])
+    total = len(rows["crop_pixels"])
     for column, message in (
         ("has_box", "no box=, so the hand is assumed to fill the whole photo."),
         ("has_intrinsics", "no intrinsics=, so a centred camera is assumed."),

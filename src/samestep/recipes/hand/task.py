@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
@@ -21,13 +21,14 @@ from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.settings import FractionBelowOne, fit_batch
 from samestep.recipes.common.splits import is_other_data, trained_run
 from samestep.recipes.common.transfer import inherit, with_new_layers
-from samestep.recipes.hand import data, demo, outputs
+from samestep.recipes.hand import data, demo, original, outputs
 from samestep.recipes.hand.data import MARGIN, Augment, change_colours
 from samestep.recipes.hand.geometry import ROOT, pinhole
 from samestep.recipes.hand.layouts import Photos, find_splits
+from samestep.recipes.hand.mano import read_regressor
 from samestep.recipes.hand.meshes import FACES_FILE, read_faces
 from samestep.recipes.hand.metrics import score_points
-from samestep.recipes.hand.model import MANO_VERTICES, SimpleHand, TimmBackbone
+from samestep.recipes.hand.model import MANO_VERTICES, NORM_EPS, SimpleHand, TimmBackbone
 from samestep.recipes.hand.regressor import fit_regressor
 from samestep.recipes.hand.unused import name_unused
 
@@ -41,6 +42,22 @@ _Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, st
 _Box = Annotated[tuple[float, float, float, float], _Commas]
 _Intrinsics = Annotated[tuple[PositiveFloat, PositiveFloat, float, float], _Commas]
 
+
+def _for_each_stage(value: Any) -> Any:
+    depths = value if isinstance(value, list | tuple) else [value]
+    return 3 * depths if len(depths) == 1 else depths
+
+
+_Depths = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], BeforeValidator(_for_each_stage)]
+
+_NO_JOINTS = (
+    "The original's file lacks the map from vertices to joints. For 3D joints, give "
+    "mano=MANO_RIGHT.pkl, or data= with meshes to fit that map to."
+)
+_TIMM_EPS = 1e-6
+_PRESETS_WITH_TIMM_EPS = ("small", "demo", "original")
+_INHERITED = ("backbone", "image_size", "head_gain", "decoder_depth", "pixels")
+
 # For runs of a few hundred steps, which cannot learn every angle and both hands.
 _SHORT = {
     "batch_size": 16,
@@ -50,6 +67,15 @@ _SHORT = {
     "augment": {"rotation": 30, "mirror": False, "colour": 0.5},
     "schedule": {"name": "cosine", "warmup": "5%"},
     "evaluate": {"every": "20%"},
+}
+_ORIGINAL = {
+    "batch_size": 256,
+    "microbatch": 32,
+    "steps": 51_200,
+    "with_replacement": True,
+    "precision": "fp16",
+    "optimizer": {"lr": 5e-4},
+    "schedule": {"warmup": "2.498%"},  # 1,279 steps
 }
 
 
@@ -76,6 +102,13 @@ class Hand(samestep.Task):
         """Attention dropout and stochastic depth in the mesh decoder."""
         head_gain: PositiveFloat = 1.0
         """Scales the 2D and 3D outputs. Below 1 they start small and settle sooner."""
+        decoder_depth: _Depths = (1, 1, 1)
+        """Transformer blocks in each of the decoder's three stages. One number sets them all."""
+        norm_eps: PositiveFloat | None = None
+        """The ε of the decoder's LayerNorm. null is 1e-5, as published, but 1e-6 in the presets
+        small, demo and original, and in runs of samestep 0.1."""
+        pixels: Literal["backbone", "original"] = "backbone"
+        """backbone gives it RGB, normalised as it was pretrained; original, BGR / 255 − 0.5."""
         augment: Augment = Augment()
         with_replacement: bool = False
         """Draw each batch at random, instead of shuffling each epoch."""
@@ -86,6 +119,8 @@ class Hand(samestep.Task):
 
         faces: Annotated[Path | None, samestep.Free] = None
         """An OBJ or MANO file to take the faces from. null is the data's faces.obj, if any."""
+        mano: Annotated[Path | None, samestep.Free] = None
+        """MANO_RIGHT.pkl, for the faces, and for the joints of an imported model."""
         box: Annotated[_Box | None, samestep.Free] = None
         """For predict: [left, top, right, bottom] of the hand in pixels. null is the photo."""
         intrinsics: Annotated[_Intrinsics | None, samestep.Free] = None
@@ -104,32 +139,33 @@ class Hand(samestep.Task):
         "demo": _SHORT
         | {"backbone": "test_resnet", "pretrained": False, "image_size": 64}
         | {"steps": 500, "optimizer": {"lr": 2e-3}},
-        "original": {
-            "batch_size": 256,
-            "microbatch": 32,
-            "steps": 51_200,
-            "with_replacement": True,
-            "precision": "fp16",
-            "optimizer": {"lr": 5e-4},
-            "schedule": {"warmup": "2.498%"},  # 1,279 steps
-        },
+        "original": _ORIGINAL,
+        "published": _ORIGINAL | {"pixels": "original"},
     }
 
     # Evaluation data may have no labels, so `predict` computes the loss where there is one.
     validation_loss = False
     write_demo_data = staticmethod(demo.write_hands)
+    original_settings = staticmethod(original.settings_of)
+    original_checkpoint = original.checkpoint_of
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        backbone = TimmBackbone(config.backbone, config.image_size, config.drop_path)
+        as_original = config.pixels == "original"
+        backbone = TimmBackbone(config.backbone, config.image_size, config.drop_path, as_original)
         vertices = MANO_VERTICES if config.vertices is None else config.vertices
-        self.net = SimpleHand(backbone, vertices, config.dropout, config.head_gain)
+        self.norm_eps = config.norm_eps or _TIMM_EPS
+        decoder = {"depths": config.decoder_depth, "norm_eps": self.norm_eps}
+        self.net = SimpleHand(backbone, vertices, config.dropout, config.head_gain, **decoder)
 
     # Starting a run
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
-        config = inherit(config, source, ["backbone", "image_size", "head_gain"])
+        config = inherit(config, source, _INHERITED)
+        if config.norm_eps is None:
+            usual = _TIMM_EPS if config.preset in _PRESETS_WITH_TIMM_EPS else NORM_EPS
+            config = config.replace(norm_eps=(source.norm_eps or _TIMM_EPS) if source else usual)
         photos, splits = _training_photos(config.data), find_splits(config.data)
         data.check_joints_are_in_view(photos)
         if config.vertices not in (None, 0, photos.vertex_count):
@@ -156,15 +192,17 @@ class Hand(samestep.Task):
         if pretrained and self.config.init_from is None:
             self.net.backbone.load_pretrained(None if pretrained is True else pretrained)
         if self.net.vertices:
-            photos = self.dataset("train").photos
-            distinct = np.unique(photos.sample_numbers(), return_index=True)[1]
-            chosen = distinct[data.evenly_spaced(len(distinct), REGRESSOR_SAMPLES)]
-            _, joints, vertices = map(np.stack, zip(*map(photos.labels, chosen), strict=True))
-            weights, error_mm = fit_regressor(vertices, joints)
-            self.net.regressor.copy_(torch.from_numpy(weights))
-            report = "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones."
-            level = logging.INFO if error_mm < 1 else logging.WARNING
-            log.log(level, report, len(chosen), error_mm)
+            self._fit_joints(self.dataset("train").photos)
+
+    def _fit_joints(self, photos: Photos) -> None:
+        distinct = np.unique(photos.sample_numbers(), return_index=True)[1]
+        chosen = distinct[data.evenly_spaced(len(distinct), REGRESSOR_SAMPLES)]
+        _, joints, vertices = map(np.stack, zip(*map(photos.labels, chosen), strict=True))
+        weights, error_mm = fit_regressor(vertices, joints)
+        self.net.regressor.copy_(torch.from_numpy(weights))
+        report = "The joint regressor, fitted to %d meshes, is %.3f mm off on held-out ones."
+        level = logging.INFO if error_mm < 1 else logging.WARNING
+        log.log(level, report, len(chosen), error_mm)
 
     def _keep_split(self) -> None:
         config, splits = self.config, find_splits(self.config.data)
@@ -185,7 +223,34 @@ class Hand(samestep.Task):
             log.info("init_from predicts another mesh, so only its 2D part is taken.")
             layers = "net.decoder.stages.", "net.decoder.position.", "net.regressor"
             state = with_new_layers(self, state, *layers)
+        elif regressor is not None and not regressor.any():
+            state = with_new_layers(self, state, "net.regressor")
         self.load_state_dict(state)
+
+    def load_original(self, checkpoint: Any) -> Any:
+        unused = original.load(self, checkpoint)
+        self.net.regressor.zero_()
+        if self.config.data is not None:
+            self._fit_joints_to_any_mesh()
+        if not (self._has_joints or self.config.mano):
+            log.warning(f"{_NO_JOINTS} Until then, predict gives the mesh and the joints' pixels.")
+        return unused
+
+    @property
+    def _has_joints(self) -> bool:
+        """An imported model's regressor is all zeros until MANO or meshes give it one."""
+        return not self.net.vertices or bool(self.net.regressor.any())
+
+    def _take_joints_from_mano(self) -> None:
+        """Whenever they are needed, so that no checkpoint holds a licensed model's values."""
+        if self.config.mano and not self._has_joints:
+            weights = read_regressor(self.config.mano, self.net.vertices)
+            self.net.regressor.copy_(torch.from_numpy(weights))
+
+    def _fit_joints_to_any_mesh(self) -> None:
+        for _, read in sorted(find_splits(self.config.data).items(), key=lambda s: s[0] != "train"):
+            if not self._has_joints and (photos := read()).vertex_count == self.net.vertices:
+                self._fit_joints(photos)
 
     # Data
 
@@ -193,6 +258,11 @@ class Hand(samestep.Task):
         photos = self._photos(split)
         if not photos:
             return None
+        self._take_joints_from_mano()
+        if not self._has_joints:
+            self._fit_joints_to_any_mesh()
+        if photos.joints is not None and not self._has_joints:
+            raise samestep.InputError(_NO_JOINTS)
         mesh = photos.vertex_count == self.net.vertices
         if photos.joints is None:
             log.warning("The %s photos have no labels: no scores, and no hand boxes.", split)
@@ -280,6 +350,8 @@ class Hand(samestep.Task):
                     rows[name] = (output[name] - root) @ batch["rotation"]
                     if name in batch:
                         rows[f"true_{name}"] = batch[name] @ batch["rotation"]
+        if not self._has_joints:
+            del rows["joints"]
         if "joints" in batch:
             rows["loss"] = losses(output, batch)["loss"]
         return rows
@@ -295,6 +367,9 @@ class Hand(samestep.Task):
     def predict_dataset(self, inputs: list[Path]) -> data.NewPhotos:
         config = self.config
         _faces(config)
+        self._take_joints_from_mano()
+        if not self._has_joints:
+            log.warning(f"{_NO_JOINTS} Each mesh is where the network puts it, about joint {ROOT}.")
         camera = pinhole(*config.intrinsics) if config.intrinsics else None
         data.check_grey(files := find_files(inputs, "image"))
         return data.NewPhotos(files, config.image_size, config.box, camera)
@@ -312,6 +387,9 @@ class Hand(samestep.Task):
         outputs.draw_examples(rows, samples, _faces(self.config), folder / "hands.png")
 
     def inference_network(self) -> samestep.InferenceNetwork:
+        self._take_joints_from_mano()
+        if not self._has_joints:
+            raise samestep.InputError(f"{_NO_JOINTS} Import it again with one of them.")
         side = self.config.image_size
         return samestep.InferenceNetwork(
             _RootRelative(self.net),
@@ -325,7 +403,7 @@ class Hand(samestep.Task):
 
 
 def losses(output: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each sample's three terms, unweighted, and their weighted sum as "loss".
+    """Each sample's three terms, plain and as NAME_weighted, and the latter's sum as "loss".
 
     A term is the L1 distance averaged over all points, of which masked ones count as zero.
     """
@@ -336,7 +414,9 @@ def losses(output: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[st
     loss_2d = term("uv", batch["uv_mask"])
     names = [name for name in ("joints", "vertices") if name in output and name in batch]
     losses_3d = {f"loss_{name}": term(name, batch["xyz_mask"][:, None]) for name in names}
-    return {"loss": loss_2d + WEIGHT_3D * sum(losses_3d.values()), "loss_uv": loss_2d, **losses_3d}
+    terms = {"loss_uv": loss_2d, **losses_3d}
+    weighted = {f"{k}_weighted": WEIGHT_3D * v if k in losses_3d else v for k, v in terms.items()}
+    return {"loss": loss_2d + WEIGHT_3D * sum(losses_3d.values()), **terms, **weighted}
 
 
 class _RootRelative(nn.Module):
@@ -366,5 +446,7 @@ def _faces(config: Any) -> np.ndarray | None:
     """Read whenever they are needed, so that no checkpoint holds a licensed model's faces."""
     if not config.vertices:
         return None
-    path = config.faces or config.data / FACES_FILE
-    return read_faces(path, config.vertices) if config.faces or path.is_file() else None
+    if given := config.faces or config.mano:
+        return read_faces(given, config.vertices)
+    has_file = config.data is not None and (config.data / FACES_FILE).is_file()
+    return read_faces(config.data / FACES_FILE, config.vertices) if has_file else None

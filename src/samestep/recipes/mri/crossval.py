@@ -17,6 +17,15 @@ from samestep.recipes.mri import splits
 from samestep.recipes.mri.cohort import read_cohort
 
 _STOPPED = 75
+_FIRST_SETTINGS = """
+    seed batch_size steps epochs init_from precision optimizer name lr weight_decay momentum betas
+    eps trust clip_norm sam_rho ema reference_batch schedule warmup start floor milestones factor
+    data label path_column subject_column modality regression positive split_seed folds fold
+    grid_size span_mm balance model block patch width depth heads mlp pooling dropout
+    embedding_dropout layer_drop mixing mixup cutmix alpha classes label_mean label_deviation
+    trained_on
+""".split()  # noqa: SIM905
+"""Those of samestep 0.1, which named the default folder by all of them."""
 
 
 def command(
@@ -70,8 +79,21 @@ def cross_validate(*settings: str, **keywords: Any) -> list[dict[str, float]] | 
 
 
 def _default_folder(config: samestep.Config) -> Path:
-    free = {k for k, field in type(config).model_fields.items() if samestep.Free in field.metadata}
-    return Path("runs", f"mri-folds-{fingerprint(config.model_dump_json(exclude=free))[:8]}")
+    """Later settings count only where they are changed, so that they rename no folder."""
+    kind = type(config)
+    free = {name for name, field in kind.model_fields.items() if samestep.Free in field.metadata}
+
+    def left_out(group: Any, defaults: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in group:
+            if name not in _FIRST_SETTINGS and value == getattr(defaults, name):
+                found[name] = True
+            elif isinstance(value, samestep.Group):
+                found[name] = left_out(value, getattr(defaults, name))
+        return found
+
+    exclude = left_out(config, kind.model_construct()) | dict.fromkeys(free, True)
+    return Path("runs", f"mri-folds-{fingerprint(config.model_dump_json(exclude=exclude))[:8]}")
 
 
 def _summary(folds: list[dict[str, float]]) -> list[list[Any]]:

@@ -22,7 +22,7 @@ _AVERAGED_SCANS = 256
 
 
 class Scans(FileDataset):
-    """A dataset of a float16 "volume", and with labels also a "target" and a "subject" number."""
+    """A dataset of a "volume", and with labels also a "target" and a "subject" number."""
 
     def __init__(self, scans: Collection, volumes: Prepared, config: Config) -> None:
         super().__init__(scans.files)
@@ -47,7 +47,7 @@ class Scans(FileDataset):
 
     def attention_on(self, index: int, patches: torch.Tensor) -> tuple[Scan, np.ndarray]:
         """A sample's source scan, and its attention at each voxel. The strongest patch is 1."""
-        scan = read_scan(self.files[index])
+        scan = read_scan(self.files[index], channels=self.config.channels)
         affine, size = np.array(self.volumes.meta(index)["affine"]), len(self.volumes[index])
         return scan, grid.to_scan((patches / patches.max()).numpy(), affine, size, scan)
 

@@ -15,21 +15,37 @@ def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarr
     """The standardised volume (size, size, size) in RAS order, and its affine.
 
     The grid spans `span_mm` around the foreground's centre. A scan without an affine is padded to
-    a cube and resized, and the affine returned leads to its voxel indices.
+    a cube and resized, and the affine returned leads to its voxel indices. Several channels become
+    a last axis: the first places the grid, and each is standardised by itself.
     """
-    voxels = np.nan_to_num(scan.voxels, nan=0, posinf=0, neginf=0)
+    channels = [_from_black(voxels) for voxels in scan.channels]
+    first = channels[0]
+    if scan.affine is None:
+        source, step, centre = np.eye(4), max(first.shape) / size, _middle(first)
+    else:
+        source, step = scan.affine, span_mm / MM_PER_UNIT[scan.unit] / size
+        centre = source[:3] @ [*_foreground_centre(first), 1]
+    affine = np.diag([step, step, step, 1.0])
+    affine[:3, 3] = centre - step * (size - 1) / 2
+    return _joined([_standardise(_resample(c, source, affine, size)) for c in channels]), affine
+
+
+def as_it_is(scan: Scan) -> tuple[np.ndarray, np.ndarray]:
+    """As `to_grid`, for an array that is a grid already."""
+    return np.nan_to_num(_joined(scan.channels), nan=0, posinf=0, neginf=0), np.eye(4)
+
+
+def _joined(channels: list[np.ndarray]) -> np.ndarray:
+    return np.stack(channels, -1) if len(channels) > 1 else channels[0]
+
+
+def _from_black(voxels: np.ndarray) -> np.ndarray:
+    voxels = np.nan_to_num(voxels, nan=0, posinf=0, neginf=0)
     if bounds := tame_range(voxels):
         voxels.clip(*bounds, out=voxels)
     voxels /= np.abs(voxels).max() or 1
     voxels -= voxels.min()  # so that what lies outside the scan is as dark as its background
-    if scan.affine is None:
-        source, step, centre = np.eye(4), max(voxels.shape) / size, _middle(voxels)
-    else:
-        source, step = scan.affine, span_mm / MM_PER_UNIT[scan.unit] / size
-        centre = source[:3] @ [*_foreground_centre(voxels), 1]
-    affine = np.diag([step, step, step, 1.0])
-    affine[:3, 3] = centre - step * (size - 1) / 2
-    return _standardise(_resample(voxels, source, affine, size)), affine
+    return voxels
 
 
 def tame_range(voxels: np.ndarray) -> tuple[float, float] | None:

@@ -12,16 +12,17 @@ def mix(
 ) -> tuple[Tensor, Tensor]:
     """Mix samples 0 and 1 with each other, then 2 and 3, and so on, with one draw for each pair.
 
-    volumes: (batch, size, size, size). targets: (batch, outputs), one-hot for classes. The
+    volumes: (batch, size, size, size, …). targets: (batch, outputs), one-hot for classes. The
     cross-entropy against a mixed target is λ·CE(y) + (1 − λ)·CE(y′).
     """
-    size = volumes.shape[-1]
+    size = volumes.shape[1]
     choice = rng.uniform()[::2, None, None]
     own_share = rng.beta(mixing.alpha, mixing.alpha)[::2]
     box = cutmix_box(own_share, rng.integers(0, size, 2)[::2], size)
     pasted = box & (choice < mixing.mixup + mixing.cutmix)
     taken = torch.where(choice < mixing.mixup, 1 - own_share[:, None, None], pasted.float())
-    return _blend(volumes, taken[..., None]), _blend(targets, taken.mean((1, 2))[:, None])
+    mixed = _blend(volumes.flatten(3), taken[..., None]).view(volumes.shape)
+    return mixed, _blend(targets, taken.mean((1, 2))[:, None])
 
 
 def cutmix_box(own_share: Tensor, centres: Tensor, size: int) -> Tensor:

@@ -1,6 +1,6 @@
 """NiT and MINiT (Singla et al., Multiple Instance Neuroimage Transformer, arXiv:2208.09567).
 
-Both map volumes (batch, size, size, size) to (batch, outputs).
+Both map volumes (batch, size, size, size) to (batch, outputs). Several channels are a last axis.
 """
 
 from typing import Any
@@ -12,15 +12,15 @@ from samestep.recipes.mri.layers import PreNormLayer
 from samestep.recipes.mri.settings import Model
 
 
-def build(model: Model, size: int, outputs: int) -> "NiT":
-    return (MINiT if model.name == "minit" else NiT)(model, size, outputs)
+def build(model: Model, size: int, outputs: int, channels: int = 1) -> "NiT":
+    return (MINiT if model.name == "minit" else NiT)(model, size, outputs, channels)
 
 
 def cut(volumes: Tensor, side: int) -> Tensor:
-    """(batch, size, size, size) into cubes, (batch, cubes, side, side, side), row-major."""
-    n = volumes.shape[-1] // side
-    cubes = volumes.reshape(-1, n, side, n, side, n, side).permute(0, 1, 3, 5, 2, 4, 6)
-    return cubes.reshape(-1, n**3, side, side, side)
+    """(batch, size, size, size, …) into cubes, (batch, cubes, side, side, side, …), row-major."""
+    n, channels = volumes.shape[1] // side, volumes.shape[4:]
+    cubes = volumes.reshape(-1, n, side, n, side, n, side, *channels).movedim((3, 5), (2, 3))
+    return cubes.reshape(-1, n**3, side, side, side, *channels)
 
 
 def join(cubes: Tensor) -> Tensor:
@@ -39,10 +39,11 @@ class NiT(nn.Module):
 
     layers: Any
 
-    def __init__(self, model: Model, size: int, outputs: int) -> None:
+    def __init__(self, model: Model, size: int, outputs: int, channels: int) -> None:
         super().__init__()
+        self.skip_layers = model.skip_layers
         self.patch, self.pooling, self.blocks = model.patch, model.pooling, 1
-        self.embedding = nn.Linear(model.patch**3, model.width)
+        self.embedding = nn.Linear(model.patch**3 * channels, model.width)
         # A deviation of 1, as published: the usual 0.02 learns more slowly here.
         self.class_token = nn.Parameter(torch.randn(model.width))
         self.positions = nn.Parameter(torch.randn((size // model.patch) ** 3 + 1, model.width))
@@ -57,7 +58,7 @@ class NiT(nn.Module):
     def forward(self, volumes: Tensor, kept: Tensor | None = None) -> Tensor:
         """`kept` is (batch, depth): zero where a volume skips a layer, else one."""
         masks = [None] * len(self.layers) if kept is None else list(kept.T[..., None, None])
-        *layers, last = self.layers
+        *layers, last = self.running_layers()
         x = self.dropout(self.tokens(volumes))
         for layer, mask in zip(layers, masks, strict=False):
             x = layer(x, mask, self.rewritten)
@@ -68,6 +69,10 @@ class NiT(nn.Module):
         else:
             x = last.mean_token(x, masks[-1])
         return self.head(self.norm(x))
+
+    def running_layers(self) -> list[Any]:
+        skipped = () if self.training else self.skip_layers
+        return [layer for number, layer in enumerate(self.layers) if number not in skipped]
 
     def tokens(self, volumes: Tensor) -> Tensor:
         """The first layer's input: (batch × blocks, patches + 1, width)."""
@@ -83,8 +88,8 @@ class NiT(nn.Module):
 class MINiT(NiT):
     """A NiT applied to each block of the volume, and a linear layer over the blocks' logits."""
 
-    def __init__(self, model: Model, size: int, outputs: int) -> None:
-        super().__init__(model, model.block, outputs)
+    def __init__(self, model: Model, size: int, outputs: int, channels: int) -> None:
+        super().__init__(model, model.block, outputs, channels)
         self.block, self.blocks = model.block, (size // model.block) ** 3
         self.block_positions = nn.Parameter(torch.randn(self.blocks, *self.positions.shape))
         self.combine = nn.Linear(self.blocks * outputs, outputs)

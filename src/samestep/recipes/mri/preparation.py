@@ -12,7 +12,7 @@ from samestep.data import Files, Prepared, fingerprint, prepare
 from samestep.recipes.common.corrections import Corrections, with_new_keys
 from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri import grid
-from samestep.recipes.mri.scans import UNUSABLE, Scan, files_of, read_scan
+from samestep.recipes.mri.scans import UNUSABLE, Scan, files_of, is_array, read_scan
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ Notes = dict[str, Any]
 
 
 def prepare_scans(files: Files, config: Config) -> tuple[Prepared, Corrections]:
-    """Each scan's float16 volume, with its "affine" and its "digest"."""
+    """Each scan's volume, with its "affine" and its "digest". With `prepare_arrays`, float16."""
     volumes = _volumes(files, config)
     notes = {int(index): volumes.meta(index) for index in volumes.readable}
     if stale := _complete(notes, files, config):
@@ -64,25 +64,41 @@ def prepare_scans(files: Files, config: Config) -> tuple[Prepared, Corrections]:
 
 def _volumes(files: Files, config: Config, stale: Container[Path] = ()) -> Prepared:
     def convert(path: Path) -> tuple[np.ndarray, Notes]:
-        scan = read_scan(path, config.span_mm)
-        volume, affine = grid.to_grid(scan, config.grid_size, config.span_mm)
+        scan = read_scan(path, config.span_mm, config.channels)
+        if is_stored := is_array(path) and not config.prepare_arrays:
+            volume, affine = _as_stored(path, scan, config)
+        else:
+            volume, affine = grid.to_grid(scan, config.grid_size, config.span_mm)
         if not volume.any():
             raise samestep.InputError(
                 f"{path} {UNUSABLE} it is blank, as after a failed conversion or skull stripping. "
                 "Make it again, or leave it out."
             )
-        volume = volume.astype(np.float16)
+        volume = volume.astype(np.float16 if config.prepare_arrays else np.float32)
         meta = {"affine": affine, "digest": _digest(volume), "extent_mm": scan.extent_mm}
-        return volume, meta | _notes(scan)
+        return volume, meta | _notes(scan) | ({"is_wild": False} if is_stored else {})
 
     settings = {"version": 2, "grid_size": config.grid_size, "span_mm": config.span_mm}
+    if config.channels > 1 or not config.prepare_arrays:
+        settings |= {"channels": config.channels, "prepare_arrays": config.prepare_arrays}
     keys = with_new_keys(stale, files_of)
     return prepare(files, convert, name="scans", settings=settings, companions=keys)
 
 
+def _as_stored(path: Path, scan: Scan, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """The original's loader scales bytes to 1, and no other type."""
+    volume, affine = grid.as_it_is(scan)
+    if volume.shape != config.volume_shape:
+        raise samestep.InputError(
+            f"{path} has the shape {volume.shape}, and the network takes {config.volume_shape}. "
+            "Resize it, or give prepare_arrays=true to have it resized and standardised."
+        )
+    return volume / 255 if np.load(path, mmap_mode="r").dtype == np.uint8 else volume, affine
+
+
 def _notes(scan: Scan) -> Notes:
-    voxels = np.nan_to_num(scan.voxels, nan=0, posinf=0, neginf=0)
-    return {"is_wild": grid.tame_range(voxels) is not None, "is_guessed": scan.is_guessed}
+    channels = (np.nan_to_num(voxels, nan=0, posinf=0, neginf=0) for voxels in scan.channels)
+    return {"is_wild": any(map(grid.tame_range, channels)), "is_guessed": scan.is_guessed}
 
 
 def _digest(volume: np.ndarray) -> str:

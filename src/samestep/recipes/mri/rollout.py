@@ -34,7 +34,7 @@ def _roll_out(net: NiT, volumes: Tensor) -> tuple[Tensor, Tensor]:
     """For each pooled token, its row of the rollout and its value: (batch, blocks, pooled, …)."""
     x = net.tokens(volumes)
     flow = torch.eye(x.shape[1], device=x.device)
-    for layer in net.layers:
+    for layer in net.running_layers():
         flow = (layer.attention.weights(layer.attention_norm(x)) @ flow + flow) / 2
         x = layer(x)
     rows, outputs = (net.pooled_tokens(t).unflatten(0, (-1, net.blocks)) for t in (flow, x))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,12 @@ class Scan:
     nifti_header: Any = None
     is_guessed: bool = False
     """The file records no orientation, so `affine` is nibabel's guess."""
+    more_channels: Sequence[np.ndarray] = ()
+    """Like `voxels`, which is the first."""
+
+    @property
+    def channels(self) -> list[np.ndarray]:
+        return [self.voxels, *self.more_channels]
 
     @property
     def to_world(self) -> np.ndarray:
@@ -53,7 +60,7 @@ class Scan:
         return float(sides.max()) * MM_PER_UNIT[self.unit]
 
 
-def read_scan(path: Path, span_mm: float | None = None) -> Scan:
+def read_scan(path: Path, span_mm: float | None = None, channels: int = 1) -> Scan:
     """Raises `InputError` with the file's name, the cause and what to do.
 
     span_mm: that of the grid, to refuse from the header a voxel size that cannot be meant for it.
@@ -66,7 +73,13 @@ def read_scan(path: Path, span_mm: float | None = None) -> Scan:
         raise samestep.InputError(f"There is no file {path}. Correct its path, or leave it out.")
     problem, fix = f"{path} is damaged or is not a scan", "Restore the file, or leave it out."
     with as_input_error(problem, fix, MemoryError), np.errstate(all="ignore"):
-        return _read_array(path) if path.suffix.lower() == ".npy" else _read_image(path, span_mm)
+        return (
+            _read_array(path, channels) if is_array(path) else _read_image(path, span_mm, channels)
+        )
+
+
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
 
 
 def is_dicom(path: Path) -> bool:
@@ -116,23 +129,31 @@ def _kind(path: Path) -> str:
     return "." + path.name[len(stem(path.name)) + 1 :].partition(".")[0]
 
 
-def _read_array(path: Path) -> Scan:
+def _read_array(path: Path, channels: int) -> Scan:
+    """Its channels may come first or last."""
     array = np.load(path, mmap_mode="r", allow_pickle=False)
-    shape = array.shape[1:] if array.ndim == 4 and len(array) == 1 else array.shape
-    _check_shape(path, shape)
-    return Scan(_intensities(array).reshape(shape[:3]), None)
+    if array.ndim == 4 and len(array) == channels:
+        array = np.moveaxis(array, 0, -1)
+    _check_shape(path, array.shape, channels)
+    first, *others = _channels(_intensities(array), array.shape)
+    return Scan(first, None, more_channels=others)
 
 
-def _read_image(path: Path, span_mm: float | None) -> Scan:
+def _channels(voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """(channels, x, y, z)."""
+    return np.moveaxis(voxels.reshape(*shape[:3], -1), -1, 0)
+
+
+def _read_image(path: Path, span_mm: float | None, channels: int) -> Scan:
     nibabel = samestep.require("nibabel", "mri")
     is_ecat = path.suffix.lower() == ".v"  # which `nibabel.load` does not try
     image = samestep.require("nibabel.ecat", "mri").load(path) if is_ecat else nibabel.load(path)
     if not isinstance(image, nibabel.spatialimages.SpatialImage):
         raise samestep.InputError(f"{path} holds surface data. Give a 3D volume instead.")
     shape = tuple(map(int, image.shape))
-    if isinstance(image, nibabel.Minc1Image):  # MINC puts time first
+    if is_minc := isinstance(image, nibabel.Minc1Image):  # MINC puts time first
         shape = shape[-3:] + shape[:-3]
-    _check_shape(path, shape)
+    _check_shape(path, shape, channels)
     if not np.isfinite(image.affine).all() or np.linalg.matrix_rank(image.affine[:3, :3]) < 3:
         raise ValueError("the affine in its header describes no volume")
     unit, header, is_guessed = "mm", None, False
@@ -145,8 +166,9 @@ def _read_image(path: Path, span_mm: float | None) -> Scan:
     if span_mm is not None:
         _check_voxel_size(path, image.affine * MM_PER_UNIT[unit], span_mm)
     _check_length(image)
-    voxels = _intensities(image.dataobj).reshape(shape[:3])
-    return Scan(voxels, image.affine, unit, header, is_guessed)
+    voxels = _intensities(image.dataobj)
+    first, *others = voxels.reshape(-1, *shape[:3]) if is_minc else _channels(voxels, shape)
+    return Scan(first, image.affine, unit, header, is_guessed, others)
 
 
 def _check_voxel_size(path: Path, affine_mm: np.ndarray, span_mm: float) -> None:
@@ -159,14 +181,20 @@ def _check_voxel_size(path: Path, affine_mm: np.ndarray, span_mm: float) -> None
         )
 
 
-def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
+def _check_shape(path: Path, shape: tuple[int, ...], channels: int) -> None:
     described = " × ".join(map(str, shape))
     if len(shape) < 3 or min(shape) < 1:
         raise samestep.InputError(f"{path} has the shape ({described}). Give a 3D volume instead.")
-    if (volumes := math.prod(shape[3:])) > 1:
+    if (volumes := math.prod(shape[3:])) != channels > 1:
+        raise samestep.InputError(
+            f"{path} has {volumes} volume(s) ({described}), and channels={channels}. Save the "
+            "channels in one file, along a fourth axis, for example with fslmerge -t."
+        )
+    if volumes > channels:
         raise samestep.InputError(
             f"{path} is a time series of {volumes} volumes ({described}). Save one volume or "
-            "their mean as its own file, for example with fslroi or fslmaths -Tmean."
+            "their mean as its own file, for example with fslroi or fslmaths -Tmean. If they are "
+            f"channels, give channels={volumes}."
         )
     if math.prod(shape) > MAX_VOXELS:
         raise samestep.InputError(

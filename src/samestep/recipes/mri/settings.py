@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 import samestep
+from samestep.recipes.common.names import Names
 from samestep.recipes.common.settings import Fraction, FractionBelowOne
 
 
@@ -32,7 +33,22 @@ class Model(samestep.Group):
     embedding_dropout: FractionBelowOne = 0.016
     """Before the first layer."""
     layer_drop: FractionBelowOne = 0.0
-    """The chance that a training scan skips a layer. Evaluation runs every layer."""
+    """The chance that a training scan skips a layer."""
+    skip_layers: tuple[NonNegativeInt, ...] = ()
+    """The layers, from 0, that evaluation leaves out. The original's MINiT skips [1, 5]."""
+
+
+class Augment(samestep.Group):
+    mirror: bool = False
+    """Swap left and right in half of the training scans."""
+    rotation: Annotated[float, pydantic.Field(ge=0, le=180)] = 0.0
+    """Turn each about all three axes, by up to this many degrees."""
+    zoom: Annotated[float, pydantic.Field(ge=0, le=0.5)] = 0.0
+    """Enlarge or shrink each by up to this share, which also hides the head's size."""
+    shift_mm: NonNegativeFloat = 0.0
+    """Move each along all three axes, by up to this far."""
+    intensity: FractionBelowOne = 0.0
+    """Multiply each channel by 1 ± up to this, and add ± up to this."""
 
 
 class Mixing(samestep.Group):
@@ -75,15 +91,20 @@ class Config(samestep.Config):
     """Scans are resampled to a cubic grid of this many voxels a side."""
     span_mm: PositiveFloat = 224.0
     """The side of that grid. It is the same for every scan, which preserves head size."""
+    channels: Annotated[int, pydantic.Field(ge=1, le=64)] = 1
+    """The volumes in each file, such as a T1 and a T2 scan along a fourth axis."""
+    prepare_arrays: bool = True
+    """Resize and standardise .npy files. false takes them as they are, as the original does."""
     balance: bool = True
     """Draw each class equally often."""
     model: Model = Model()
     mixing: Mixing = Mixing()
+    augment: Augment = Augment()
     attention: Annotated[bool, samestep.Free] = False
     """With predictions, write each scan's attention map as NIfTI and as a picture."""
 
-    classes: tuple[str, ...] = ()
-    """Set from the data."""
+    classes: Names = ()
+    """Set from the data. For import: their names in order, or a file or folder of them."""
     label_mean: float = 0.0
     """Set from the data, for regression."""
     label_deviation: PositiveFloat = 1.0
@@ -95,6 +116,11 @@ class Config(samestep.Config):
     optimizer = {"lr": 1.16e-4, "weight_decay": 0.125, "sam_rho": 0.05}  # type: ignore[assignment]
     schedule = {"warmup": "5%"}  # type: ignore[assignment]
     faults = {"bad_samples": 10}  # type: ignore[assignment]
+
+    @property
+    def volume_shape(self) -> tuple[int, ...]:
+        """What the network takes. Several channels are a last axis."""
+        return (self.grid_size,) * 3 + (self.channels,) * (self.channels > 1)
 
     @pydantic.model_validator(mode="after")
     def _parts_fit(self) -> "Config":
@@ -108,6 +134,10 @@ class Config(samestep.Config):
         for whole_name, whole, part_name, part in cuts:
             if whole % part:
                 raise ValueError(f"{whole_name}={whole} must be a multiple of {part_name}={part}")
+        if not set(model.skip_layers) < set(range(model.depth)):
+            raise ValueError(
+                f"model.skip_layers must name some, not all, of the layers 0 to {model.depth - 1}"
+            )
         if self.mixing.mixup + self.mixing.cutmix > 1:
             raise ValueError("mixing.mixup and mixing.cutmix must add up to at most 1")
         return self

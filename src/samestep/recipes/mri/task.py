@@ -17,7 +17,18 @@ from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
-from samestep.recipes.mri import bids, crossval, demo, labels, metrics, outputs, settings, splits
+from samestep.recipes.mri import (
+    bids,
+    crossval,
+    demo,
+    labels,
+    metrics,
+    original,
+    outputs,
+    settings,
+    splits,
+)
+from samestep.recipes.mri.augment import change
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.data import Scans, Study, new_scans
 from samestep.recipes.mri.mixing import mix
@@ -28,6 +39,10 @@ log = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
 
+_INHERITED = ("grid_size", "span_mm", "channels", "prepare_arrays", "model")
+_DROPPING = {"dropout", "embedding_dropout", "layer_drop", "skip_layers"}
+"""Those of `model` that a run chooses anew when it starts from another."""
+
 
 class Mri(samestep.Task):
     """The MRI task: a class or a quantity from a 3D scan, with NiT or MINiT."""
@@ -36,6 +51,8 @@ class Mri(samestep.Task):
     presets = settings.PRESETS
     commands = {"cross-validate": crossval.command}
     write_demo_data = staticmethod(demo.write_scans)
+    original_settings = staticmethod(original.settings_of)
+    load_original, original_checkpoint = original.load, original.checkpoint_of
     config: settings.Config
     reference: Tensor
 
@@ -43,9 +60,9 @@ class Mri(samestep.Task):
         super().__init__(config)
         # Before `resolve` has seen the data there are no classes; two is the published size.
         count = 1 if config.regression else len(config.classes) or 2
-        self.net = build(config.model, config.grid_size, count)
+        self.net = build(config.model, config.grid_size, count, config.channels)
         # The average training scan, which attention maps measure evidence against.
-        self.register_buffer("reference", torch.zeros((config.grid_size,) * 3))
+        self.register_buffer("reference", torch.zeros(config.volume_shape))
         self.group_size = 2 if config.mixing.enabled else 1
         self._positive = (
             config.classes.index(config.positive) if config.positive in config.classes else 1
@@ -55,8 +72,8 @@ class Mri(samestep.Task):
 
     @classmethod
     def resolve(cls, config: settings.Config, source: Any) -> settings.Config:
-        dropout = config.model.model_dump(include={"dropout", "embedding_dropout", "layer_drop"})
-        config = inherit(config, source, ["grid_size", "span_mm", "model"]).replace(model=dropout)
+        dropping = config.model.model_dump(include=_DROPPING)
+        config = inherit(config, source, _INHERITED).replace(model=dropping)
         cohort = read_cohort(config)
         train = cohort.take(np.flatnonzero(np.equal(splits.divide(cohort, config), "train")))
         if not train:
@@ -118,6 +135,7 @@ class Mri(samestep.Task):
 
     def augment(self, batch: Batch, rng: samestep.Rng) -> Batch:
         volumes, targets = batch["volume"].float(), batch["target"]
+        volumes = change(volumes, rng, self.config.augment, self.config.span_mm)
         if self.config.mixing.enabled:
             volumes, targets = mix(volumes, targets, rng, self.config.mixing)
         batch = batch | {"volume": volumes, "target": targets}
@@ -175,18 +193,20 @@ class Mri(samestep.Task):
         outputs.draw_slices(folder / "attention.png", scan, attention, title)
 
     def inference_network(self) -> samestep.InferenceNetwork:
-        config, side = self.config, self.config.grid_size
+        config, shape = self.config, ", ".join(map(str, self.config.volume_shape))
         answer = "value" if config.regression else "probabilities"
         meaning = "in the label's unit" if config.regression else f"of {list(config.classes)}"
+        arrays = "" if config.prepare_arrays else "A prepared array goes in as it is stored. "
         return samestep.InferenceNetwork(
             _Decoded(self.net, config),
             {"volume": torch.zeros(2, *self.reference.shape)},
             [answer],
-            f"volume is float32 (batch, {side}, {side}, {side}), its axes "
+            f"volume is float32 (batch, {shape}), its first three axes "
             "running to the right, anterior and superior. Set non-finite voxels to zero. Resample "
             f"the scan, with anti-aliasing, to a cube of {config.span_mm:g} mm around the centroid "
             "of the voxels above its mean. Clip to the 0.5 and 99.5 percentiles of the voxels "
-            f"above the cube's mean, then standardise. The output is the {answer} {meaning}.",
+            f"above the cube's mean, then standardise. {arrays}The output is the {answer} "
+            f"{meaning}.",
         )
 
 

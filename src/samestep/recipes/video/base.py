@@ -15,7 +15,7 @@ from samestep.data import Collection
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
 from samestep.recipes.common.transfer import inherit
-from samestep.recipes.video import augment, backbones, datasets, demo, layouts
+from samestep.recipes.video import augment, backbones, datasets, demo, layouts, original
 from samestep.recipes.video.frame_store import PackedStore, VideoCatalog, open_store, open_video
 from samestep.recipes.video.layers import MaxPool, Stem
 
@@ -55,6 +55,9 @@ class VideoConfig(CollectionConfig):
     decode_size: tuple[Side, Side] | None = None
     """The width and height to which frames are scaled while decoding, before they are cropped.
     null is the median video's shape, with at most the area of (1.5 × image_size)²."""
+    crop_first: bool = False
+    """Evaluation and prediction cut the central square from frames at their own size, and scale it
+    without antialiasing, as the original does. It is slower. Training goes by decode_size."""
     store: Literal["plain", "packed"] = "plain"
     """packed copies each video into the cache once, at decode_size and with frequent keyframes.
     A large set then reads several times as fast. The copies lose a little quality."""
@@ -83,6 +86,7 @@ class VideoConfig(CollectionConfig):
 class VideoTask(EncoderTask):
     noun, encoder_name = "video", "backbone"
     write_demo_data = staticmethod(demo.write_demo_videos)
+    load_original, original_checkpoint = original.load, original.checkpoint_of
 
     def __init__(self, config: Any, norm_groups: int = 1) -> None:
         super().__init__(config)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 import samestep
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
 from samestep.recipes.common.metrics import top_k_accuracy
-from samestep.recipes.video import augment, base
+from samestep.recipes.video import augment, base, original
 
 _SMALL = {**base.SMALL, "stride": 2, "min_area": 0.5, "colour": True, "steps": 1500}
 _S3DG = {"backbone": "s3dg", "frames": 64, "image_size": 224, "evaluate": {"batch_size": 1}}
@@ -46,6 +46,7 @@ class Classify(Classifier, base.VideoTask):
         "s3dg-hmdb51": _published(8, 0.005, 50, **_S3DG),
         "demo": _SMALL | {"image_size": 32, "steps": 200},
     }
+    original_settings = staticmethod(original.classifier_settings)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

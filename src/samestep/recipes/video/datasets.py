@@ -1,6 +1,7 @@
 """Videos as samples. Each has "frames", uint8 (windows, frames, height, width, 3), and "aspect".
 
-With `store=packed` the frames are YUV planes: (windows, frames, height × 3 / 2, width).
+With `store=packed` the frames are YUV planes: (windows, frames, height × 3 / 2, width). With
+`crop_first`, those of an evaluation are float32 RGB, from 0 to 255.
 """
 
 from typing import Any
@@ -12,7 +13,13 @@ from samestep.data import Files
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
 from samestep.recipes.common.pretraining import QueriesAndGallery
 from samestep.recipes.video import windows
-from samestep.recipes.video.frame_store import FrameReader, Store, frame_reader, open_video
+from samestep.recipes.video.frame_store import (
+    FrameReader,
+    Store,
+    frame_reader,
+    open_video,
+    square_reader,
+)
 
 MIN_TRIPLES = 1000
 
@@ -50,11 +57,15 @@ class Videos(LabelledFiles):
     def __init__(self, store: Store, task: Any) -> None:
         super().__init__(store.collection, task.classes)
         self.store, self._training = store, task.training_windows()
-        self._sampler = WindowSampler(task.config, task.config.clips)
+        self._config, self._sampler = task.config, WindowSampler(task.config, task.config.clips)
         self.corrections, self.if_slow = store.corrections, store.if_slow
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._sampler.spread(self.store[index]) | self.describe(index)
+        if self._config.crop_first:
+            reader = square_reader(open_video(self.files[index]), self._config)
+        else:
+            reader = self.store[index]
+        return self._sampler.spread(reader) | self.describe(index)
 
     def random_part(self, index: int, generator: Any = np.random) -> dict[str, Any]:
         return self._training.at_random(self.store[index], generator)
@@ -92,9 +103,12 @@ class NewVideos(FileDataset):
 
     def __init__(self, files: Files, config: Any) -> None:
         super().__init__(files)
-        self._size, self._fps = config.decode_size, config.fps
-        self._sampler = WindowSampler(config, config.clips)
+        self._config, self._sampler = config, WindowSampler(config, config.clips)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        reader = frame_reader(open_video(self.files[index]), self._size, self._fps)
+        config, video = self._config, open_video(self.files[index])
+        if config.crop_first or config.decode_size is None:  # An imported run may have none.
+            reader = square_reader(video, config)
+        else:
+            reader = frame_reader(video, config.decode_size, config.fps)
         return self._sampler.spread(reader) | {"path": self.source(index)}

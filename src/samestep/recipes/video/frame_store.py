@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.nn import functional as F
 
 from samestep.data import Collection, Prepared, prepare
 from samestep.recipes.common.corrections import MISTAGGED, with_new_keys
@@ -48,6 +50,24 @@ def open_video(path: Path) -> Video | FrameFolder:
 def frame_reader(video: Video | FrameFolder, size: Size, fps: float | None) -> FrameReader:
     shown = _shown(video, fps)
     return FrameReader(len(shown), video.width / video.height, lambda i: video.read(shown[i], size))
+
+
+def square_reader(video: Video | FrameFolder, config: Any) -> FrameReader:
+    """Each frame's central square, cut at full size and then scaled: float32 from 0 to 255."""
+    shown, side = _shown(video, config.fps), min(video.width, video.height)
+    left, top = (video.width - side) // 2, (video.height - side) // 2
+
+    def square(picture: np.ndarray) -> np.ndarray:
+        planes = torch.from_numpy(picture[top : top + side, left : left + side].astype(np.float32))
+        scaled = F.interpolate(planes.permute(2, 0, 1)[None], config.image_size, mode="bilinear")
+        return scaled[0].permute(1, 2, 0).numpy()
+
+    def read(indices: np.ndarray) -> np.ndarray:
+        wanted, places = np.unique(shown[indices], return_inverse=True)
+        pictures = video.pictures(wanted, (video.width, video.height))
+        return np.stack([square(picture) for picture in pictures])[places]
+
+    return FrameReader(len(shown), 1.0, read)
 
 
 def _shown(video: Video | FrameFolder, fps: float | None) -> np.ndarray:

@@ -56,15 +56,32 @@ def speed_advantage(vectors: Mapping[str, Tensor]) -> Tensor:
     return (query * (same - other)).sum(1)
 
 
-def rspnet_loss(
-    vectors: Mapping[str, Tensor], queue: Tensor, temperature: float, motion_weight: float
-) -> dict[str, Tensor]:
-    """The loss and its metrics, from `Heads`' vectors for "query", "same" and "other"."""
+def _appearance_logits(
+    vectors: Mapping[str, Tensor], queue: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Those of the two keys (batch, 2), the one of the same speed first, and those of the queue."""
     query = vectors["query"][:, APPEARANCE] / temperature
     keys = torch.stack([vectors["same"][:, APPEARANCE], vectors["other"][:, APPEARANCE]], 1)
     positives = (query[:, None] * keys).sum(2)
     with torch.autocast(query.device.type, enabled=False):  # as exact as the positives
-        negatives = query @ queue.T
+        return positives, query @ queue.T
+
+
+def appearance_ranks(vectors: Mapping[str, Tensor], queue: Tensor) -> Tensor:
+    """(batch, 2): for each of a query's two keys, how many in the queue look more like it."""
+    positives, negatives = _appearance_logits(vectors, queue, temperature=1.0)
+    return (negatives[:, None] > positives[..., None]).sum(2)
+
+
+def rspnet_loss(
+    vectors: Mapping[str, Tensor],
+    queue: Tensor,
+    temperature: float,
+    motion_weight: float,
+    appearance_weight: float = 1.0,
+) -> dict[str, Tensor]:
+    """The loss and its metrics, from `Heads`' vectors for "query", "same" and "other"."""
+    positives, negatives = _appearance_logits(vectors, queue, temperature)
     contrast = torch.logaddexp(positives, negatives.logsumexp(1, keepdim=True)) - positives
     appearance = contrast.sum(1).mean()
 
@@ -73,7 +90,7 @@ def rspnet_loss(
 
     rank = (negatives > positives[:, :1]).sum(1)
     return {
-        "loss": appearance + motion_weight * motion,
+        "loss": appearance_weight * appearance + motion_weight * motion,
         "appearance_loss": appearance,
         "motion_loss": motion,
         "appearance_top1": (rank < 1).float().mean(),

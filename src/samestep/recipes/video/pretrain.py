@@ -13,7 +13,7 @@ import samestep
 from samestep.recipes.common import pretraining
 from samestep.recipes.common.settings import Fraction
 from samestep.recipes.common.transfer import differences
-from samestep.recipes.video import augment, base, datasets, objective, retrieval, windows
+from samestep.recipes.video import augment, base, datasets, objective, original, retrieval, windows
 from samestep.recipes.video.backbones import build_backbone
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         speed: Annotated[int, pydantic.Field(ge=2, le=16)] = 2
         """Clips at normal speed are compared with clips this many times as fast."""
         motion_weight: NonNegativeFloat = 1.0
-        """The weight of the speed loss, against 1 for the appearance loss."""
+        """The weight of the speed loss."""
+        appearance_weight: NonNegativeFloat = 1.0
+        """The weight of the appearance loss."""
         head: Literal["linear", "mlp"] = "linear"
         """The appearance and motion heads. mlp adds a hidden layer to each."""
         temperature: PositiveFloat = 0.07
@@ -68,6 +70,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         "demo": _SMALL | {"image_size": 32, "speed": 2, "steps": 500, "evaluate": {"every": "50%"}},
     }
     commands = {"search": retrieval.search}
+    original_settings = staticmethod(original.pretraining_settings)
     draw_unlabelled = False  # the random encoder may not have embedded them
 
     clip_frames: Tensor
@@ -144,7 +147,11 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
     def loss(self, output: Any, batch: Any) -> dict[str, Tensor]:
         config = self.config
         return objective.rspnet_loss(
-            output, self.queue.keys, config.temperature, config.motion_weight
+            output,
+            self.queue.keys,
+            config.temperature,
+            config.motion_weight,
+            config.appearance_weight,
         )
 
     @torch.no_grad()
@@ -162,7 +169,9 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         rows = {key: batch[key] for key in ("path", "label", "role")}
         for name in ("embedding", "random_embedding"):
             rows[name] = torch.zeros(len(frames), self.backbone.channels)
-        rows["speed_advantage"] = torch.zeros(len(frames))
+        for name in ("speed_advantage", "key_advantage"):
+            rows[name] = torch.zeros(len(frames))
+        rows["appearance_ranks"] = torch.zeros(len(frames), 2, dtype=torch.int64)
         if at := [i for i, role in enumerate(batch["role"]) if role != "triple"]:
             whole = {k: [batch[k][i] for i in at] for k in ("path", "frames")}
             whole["aspect"] = aspect[at]
@@ -172,14 +181,35 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         if at := [i for i, role in enumerate(batch["role"]) if role == "triple"]:
             pairs, numbers = torch.stack([frames[i] for i in at]), batch["number"][at]
             clips = self._triples(pairs, aspect[at], numbers % 2, samestep.Rng(numbers))
-            vectors = {name: self.heads(self.backbone.features(c)) for name, c in clips.items()}
-            rows["speed_advantage"][at] = objective.speed_advantage(vectors).cpu()
+            for name, values in self._compare(clips).items():
+                rows[name][at] = values.cpu()
         return rows
 
+    def _compare(self, clips: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A query with its keys: from the encoder itself, and as in training from the key one."""
+        own = {name: self.heads(self.backbone.features(c)) for name, c in clips.items()}
+        keys = {n: self.key_heads(self.key_backbone.features(clips[n])) for n in ("same", "other")}
+        return {
+            "speed_advantage": objective.speed_advantage(own),
+            "key_advantage": objective.speed_advantage(own | keys),
+            "appearance_ranks": objective.appearance_ranks(own | keys, self.queue.keys),
+        }
+
     def score(self, rows: pretraining.Rows) -> dict[str, float]:
-        advantage = rows["speed_advantage"][pretraining.has_role(rows, "triple")]
-        return {"speed_accuracy": (advantage > 0).double().mean().item()} | {
+        triples = pretraining.has_role(rows, "triple")
+
+        def share(hits: Tensor) -> float:
+            return hits[triples].double().mean().item()
+
+        recalls = {
             f"{prefix}recall_at_{k}": recall
             for prefix, inputs in pretraining.retrieval_inputs(rows).items()
             for k, recall in retrieval.recalls(*inputs).items()
         }
+        appearance = {
+            f"appearance{key}_top{k}": share(ranks < k)
+            for key, ranks in zip(("", "_other_speed"), rows["appearance_ranks"].T, strict=True)
+            for k in (1, 5)
+        }
+        speed, motion = (share(rows[name] > 0) for name in ("speed_advantage", "key_advantage"))
+        return {"speed_accuracy": speed, **recalls, "motion_accuracy": motion, **appearance}
