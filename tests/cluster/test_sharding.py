@@ -22,6 +22,7 @@ from helpers import (
 )
 from safetensors.torch import load_file
 from tasks import Adversarial, Embedded, Orthogonal, Stacked
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import samestep
 from samestep.engine.sharding.units import modules_of, refuse_what_is_untested
@@ -37,7 +38,7 @@ CASES = {
     "batch-norm": ["Normed", *SGD],
     "reentrant": ["Recomputing", *SGD, "microbatch=2"],
     "recurrent": ["Remembering", *SGD],
-    "views": ["Viewing", *SGD],
+    "views": ["Viewing", *SGD, "log.histograms=6", "log.tensorboard=true"],
     "skipped": ["Plain", *SGD, "TOY_NAN=[3]"],
     "unlabelled": ["Unlabelled", *SGD, "evaluate.best=last"],
 }
@@ -92,6 +93,15 @@ def test_two_shards_train_as_the_whole_model_does(trained, case):
 
 
 @pytest.mark.slow
+def test_a_histogram_counts_the_rows_of_every_shard(trained):
+    events = [EventAccumulator(f"{trained}/{n}/views/tensorboard").Reload() for n in (1, 2)]
+    names = events[0].Tags()["histograms"]
+    assert len(names) > 2
+    for name in names:
+        whole, sharded = (each.Histograms(name)[0].histogram_value for each in events)
+        assert sharded[:5] == pytest.approx(whole[:5], abs=1e-5) and sharded.bucket == whole.bucket
+
+
 def test_each_process_writes_its_own_rows_and_nothing_is_pickled(trained):
     folder = trained / "2/stacked/checkpoints/step-00000012"
     parts = {f"{p}.rank-{r}.safetensors" for p in ("model", "optimizer", "ema") for r in (0, 1)}

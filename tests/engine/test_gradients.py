@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -308,3 +309,22 @@ def test_a_term_that_is_none_is_not_logged_and_one_that_is_text_is_refused():
     assert "aux" not in records(samestep.train(task_with(None), run="a").run)[0]
     with pytest.raises(samestep.InputError, match="a str as 'aux'"):
         samestep.train(task_with("high"), run="b")
+
+
+def test_a_strided_pointwise_convolution_over_rgb_stays_out_of_channels_last():
+    """oneDNN would write past its workspace, and end the process or give a wrong gradient."""
+
+    class Thin(Plain):
+        def layers(self, width):
+            picture = [nn.Linear(6, 3 * 32 * 32), nn.Unflatten(1, (3, 32, 32))]
+            return nn.Sequential(
+                *picture, nn.Conv2d(3, 5, 1, stride=2), nn.AvgPool2d(16), nn.Flatten()
+            )
+
+    result = samestep.train(
+        Thin, steps=2, device="cpu", optimizer={"name": "sgd"}, schedule={"name": "constant"}
+    )
+    assert json.loads((result.run / "run.json").read_text())["choices"]["channels_last"] is False
+    task = fresh(Thin, steps=2)
+    train_by_hand(task, torch.optim.SGD(task.parameters(), 0.02, momentum=0.9))
+    torch.testing.assert_close(samestep.load(result.run, "last").state_dict(), task.state_dict())

@@ -102,3 +102,26 @@ def test_lars_without_momentum_moves_a_matrix_by_its_trusted_share():
     settings = {"name": "lars", "lr": 1, "momentum": 0, "trust": 0.1}
     result = samestep.train(Linear, steps=1, optimizer=settings)
     assert result.task.weight.flatten().tolist() == pytest.approx([3 - 0.1 * 5, 4])
+
+
+@pytest.mark.parametrize("name", ["sgd", "lars"])
+@pytest.mark.parametrize("momentum", [0.9, 0])
+def test_nesterov_momentum(name, momentum):
+    """LARS leaves a vector to plain SGD."""
+
+    class Bowl(Bare):
+        def __init__(self, config):
+            super().__init__(config)
+            self.place = nn.Parameter(torch.tensor([1.0]))
+
+        def loss(self, output, batch):
+            return self.place.square().sum() / 2
+
+    place, velocity = 1.0, 0.0
+    for _ in range(3):
+        velocity = momentum * velocity + place
+        place -= 0.1 * (place + momentum * velocity)
+    optimizer = {"name": name, "lr": 0.1, "momentum": momentum, "nesterov": True}
+    assert samestep.train(Bowl, steps=3, optimizer=optimizer).task.place.item() == pytest.approx(
+        place
+    )

@@ -8,6 +8,7 @@ import torch
 from devices import EXACT, assert_only_copies_surround_a_replay
 from helpers import assert_same_run, records, summary
 from tasks import Convolutional, Plain
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision import tv_tensors
 
 import samestep
@@ -98,3 +99,14 @@ def test_the_time_that_the_gpu_computes_is_booked_as_the_steps(simulation, readi
     run = samestep.train(Task, *EXACT, cuda_graph=True, workers=0).run
     assert summary(run)["seconds"]["step"] >= 0.99 * 12 * seconds
     assert max(record["samples_per_second"] for record in records(run)) <= 1.01 * 8 / seconds
+
+
+def test_a_step_with_histograms_leaves_the_graph_and_the_bits_alone():
+    words = *EXACT, "cuda_graph=true", "steps=6", "optimizer.name=sgd", "optimizer.nesterov=true"
+    samestep.train(Convolutional, *words, run="plain")
+    samestep.train(Convolutional, *words, "log.histograms=3", "log.tensorboard=true", run="watched")
+    assert_same_run("plain", "watched")
+    events = EventAccumulator("watched/tensorboard", {"histograms": 0}).Reload()
+    names = [name for name in events.Tags()["histograms"] if name.startswith("gradients/")]
+    squares = sum(events.Histograms(name)[1].histogram_value.sum_squares for name in names)
+    assert squares**0.5 == pytest.approx(records("watched")[5]["grad_norm"], rel=1e-4)

@@ -48,12 +48,16 @@ def scalars(name):
 
 
 def wandb_records(path):
-    """The records of an offline run: a LevelDB log, which here fits in its first block."""
-    data, at = path.read_bytes(), 7
+    """The records of an offline run: a LevelDB log, which cuts them at each block of 32 KiB."""
+    data, at, pieces = path.read_bytes(), 7, b""
     while at < len(data):
-        _, size, _ = struct.unpack_from("<IHB", data, at)
-        yield Record.FromString(data[at + 7 : at + 7 + size])
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        pieces += data[at + 7 : at + 7 + size]
+        if kind in (1, 4):  # A whole record, or its last piece
+            yield Record.FromString(pieces)
+            pieces = b""
         at += 7 + size
+        at += -at % 2**15 if -at % 2**15 < 7 else 0
 
 
 def wandb_row(record):
@@ -202,3 +206,11 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch, name):
     track(0, 1, loss=1)
     with pytest.raises(samestep.InputError, match=rf"\[{name}\]"):
         track(0, 1, loss=1, **{name: True})
+
+
+def test_wandb_gets_histograms_at_their_steps():
+    samestep.train(PLAIN, "log.wandb=true", "log.histograms=2", run="run", steps=4)
+    rows = [wandb_row(record) for record in last_wandb_records()]
+    found = [row for row in rows if row.get("weights/net.0.weight._type") == "histogram"]
+    assert [row["step"] for row in found] == [2, 4]
+    assert sum(found[0]["gradients/net.0.weight.values"]) == 6 * 16

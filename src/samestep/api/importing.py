@@ -110,11 +110,12 @@ def _built(asked: Request) -> Task:
     try:
         return build(asked.target.kind, asked.config)
     except Exception as error:
-        if isinstance(error, InputError) or not asked.missing:
+        if isinstance(error, InputError):
             raise
+        lacking = " or ".join(f"{name}=…" for name in asked.missing)
         raise InputError(
-            f"the task cannot be built without {', '.join(asked.missing)} ({error!r:.200}).\n"
-            f"Add {asked.missing[0]}=…"
+            f"the task cannot be built with these settings ({error!r:.200}).\n"
+            f"Give {lacking or 'those that its run took from the data'}."
         ) from error
 
 

@@ -146,7 +146,7 @@ def choose_runtime(
         workers=min(cores - 1, 12) if device.type != "cpu" else min(cores // 4, 4),
         deterministic=device.type == "cpu",
         microbatch=None,
-        channels_last=task.channels_last and device.type != "mps",
+        channels_last=task.channels_last and _can_take_channels_last(task, device),
         compile=None if on_gpu else False,
     )
     if passes := config.optimizer.passes:  # No choice may depend on timing, or on the ranks.
@@ -179,6 +179,19 @@ def single_process_runtime(task: Task, recorded: Mapping[str, Any]) -> Runtime:
     as_recorded = World(size=recorded_processes(recorded))
     runtime = choose_runtime(task, pick_device(task.config), as_recorded, recorded)
     return replace(runtime, processes=1, sharded=False)
+
+
+def _can_take_channels_last(task: nn.Module, device: torch.device) -> bool:
+    """In that layout, oneDNN corrupts memory in the backward pass of a strided 1×1 convolution
+    whose channels do not fill a vector (uxlfoundation/oneDNN#6035)."""
+    if device.type != "cpu":
+        return device.type != "mps"
+    lanes = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    layers = (module for module in task.modules() if isinstance(module, nn.Conv2d | nn.Conv3d))
+    return not any(
+        max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < lanes
+        for layer in layers
+    )
 
 
 def set_memory_format(task: nn.Module, channels_last: bool) -> None:

@@ -155,7 +155,8 @@ def data_for(recipe, real_data):
 def test_a_layout_is_fine_tuned_and_exported_with_the_originals_keys(imported, real_data):
     recipe, entry = imported.spec["recipe"], imported.spec["file"]["state"]
     settings = data_for(recipe, real_data) | {"batch_size": 2, "steps": 2, "workers": 0}
-    settings |= {"optimizer": {"lr": 1e-5}, "evaluate": {"every": None}, "schedule": {"warmup": 0}}
+    settings |= {"evaluate": {"every": None}, "schedule": {"warmup": 0}}
+    settings["optimizer"] = {"name": "adamw", "lr": 1e-5, "reference_batch": None}
     result = samestep.train(recipe, init_from=imported.run, run="tuned", **settings)
     assert result.status == "finished"
     exported = samestep.export("tuned", "back.pth", layout="original")

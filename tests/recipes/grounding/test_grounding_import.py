@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -10,6 +11,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
+from torchvision.ops import box_iou
 
 import samestep
 from samestep import InputError
@@ -213,3 +217,54 @@ def test_a_damaged_release_gives_a_clear_error_or_a_folder(release):
             imported += 1
         path.write_bytes(sound)
     assert 0 < imported < 50
+
+
+def officially_correct(record, role, setting, threshold):
+    """One role of `TRUTH`'s first two boxes, on frame 4, by the rules of the official scorer."""
+    target, (slot, truth) = record["targ_cmp"], role
+    boxes, scores, named = (record[f"pred_{name}"][slot] for name in ("boxes", "scores", "cmp"))
+    shifted = np.add(truth, np.array([720, 0, 720, 0]) * target * (setting == "spat"))
+    hit = box_iou(*torch.tensor([[boxes[target][4][:4]], [shifted.tolist()]])) > 0.5
+    hit = bool(hit) and scores[target][4] > threshold
+    others = [v for v, real in enumerate(record["cmp_msk"]) if real and v != target]
+    if setting == "temp":
+        return hit and all(scores[v][frame] <= threshold for v in others for frame in (2, 4))
+    if setting == "spat":
+        wins = (v == target or (f != 4 and scores[v][f] <= threshold) for f, v in enumerate(named))
+        return hit and all(wins)
+    return hit and named[0] == target
+
+
+@pytest.mark.parametrize("setting", ["svsq", "sep", "temp", "spat"])
+def test_the_official_scorers_file_holds_what_was_scored(release, setting, monkeypatch):
+    def finds_the_man_in_one_clip(task, batch):
+        """The clip of val-1, which is right for that query and wrong for val-0."""
+        is_own = batch["features"][..., 0] == ROWS["v_c_segment_00"]
+        logits = (8.0 * is_own - 4 - (batch["features"][..., 2] - 50).abs())[:, None]
+        verbs = {"verb_logits": torch.zeros(batch["real"].shape)} if setting == "sep" else {}
+        return {"logits": logits.expand(-1, 5, -1, -1, -1)} | verbs
+
+    with h5py.File(release / "anet/anet_detection_vg_fc6_feat_100rois_resized.h5", "r+") as file:
+        file["hw"][1] = [810, 360]
+    import_activitynet(release, Path("data"))
+    config = task_on("data").config
+    save_file(Grounding(config.replace(setting=setting)).state_dict(), "model.safetensors")
+    fixed = config.model_dump(include={"data", "network", "clip_shape", "vocabulary"})
+    samestep.import_run(
+        "grounding", "model.safetensors", **fixed, setting=setting, workers=0, out="run"
+    )
+    monkeypatch.setattr(Grounding, "forward", finds_the_man_in_one_clip)
+    for row, split in enumerate(("val", "test")):
+        accuracy = samestep.evaluate("run", split=split)["accuracy"]
+        (record,) = pickle.loads(Path(f"run/predictions/{split}.pkl").read_bytes())
+        clips = 1 if setting == "svsq" else 4
+        assert record["idx_sent"] == record["idx_verbs"][record["targ_cmp"]] == row
+        assert record["cmp_msk"] == [1, 1, 0, 0][:clips]
+        assert np.shape(record["pred_boxes"]) == (5, clips, 10, 7)
+        assert record["pred_boxes"][0][-1][2][4] == (32 if setting == "temp" else 2)
+        threshold = 0.1 * (setting in ("temp", "spat"))
+        correct = [
+            officially_correct(record, r, setting, threshold)
+            for r in ((0, TRUTH[0]), (3, TRUTH[1]))
+        ]
+        assert accuracy == np.mean(correct) == (0.5 if row or setting == "svsq" else 0)

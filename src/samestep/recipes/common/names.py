@@ -13,13 +13,17 @@ from samestep.recipes.common.errors import some_of
 
 _FILE_ENDINGS = (".txt", ".json", ".csv", ".tsv")
 _NUMBERED_LINE = re.compile(r'"?(\d+)"?[\s,;]+"?(.+?)"?')
+_HEADER = re.compile(r"(class|label|name|word)(e?s)?([ _]names?)?", re.IGNORECASE)
 
 
 def read_names(path: Path) -> list[str]:
     """A folder's subfolders, sorted; a JSON list or table of numbers; or a name on each line."""
     if path.is_dir():
-        return sorted(entry.name for entry in path.glob("[!.]*/"))
-    names = _of_json(path) if path.suffix.lower() == ".json" else _of_lines(path)
+        names = sorted(entry.name for entry in path.glob("[!.]*/"))
+    else:
+        names = _of_json(path) if path.suffix.lower() == ".json" else _of_lines(path)
+    if not names:
+        raise samestep.InputError(f"{path} holds no names. List them, one on each line")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise samestep.InputError(f"{path} has {some_of(repeated)} twice. List each name once")
     return names
@@ -38,13 +42,17 @@ def _of_json(path: Path) -> list[str]:
 
 
 def _of_lines(path: Path) -> list[str]:
-    """Numbered lines, as in UCF101's classInd.txt, may have a title or a header above them."""
-    lines = [line for line in read_lines(path) if line.strip(",;")]
-    matches = [_NUMBERED_LINE.fullmatch(line.rstrip(",;")) for line in lines]
+    """Numbered lines, as in UCF101's classInd.txt, may have a title and a header above them."""
+    lines = read_lines(path)
+    rows = [line.rstrip(",;") for line in lines if line.strip(",;")]
+    matches = [_NUMBERED_LINE.fullmatch(row) for row in rows]
     numbered = [(match[1], match[2]) for match in matches if match]
-    if len(numbered) > 1 and all(matches[-len(numbered) :]) and len(lines) - len(numbered) <= 2:
+    if len(numbered) > 1 and all(matches[-len(numbered) :]) and len(rows) - len(numbered) <= 2:
         return _in_order(numbered, path)
-    return lines
+    if path.suffix.lower() not in (".csv", ".tsv"):
+        return lines  # A vocabulary may hold a comma, or the word "name".
+    cells = [row.removeprefix('"').removesuffix('"') for row in rows]
+    return cells[1:] if cells and _HEADER.fullmatch(cells[0]) else cells
 
 
 def _in_order(numbered: list[Any], path: Path) -> list[str]:

@@ -141,6 +141,10 @@ class TimmBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.flip(1) / 255 - 0.5 if self.as_original else (images - self.mean) / self.std
+        # Where the trainer keeps the kernels plain, as for FastViT on a CPU, it has a reason.
+        kernels = (p for p in self.parameters() if p.ndim == 4 and p.shape[1] == 3)
+        if self.training and images.is_cpu and all(p.is_contiguous() for p in kernels):
+            images = images.contiguous()
         features = self.net.forward_features(images)
         if features.ndim == 3:
             patches = features[:, getattr(self.net, "num_prefix_tokens", 0) :]
