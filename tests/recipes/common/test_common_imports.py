@@ -27,6 +27,8 @@ def classes(value):
         ("classInd.txt", "1 {0}\r\n2 {1}\r\n3 {2}\r\n"),
         ("plain.txt", "\ufeff{0}\n\n  {1}  \n{2}"),
         ("table.CSV", 'Our birds\nid,name\n2,"{2}"\n0,{0}\n,\n1,{1}\n'),
+        ("wide.csv", 'name,seen,index\n"{2}",x,2.0\n{0},x,0.0\n{1},,1.0\n'),
+        ("bare.csv", '{0}\n{1}\n"{2}"\n'),
         ("table.csv", "0;{0};\n1;{1};\n2;{2};\n"),
         ("column.csv", 'Class\n{0}\n{1}\n"{2}"\n'),
         ("table.tsv", "1\t{0}\n2\t{1}\n3\t{2}\n"),
@@ -54,6 +56,8 @@ def test_names_come_from_a_folder_or_the_command():
     [
         ("absent.txt", None, "absent.txt"),
         ("gap.txt", "1 a\n3 b\n", "skip or repeat"),
+        ("wide.csv", "bird,seen\na,x\nb,y\n", "no column 'name'"),
+        ("blank.csv", "id,name\n0,a\n1,\n", "line 3 has no name"),
         ("twice.txt", "a\nb\na\n", "has a twice"),
         ("empty.txt", "\n", "no names"),
         ("other.json", '{"a": "b"}', "should hold a list of names"),

@@ -2,26 +2,29 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 import samestep
-from samestep.data import read_json, read_lines
+from samestep.data import read_json, read_lines, read_table
 from samestep.recipes.common.errors import some_of
 
 _FILE_ENDINGS = (".txt", ".json", ".csv", ".tsv")
 _NUMBERED_LINE = re.compile(r'"?(\d+)"?[\s,;]+"?(.+?)"?')
-_HEADER = re.compile(r"(class|label|name|word)(e?s)?([ _]names?)?", re.IGNORECASE)
+_NAME_COLUMNS = ("name", "names", "class_name", "display_name", "class", "classes", "label", "word")
+_NUMBER_COLUMNS = ("index", "id", "number", "class_id", "label_id")
 
 
 def read_names(path: Path) -> list[str]:
-    """A folder's subfolders, sorted; a JSON list or table of numbers; or a name on each line."""
+    """A folder's subfolders, sorted; JSON; a table's column; or a name on each line."""
     if path.is_dir():
         names = sorted(entry.name for entry in path.glob("[!.]*/"))
     else:
-        names = _of_json(path) if path.suffix.lower() == ".json" else _of_lines(path)
+        readers = {".json": _of_json, ".csv": _of_table, ".tsv": _of_table}
+        names = readers.get(path.suffix.lower(), _of_lines)(path)
     if not names:
         raise samestep.InputError(f"{path} holds no names. List them, one on each line")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -41,6 +44,20 @@ def _of_json(path: Path) -> list[str]:
     raise samestep.InputError(f"{path} should hold a list of names, or names with their numbers")
 
 
+def _of_table(path: Path) -> list[str]:
+    table = read_table(path, expect=_NAME_COLUMNS)
+    if not (column := table.find(*_NAME_COLUMNS)):
+        if len(table.columns) == 1:
+            return [*table.columns, *table[table.columns[0]]]
+        if table.columns[0].isdecimal() and len(table.columns) == 2:
+            return _of_lines(path)
+        raise samestep.InputError(f"{path} has no column 'name'. Give the names that header")
+    if "" in (names := table[column]):
+        raise samestep.InputError(f"{table.source(names.index(''))} has no name. Fill it in")
+    numbers = table.find(*_NUMBER_COLUMNS)
+    return _in_order(zip(table.numbers(numbers), names, strict=True), path) if numbers else names
+
+
 def _of_lines(path: Path) -> list[str]:
     """Numbered lines, as in UCF101's classInd.txt, may have a title and a header above them."""
     lines = read_lines(path)
@@ -49,19 +66,16 @@ def _of_lines(path: Path) -> list[str]:
     numbered = [(match[1], match[2]) for match in matches if match]
     if len(numbered) > 1 and all(matches[-len(numbered) :]) and len(rows) - len(numbered) <= 2:
         return _in_order(numbered, path)
-    if path.suffix.lower() not in (".csv", ".tsv"):
-        return lines  # A vocabulary may hold a comma, or the word "name".
-    cells = [row.removeprefix('"').removesuffix('"') for row in rows]
-    return cells[1:] if cells and _HEADER.fullmatch(cells[0]) else cells
+    return lines
 
 
-def _in_order(numbered: list[Any], path: Path) -> list[str]:
-    numbers, names = zip(*sorted((int(number), name) for number, name in numbered), strict=True)
-    if numbers[0] > 1 or numbers != tuple(range(numbers[0], numbers[0] + len(numbers))):
+def _in_order(numbered: Iterable[tuple[Any, str]], path: Path) -> list[str]:
+    pairs = sorted((float(number), name) for number, name in numbered)
+    if not any(all(n == i for i, (n, _) in enumerate(pairs, first)) for first in (0, 1)):
         raise samestep.InputError(
             f"the numbers in {path} skip or repeat some. Count from 0 or 1, or leave them out"
         )
-    return list(names)
+    return [name for _, name in pairs]
 
 
 def _spelled_out(value: Any) -> Any:
