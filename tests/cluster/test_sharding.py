@@ -99,7 +99,9 @@ def test_a_histogram_counts_the_rows_of_every_shard(trained):
     assert len(names) > 2
     for name in names:
         whole, sharded = (each.Histograms(name)[0].histogram_value for each in events)
-        assert sharded[:5] == pytest.approx(whole[:5], abs=1e-5) and sharded.bucket == whole.bucket
+        for key in ("min", "max", "num", "sum", "sum_squares"):
+            assert getattr(sharded, key) == pytest.approx(getattr(whole, key), abs=1e-5)
+        assert sharded.bucket == whole.bucket
 
 
 def test_each_process_writes_its_own_rows_and_nothing_is_pickled(trained):

@@ -76,6 +76,8 @@ def test_the_losses_give_the_known_answers():
     assert means(torch.ones(2, 21), torch.ones(2))["loss"] == pytest.approx(21 * 1.906119)
     assert means(torch.arange(21) % 2 == 0, torch.tensor([1.0, 0.0])) == pytest.approx(
         {"loss_uv": 0.999365, "loss_joints": 0.954016, "loss_vertices": 0.954016}
+        | {"loss_uv_weighted": 0.999365}
+        | {"loss_joints_weighted": 9.54016, "loss_vertices_weighted": 9.54016}
         | {"loss": 0.999365 + 20 * 0.954016},
         rel=1e-5,
     )

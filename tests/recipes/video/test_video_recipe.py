@@ -24,6 +24,9 @@ TINY = {
     "evaluate": {"every": None, "batch_size": 64},
 }
 # A batch of 8 wraps around this queue at its third step.
+WITHOUT_LABELS = {"speed_accuracy", "motion_accuracy"} | {
+    f"appearance{key}_top{k}" for key in ("", "_other_speed") for k in (1, 5)
+}
 PRETRAIN = TINY | {"speed": 2, "queue_size": 20}
 RECIPES = [("video", PRETRAIN), ("video.classify", TINY)]
 BOTH = pytest.mark.parametrize(("recipe", "settings"), RECIPES, ids=["video", "video.classify"])
@@ -128,7 +131,7 @@ def test_every_fine_tuning_preset_is_valid_and_leaves_its_rate_unscaled():
 @pytest.mark.slow
 def test_pre_training_reports_retrieval_beside_a_random_encoder(encoder, data):
     recalls = [f"{who}recall_at_{k}" for who in ("", "random_") for k in (1, 5, 10, 20, 50)]
-    assert set(encoder.metrics) == {"speed_accuracy", *recalls}
+    assert set(encoder.metrics) == {*WITHOUT_LABELS, *recalls}
     assert encoder.metrics["recall_at_20"] == 1
     assert samestep.evaluate(encoder.run, evaluate={"batch_size": 100}) == pytest.approx(
         encoder.metrics, abs=0.003
@@ -142,12 +145,12 @@ def test_pre_training_reports_retrieval_beside_a_random_encoder(encoder, data):
     assert list(Path(encoder.run).rglob("embeddings.png"))
 
 
-def test_unlabelled_videos_get_a_speed_accuracy_alone(data, few_triples):
+def test_unlabelled_videos_get_the_scores_of_the_two_losses_alone(data, few_triples):
     Path("flat").mkdir()
     for path in data.glob("train/*/*"):
         shutil.copy(path, "flat")
     result = samestep.train("video", data="flat", **PRETRAIN)
-    assert set(result.metrics) == {"speed_accuracy"}
+    assert set(result.metrics) == WITHOUT_LABELS
     assert len(result.task.dataset("train")) == 13
 
 
