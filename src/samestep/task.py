@@ -106,6 +106,7 @@ class Task(nn.Module):
         - `source(index)`: the name of a sample's file, for messages.
         - `for_evaluation()`: the same samples without augmentation, to evaluate this split.
         - `if_slow`: a sentence on how to read it faster, shown if training waits for data.
+        - `scored_on`: what the report says that its scores rest on, such as "40 subjects".
         - `gallery`: the indices of training samples that an evaluation holds as references.
         """
         raise InputError(f"{type(self).__name__} needs a method dataset(self, split).")
@@ -224,7 +225,7 @@ class Task(nn.Module):
         write_rows(rows, samples.indices, out)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
-        """Write PNG files for the report, after the run's last evaluation."""
+        """Write PNG files for the report, after the run's last evaluation and in `evaluate`."""
 
     def write_samples(self, folder: Path) -> None:
         """Write PNG, WAV and TXT files for the report and the trackers, at each validation.

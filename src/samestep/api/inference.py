@@ -12,7 +12,7 @@ from samestep.api.inputs import inputs_of
 from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.api.targets import allowed_during_import
 from samestep.cluster.rendezvous import join
-from samestep.configuration.values import absolute, map_paths
+from samestep.configuration.values import absolute, computed_changes, map_paths
 from samestep.data.sampling.views import source_of
 from samestep.durations import to_seconds
 from samestep.engine.evaluation.evaluator import Evaluation
@@ -23,7 +23,9 @@ from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weig
 from samestep.errors import InputError, RunError
 from samestep.loading.splits import Sets, check_dataset, sets_of
 from samestep.randomness import borrowing_generators
+from samestep.reporting.html import write_report
 from samestep.reporting.terminal import messages, shortened
+from samestep.run.scores import save_scores
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ def trained(asked: Request, weights: str | int) -> Task:
 def evaluate(
     run: PathLike, /, *words: str, split: str = "val", weights: str | int = "best", **settings: Any
 ) -> dict[str, float]:
-    """Score a run's weights on a split, and write its predictions/, and for "val" its pictures/.
+    """Score a run's weights on a split, and write its scores/, predictions/ and pictures/.
 
     Settings hold for this call alone; `data=` names other data.
     """
@@ -71,23 +73,33 @@ def evaluate(
                 f"This data has no {split!r} split. Choose another with --split, or other data "
                 "with data=."
             )
-        results, variant = _run(asked, task, sets, scored=True), _variant(asked, weights)
+        results, folder = _run(asked, task, sets, scored=True), asked.folder
+        saved = results.to_save(split, int(task.step))
+        own_settings = saved_request(folder.path, task=asked.target.kind)
+        saved.settings = computed_changes(own_settings.config, asked.config)
+        variant = _variant(asked, own_settings, weights)
         for own, evaluation in results.by_folder().items():
-            out = asked.folder.predictions / variant / own / task.prediction_name(split)
+            out = folder.predictions / variant / own / task.prediction_name(split)
             try:
                 if write_predictions(task, evaluation, out):
                     log.info(f"Wrote the predictions to {out}")
             except RunError as error:  # Someone else's run, say. The scores are still worth having.
                 log.warning(str(error))
-            if split == "val":
-                _draw(task, evaluation, asked.folder.pictures / variant / own)
+            if split != "train":
+                _draw(task, evaluation, folder.pictures_of(split, variant) / own)
+        try:
+            save_scores(folder, variant, saved)
+            if folder.report.exists():
+                write_report([folder], folder.report)
+        except RunError as error:
+            log.warning(str(error))
         return results.defined_scores
 
 
-def _variant(asked: Request, weights: str | int) -> str:
+def _variant(asked: Request, own: Request, weights: str | int) -> str:
     """Other weights or settings get a subfolder, so that they never overwrite the run's own."""
     parts = [] if weights == "best" else [f"weights-{weights}"]
-    if asked.digest != saved_request(asked.folder.path, task=asked.target.kind).digest:
+    if asked.digest != own.digest:
         parts.append(f"settings-{asked.digest}")
     return "-".join(parts)
 

@@ -18,7 +18,7 @@ def runs(folder: str | os.PathLike[str] = "runs") -> list[dict[str, Any]]:
     status, error: running, stopped, finished, failed, killed or unreadable; and the cause.
     step, steps, best_step, skipped_steps: done, planned, best and skipped.
     origin: the `run` and `step` that a branch goes on from; None for other runs.
-    val: the validation scores of the best step.
+    val, test: the scores of the best step. `test` is empty until that split has been evaluated.
     group: a number shared by the runs that differ only in their seed.
     over_seeds: `seeds`, `mean` and `deviation` of the group's finished runs; None if under two.
     over_folds: the same over the finished runs that differ only in `fold` and `seed`, with each

@@ -21,6 +21,7 @@ from samestep.data.sampling.mixtures import mix
 from samestep.data.sampling.packs import pack
 from samestep.data.shards import Shards
 from samestep.data.strings import Strings, fingerprint
+from samestep.data.table_rows import TableRows
 from samestep.data.tables import Table, read_table, write_csv
 from samestep.data.text import read_json, read_jsonl, read_lines, read_text
 from samestep.escaping import printable
@@ -32,6 +33,7 @@ __all__ = [
     "Shards",
     "Strings",
     "Table",
+    "TableRows",
     "by_length",
     "cache_folder",
     "find_files",

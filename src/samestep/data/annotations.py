@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from samestep.data.cells import is_missing
 from samestep.data.collection import split_names
 from samestep.data.files import Files, Kind
 from samestep.data.kinds import KindFilter
 from samestep.data.messages import some
 from samestep.data.strings import folded
+from samestep.data.table_rows import TableRows
 from samestep.data.tables import Table, read_table
 from samestep.data.text import read_json, read_jsonl
 from samestep.errors import InputError
@@ -45,7 +44,8 @@ _START, _END = _TIME.format("start|begin|onset"), _TIME.format("end|stop|offset"
 _SAMPLED_ROWS = 200
 
 Columns = dict[str, list[str]]
-"""Cells by role: "path", "label", "group", "split", "fold", and "seconds" from start to end."""
+"""Cells by role: "path", "label", "group", "split", "fold", and "rows": the numbers of those that
+name the file, between spaces."""
 Exists = Callable[[str], bool]
 
 
@@ -56,8 +56,10 @@ class NamesNoFiles(InputError):
 class Wanted:
     """The columns to look for: those that the user `named` by role, and else the usual ones."""
 
-    def __init__(self, kind: Kind, keep_ungrouped: bool, **named: str | None) -> None:
-        self.keep_ungrouped = keep_ungrouped
+    def __init__(
+        self, kind: Kind, keep_ungrouped: bool, keep_repeats: bool, **named: str | None
+    ) -> None:
+        self.keep_ungrouped, self.keep_repeats = keep_ungrouped, keep_repeats
         self.named = {role: name for role, name in named.items() if name}
         self.usual = VOLUME_COLUMNS if "volume" in KindFilter(kind).names else USUAL_COLUMNS
         self.expected = [*self.named.values(), *" ".join(self.usual.values()).split()]
@@ -93,13 +95,13 @@ class Annotation:
         self.columns["path"] = paths
         if not self.has_header:
             self.columns = {role: [headers[role], *cells] for role, cells in self.columns.items()}
-        elif self.times:
-            with suppress(InputError):  # Such as 0:01:30. The columns are named all the same.
-                start, end = map(table.numbers, self.times)
-                self.columns["seconds"] = list(map(str, (end - start).tolist()))
 
     def __len__(self) -> int:
         return len(self.columns["path"])
+
+    @property
+    def used(self) -> dict[str, str]:
+        return self.headers | dict(zip(("start", "end"), self.times, strict=False))
 
     def source(self, row: int) -> str:
         row -= not self.has_header
@@ -115,7 +117,7 @@ class Annotation:
         others = [name for name in self.table.columns if name and name not in taken]
         rest = f" Its other columns are: {some(others, 30)}." if others else ""
         log.info("%s: %s.%s", self.path, ", ".join(used), rest)
-        if self.times:
+        if self.times and not self.wanted.keep_repeats:
             log.warning(
                 "%s: the times in %r and %r are not used. Each row stands for its whole file, "
                 "which is right only if the files are already cut to those times.",
@@ -178,11 +180,7 @@ class Rows:
         return some([part.path for part in self.parts])
 
     def source(self, row: int) -> str:
-        for part in self.parts:
-            if row < len(part):
-                return part.source(row)
-            row -= len(part)
-        raise IndexError(row)
+        return _source_among(self.parts, row)
 
     def has(self, role: str) -> bool:
         return any(role in part.columns for part in self.parts)
@@ -200,12 +198,13 @@ class Rows:
 
     def usable(self, files: Files, most_exist: bool) -> tuple[Files, Columns]:
         """Of `files`, one for each row, those that exist and have a split, with their cells."""
-        roles = [role for role in (*USUAL_COLUMNS, "seconds") if role != "path" and self.has(role)]
+        roles = [role for role in USUAL_COLUMNS if role != "path" and self.has(role)]
         cells = {role: self.cells(role) for role in roles} | {"split": self._splits()}
         columns = {role: _without_missing(column) for role, column in cells.items()}
         if not any(columns["split"]):
             del columns["split"]
-        rows = self._first_of_each(files, columns, most_exist)
+        each = self._rows_of_each(files, columns, most_exist)
+        rows = [own[0] for own in each]
         if "group" in cells and not self.parts[0].wanted.keep_ungrouped:
             self._refuse_blank_groups(rows, cells["group"], columns.get("label"))
         if len(rows) < len(files):
@@ -215,7 +214,15 @@ class Rows:
             columns["split"] = list(split_names(columns["split"], lambda i: self.source(rows[i])))
         if "label" in columns and not all(part.has_header for part in self.parts):
             columns["label"] = _with_brackets(columns["label"])
-        return files, columns
+        return files, columns | {"rows": [" ".join(map(str, own)) for own in each]}
+
+    def of_files(self, columns: Columns) -> TableRows | None:
+        """For the files that `columns` describe. A list without a header has no other columns."""
+        if "rows" not in columns or not all(part.has_header for part in self.parts):
+            return None
+        used = {role: name for part in self.parts[::-1] for role, name in part.used.items()}
+        table = self.parts[0].table if len(self.parts) == 1 else _Joined(self.parts, used)
+        return TableRows(table, (list(map(int, own.split())) for own in columns["rows"]), used)
 
     def _splits(self) -> list[str]:
         """A table's name gives its split. Where none is `train`, a `dev` may divide itself."""
@@ -234,23 +241,24 @@ class Rows:
             splits += own or [""] * len(part)
         return splits
 
-    def _first_of_each(self, files: Files, columns: Columns, most_exist: bool) -> list[int]:
-        first: dict[str, int] = {}
-        absent, unsplit, repeated = [], [], []
+    def _rows_of_each(self, files: Files, columns: Columns, most_exist: bool) -> list[list[int]]:
+        found: dict[str, list[int]] = {}
+        may_repeat = self.parts[0].wanted.keep_repeats and all(p.has_header for p in self.parts)
+        absent, unsplit, repeated = [], [], list[int]()
         for row, (name, size) in enumerate(zip(files.names, files.sizes.tolist(), strict=True)):
             if size < 0:
                 absent.append(row)
             elif "split" in columns and not columns["split"][row]:
                 unsplit.append(row)
-            elif first.setdefault(name, row) != row:
-                repeated.append(row)
-                self._refuse_two_values(name, first[name], row, columns)
+            elif (own := found.setdefault(name, [row]))[0] != row:
+                (own if may_repeat else repeated).append(row)
+                self._refuse_two_values(name, own[0], row, columns, may_repeat)
 
         def listed(rows: list[int]) -> str:
             shown = [f"{files.names[row] or 'no path'} ({self.source(row)})" for row in rows[:5]]
             return some(shown + [""] * (len(rows) - len(shown)))
 
-        if not first or (most_exist and len(absent) > len(files) / 2):
+        if not found or (most_exist and len(absent) > len(files) / 2):
             raise InputError(
                 f"{len(absent):,} of {len(files):,} rows name a file that does not exist: "
                 f"{listed(absent)}. Paths must be absolute, or relative to the table's folder. "
@@ -264,14 +272,16 @@ class Rows:
             if rows:
                 share = f"{len(rows)} of {len(files)}"
                 log.warning("Skipped %s rows because %s: %s.", share, why, listed(rows))
-        return list(first.values())
+        return list(found.values())
 
-    def _refuse_two_values(self, name: str, first: int, row: int, columns: Columns) -> None:
+    def _refuse_two_values(
+        self, name: str, first: int, row: int, columns: Columns, may_repeat: bool
+    ) -> None:
         for role, cells in columns.items():
-            if role != "seconds" and folded(cells[row]) != folded(cells[first]):
-                fix = "Keep one row."
+            if not (may_repeat and role == "label") and folded(cells[row]) != folded(cells[first]):
+                fix = "Give all its rows the same." if may_repeat else "Keep one row."
                 if role == "label" and any(part.times for part in self.parts):
-                    fix = "A file has one label: cut each event into a file of its own."
+                    fix = "Here a file has one label: cut each event into a file of its own."
                 raise InputError(
                     f"{self.source(row)} gives {name} the {role} {cells[row]!r}, but "
                     f"{self.source(first)} gives it {cells[first]!r}. {fix}"
@@ -290,6 +300,40 @@ class Rows:
                 f"{len(rows):,} rows, so one person's files could land in two splits. Fill it in "
                 "on every row, and write n/a for a file that belongs with no other."
             )
+
+
+class _Joined(Table):
+    """The tables of the splits as one. `used` gives one name to each role's columns."""
+
+    def __init__(self, parts: Sequence[Annotation], used: dict[str, str]) -> None:
+        self.path, self._tables = parts[0].path, [part.table for part in parts]
+        self._own_names = [{used[role]: own for role, own in p.used.items()} for p in parts]
+        renamed = {own for names in self._own_names for own in names.values()}
+        others = (name for table in self._tables for name in table.columns if name not in renamed)
+        self.columns = list(dict.fromkeys([*used.values(), *others]))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._tables))
+
+    def __getitem__(self, name: str) -> list[str]:
+        if not (spelled := self.find(name)):
+            return self._tables[0][name]  # Refuses it, and lists the columns.
+        cells: list[str] = []
+        for table, names in zip(self._tables, self._own_names, strict=True):
+            own = table.find(names.get(spelled, spelled))
+            cells += table[own] if own else [""] * len(table)
+        return cells
+
+    def source(self, row: int) -> str:
+        return _source_among(self._tables, row)
+
+
+def _source_among(parts: Sequence[Annotation | Table], row: int) -> str:
+    for part in parts:
+        if row < len(part):
+            return part.source(row)
+        row -= len(part)
+    raise IndexError(row)
 
 
 def _read(path: Path, wanted: Wanted) -> Table:
@@ -338,8 +382,3 @@ def _with_brackets(labels: list[str]) -> list[str]:
     full = {folded(re.sub(r"[][]", "", label)): label for label in known if "[" in label}
     spelling = {label: full.get(folded(label), label) for label in known}
     return [spelling[label] for label in labels]
-
-
-def seconds_of(columns: Columns) -> np.ndarray | None:
-    cells = columns.get("seconds")
-    return None if cells is None else np.array([float(cell or "nan") for cell in cells])

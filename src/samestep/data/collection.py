@@ -25,6 +25,7 @@ from samestep.data.strings import (
     positions,
     tidy,
 )
+from samestep.data.table_rows import TableRows
 from samestep.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Collection:
         groups: Iterable[str] | None = None,
         splits: Iterable[str] | None = None,
         folds: Iterable[str] | None = None,
-        marked_seconds: NDArray[np.float64] | None = None,
+        rows: TableRows | None = None,
     ) -> None:
         self.files = files
         """The paths."""
@@ -62,9 +63,9 @@ class Collection:
         """Each is "train", "val" or "test", however the data spells it."""
         self.folds = None if folds is None else Strings(_whole_numbers(list(folds)))
         """The cross-validation folds that came with the data."""
-        self.marked_seconds = marked_seconds
-        """Where a table has start and end times: how long each file's marked part is, or NaN."""
-        for column in (self.labels, self.groups, self.splits, self.folds):
+        self.rows = rows
+        """Where the labels come from a table: each file's rows in it, with all their columns."""
+        for column in (self.labels, self.groups, self.splits, self.folds, rows):
             if column is not None and len(column) != len(files):
                 raise ValueError(f"Got {len(column)} values for {len(files)} files")
 

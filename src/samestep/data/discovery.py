@@ -84,6 +84,9 @@ class _Family:
         )
         self.has_splits = None not in best or self.rows.has("split")
         self.has_training = "train" in best or self.rows.has("split")
+        # Events need no label, and several labels may have a column each.
+        is_open = members[0].annotation.wanted.keep_repeats
+        self.describes_files = is_open or self.rows.has("group") or self.rows.has("fold")
         self.depth = len(members[0].annotation.path.parts)
 
     def read(self, files: Files) -> Columns:
@@ -105,8 +108,8 @@ class _Family:
 
 def annotate(
     files: Files, columns: Columns, tables: list[str], folders: Mapping[str, str], wanted: Wanted
-) -> Columns:
-    """The `columns` that the folders give, with what the `tables` among the files add.
+) -> tuple[Columns, Rows | None]:
+    """The `columns` that the folders give with what the `tables` add, and the table of "rows".
 
     folders: the split of each split folder. A file that is to be left out gets no split.
     """
@@ -117,7 +120,7 @@ def annotate(
         Rows([part for family in chosen for part in family.rows.parts]).require(
             wanted.named.values()
         )
-    columns, by_folders = dict(columns), "label" in columns
+    columns, by_folders, rows = dict(columns), "label" in columns, None
     if by_folders and (are_parts(columns["label"]) or "label" in wanted.named):
         by_folders = not any(family.labelled for family in chosen)
         columns["label"] = columns["label"] if by_folders else [""] * len(files)
@@ -140,8 +143,10 @@ def annotate(
                 files, columns, given["split"], family, family.labelled > 0 and not by_folders
             )
         _add_labels(files, columns, given, family, by_folders)
-        for role in {"group", "fold", "seconds"} & set(given):
+        for role in {"group", "fold"} & set(given):
             columns.setdefault(role, given[role])
+        if rows is None or family.labelled:
+            columns["rows"], rows = given["rows"], family.rows
     used = [part for family in chosen for part in family.rows.parts]
     rest = [one.annotation for members in found.values() for one in members]
     name_unused([one.path for one in rest if one not in used] + unused)
@@ -151,7 +156,7 @@ def annotate(
         log.warning("%s has no column %s in any table that names its files.", files.root, names)
     if by_folders:
         _describe_class_folders(files.root, columns["label"])
-    return {role: cells for role, cells in columns.items() if any(cells) or role == "split"}
+    return {role: cells for role, cells in columns.items() if any(cells) or role == "split"}, rows
 
 
 def _examine(
@@ -211,7 +216,7 @@ def _choose(families: list[_Family]) -> list[_Family]:
         lambda one: (one.has_training, one.named, one.labelled, -one.depth),
     )
     labels = best(
-        [f for f in families if f.labelled or f.rows.has("group") or f.rows.has("fold")],
+        [family for family in families if family.labelled or family.describes_files],
         lambda one: (one.labelled, one in splits, one.named, -one.depth),
     )
     return list(dict.fromkeys(splits + labels))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.data.annotations import Annotation, Columns, Rows, Wanted, seconds_of
+from samestep.data.annotations import Annotation, Columns, Rows, Wanted
 from samestep.data.collection import SPLIT_NAMES, Collection
 from samestep.data.discovery import annotate, name_unused, split_in
 from samestep.data.files import Files, Kind, is_clutter, is_table, nothing_found, survey
@@ -22,6 +22,7 @@ from samestep.errors import InputError
 log = logging.getLogger(__name__)
 
 Select = Callable[[Files], Files]
+_Listing = tuple[Files, Columns, Rows | None]
 
 
 def read_collection(
@@ -37,6 +38,7 @@ def read_collection(
     keep_unlabelled: bool = False,
     keep_ungrouped: bool = False,
     tables: bool = True,
+    keep_repeats: bool = False,
 ) -> Collection:
     """The files that `data` holds or lists, with their labels and splits.
 
@@ -46,22 +48,23 @@ def read_collection(
     subfolders count. `path`, `label`, `group`, `split` and `fold` name a table's columns, which
     are otherwise found by their usual names. `select` may edit a folder's files before they are
     labelled. Where some files have labels, the others are reported and skipped, unless
-    `keep_unlabelled`. A blank in a column of groups is refused, unless `keep_ungrouped`.
+    `keep_unlabelled`. A blank in a column of groups is refused, unless `keep_ungrouped`. With
+    `keep_repeats`, a file may have several rows with different labels and times, which the
+    collection's `rows` then hold.
     """
     data = Path(os.path.expanduser(data))
-    wanted = Wanted(
-        kind, keep_ungrouped, path=path, label=label, group=group, split=split, fold=fold
-    )
+    named = {"path": path, "label": label, "group": group, "split": split, "fold": fold}
+    wanted = Wanted(kind, keep_ungrouped, keep_repeats, **named)
     if not os.path.isdir(data):
-        files, columns = _from_tables({data: None}, kind, wanted)
+        files, columns, rows = _from_tables({data: None}, kind, wanted)
     else:
         root = _unwrapped(data)
         folders = _split_folders(root)
         listed = _split_tables(root) if tables and not folders else {}
         if "train" in listed.values():
-            files, columns = _from_tables(dict(listed), kind, wanted)
+            files, columns, rows = _from_tables(dict(listed), kind, wanted)
         else:
-            files, columns = _from_folders(root, folders, kind, select, wanted, tables)
+            files, columns, rows = _from_folders(root, folders, kind, select, wanted, tables)
 
     collection = Collection(
         files,
@@ -69,7 +72,7 @@ def read_collection(
         groups=columns.get("group"),
         splits=columns.get("split"),
         folds=columns.get("fold"),
-        marked_seconds=seconds_of(columns),
+        rows=rows.of_files(columns) if rows else None,
     )
     labels = columns.get("label", [])
     if keep_unlabelled or all(labels):
@@ -155,7 +158,7 @@ def _from_folders(
     select: Select | None,
     wanted: Wanted,
     use_tables: bool,
-) -> tuple[Files, Columns]:
+) -> _Listing:
     def selected(files: Files) -> Files:
         return select(files) if files and select else files
 
@@ -181,11 +184,12 @@ def _from_folders(
         name_unused(_tables_in(root))
     if tables and not use_tables:
         log.info("Only the folders of %s count, and not %s.", root, some(tables))
-    columns = annotate(files, columns, tables if use_tables else [], folders, wanted)
-    if all(columns.get("split", ())):
-        return files, columns
-    rows = [row for row, split in enumerate(columns["split"]) if split]
-    return files.take(rows), {role: [cells[i] for i in rows] for role, cells in columns.items()}
+    columns, rows = annotate(files, columns, tables if use_tables else [], folders, wanted)
+    if not all(columns.get("split", ())):
+        kept = [index for index, split in enumerate(columns["split"]) if split]
+        files = files.take(kept)
+        columns = {role: [cells[i] for i in kept] for role, cells in columns.items()}
+    return files, columns, rows
 
 
 def _in_split_folders(root: Path, folders: dict[str, str], kind: Kind) -> tuple[Files, list[str]]:
@@ -210,9 +214,7 @@ def _class_folders(places: list[list[str]]) -> list[str] | None:
     return None
 
 
-def _from_tables(
-    paths: dict[Path, str | None], kind: Kind, wanted: Wanted
-) -> tuple[Files, Columns]:
+def _from_tables(paths: dict[Path, str | None], kind: Kind, wanted: Wanted) -> _Listing:
     """The rows of one table, or of one table for each split."""
     first = next(iter(paths))
     folder, near = first.parent, cache(lambda: Finder(files_near(first.parent, kind)).within())
@@ -224,7 +226,8 @@ def _from_tables(
     rows.require(wanted.named.values())
     for part in rows.parts:
         part.describe()
-        if not rows.has("label") and len(part.table.columns) > len(part.headers):
+        has_others = len(part.table.columns) > len(part.headers)
+        if has_others and not (rows.has("label") or wanted.keep_repeats):
             others = f"Its columns are: {some(part.table.columns, 30)}."
             log.warning(
                 "%s has no column 'label', so its files have no labels. %s", part.path, others
@@ -234,7 +237,7 @@ def _from_tables(
     named = locate(rows.cells("path"), folder, kind, rows.source)
     files, columns = rows.usable(named, most_exist=True)
     _name_left_out(_unlisted(named), f"that have no row in {rows}")
-    return files, columns
+    return files, columns, rows
 
 
 def _name_tables_beside(used: dict[Path, str | None]) -> None:

@@ -17,6 +17,7 @@ from samestep.engine.weights import load_checkpoint_weights, set_clock
 from samestep.errors import InputError, RunError
 from samestep.run.checkpoints import Checkpoint
 from samestep.run.folder import RunFolder
+from samestep.run.scores import save_scores
 from samestep.run.steps import step_path
 from samestep.task import Task
 
@@ -98,6 +99,7 @@ def evaluate_best(
 
 
 def _write_outputs(task: Task, evaluation: Evaluations, folder: RunFolder) -> None:
+    save_scores(folder, "", evaluation.to_save("val", int(task.step)))
     for own, result in evaluation.by_folder().items():
         write_predictions(task, result, folder.predictions / own / task.prediction_name("val"))
         write_pictures(task, result.rows, result.samples, folder.pictures / own)

@@ -81,6 +81,10 @@ def _panel(samples: Path, step: int, size: _Size, room: int) -> tuple[Markup, li
     return tag("section", tag("b", f"Step {step:,}"), tag("div", figures), note), costs
 
 
+def shown_small(name: str, sample: Sample) -> Markup:
+    return _shown(name, sample, _EARLIER)
+
+
 def _shown(name: str, sample: Sample, size: _Size) -> Markup:
     if isinstance(sample, Sound):
         source = data_address("audio/wav", sample.wav)

@@ -16,11 +16,11 @@ import numpy as np
 from samestep.data.messages import shorten, some
 from samestep.durations import describe_seconds
 from samestep.errors import InputError
-from samestep.reporting import overview, timing
+from samestep.reporting import evaluations, overview, timing
 from samestep.reporting.charts import Curve, chart
-from samestep.reporting.gallery import data_address, gallery
+from samestep.reporting.gallery import gallery
 from samestep.reporting.markup import Child, Markup, table, tag
-from samestep.reporting.overview import Row, number, setting_text
+from samestep.reporting.overview import Row, setting_text
 from samestep.reporting.scores import foremost, sets_in, without_bounds
 from samestep.run.files import write_text
 from samestep.run.folder import BadSample, RunFolder, Summary
@@ -28,7 +28,6 @@ from samestep.run.metrics import read_metrics
 
 MAX_LISTED = 100
 MAX_ACCOUNT_CHARACTERS = 200_000
-MAX_PICTURE_BYTES = 20 * 2**20
 MAX_SAMPLE_BYTES = 20 * 2**20  # Of the page, whatever the number of runs.
 COLOURS, DASHES = 8, 4
 
@@ -47,10 +46,18 @@ class _Run:
         self.settings: dict[str, Any] = {}
         self.choices: dict[str, Any] = {}
         self.imported: str | None = None
+        counted = ""
         with suppress(InputError):  # The row holds the error.
             record = folder.read_record()
             self.choices, self.imported = record.choices, record.imported
             self.summary, self.settings = folder.read_summary(), overview.read_settings(folder)
+            if record.validation:
+                most = (
+                    None if row["status"] == "finished" else self.settings.get("evaluate.samples")
+                )
+                counted = f"{min(record.validation[0], most or math.inf):,} samples"
+        best = row["best_step"] or row["step"]
+        self.evaluations = evaluations.evaluations_of(folder, row["val"], best, counted)
         self.skipped: list[int] = []
         self.series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         for metrics in read_metrics(folder.metrics):
@@ -151,24 +158,10 @@ def _badge(status: str) -> Markup:
     return tag("span", status, class_=f"badge {status}")
 
 
-def _scores(run: _Run) -> Child:
-    scores = run.row["val"]
-
-    def card(name: str) -> Markup:
-        low, high = scores.get(f"{name}_low"), scores.get(f"{name}_high")
-        interval = None if None in (low, high) else f"{number(low)} to {number(high)}"
-        note = interval and tag("small", interval)
-        return tag("div", tag("dt", name), tag("dd", number(scores[name]), note))
-
-    if not scores:
-        return tag("p", "There are no validation scores.", class_="note")
-    names = without_bounds(scores)
-    shown = foremost(names)
-    cards = tag("dl", map(card, shown), class_="scores")
-    if not (rest := [name for name in names if name not in shown]):
-        return cards
-    listed = tag("dl", map(card, rest), class_="settings")
-    return cards, tag("details", tag("summary", f"{len(rest):,} more"), listed)
+def _scores(run: _Run) -> Iterator[Child]:
+    if not run.evaluations[0].scores:
+        yield tag("p", "There are no validation scores.", class_="note")
+    yield (evaluations.cards(shown) for shown in run.evaluations if shown.scores)
 
 
 def _comparison(runs: list[_Run]) -> Iterator[Markup]:
@@ -182,6 +175,7 @@ def _comparison(runs: list[_Run]) -> Iterator[Markup]:
     for one in overview.compare([run.row for run in runs]):
         yield tag("h2", one.task)
         yield tag("div", table(one.header, (line(*pair) for pair in one.lines)), class_="wide")
+        yield tag("p", "Validation scores. Each run below has its sample count.", class_="note")
         if one.more_scores:
             yield tag("p", f"Under each run below: {some(one.more_scores)}.", class_="note")
 
@@ -226,7 +220,7 @@ def _story(run: _Run, level: str, sample_bytes: int) -> Iterator[Child]:
     sections = {
         "Samples": list(gallery(run.folder.samples, sample_bytes)),
         "Data": list(_account(run)),
-        "Pictures": list(_pictures(run)),
+        **dict(_pictures(run, sample_bytes)),
         "Where the time went": list(_time(run)),
         "Starts": list(_starts(run)),
         "Skipped steps and samples": list(_faults(run)),
@@ -234,21 +228,21 @@ def _story(run: _Run, level: str, sample_bytes: int) -> Iterator[Child]:
     return ((tag(level, heading), parts) for heading, parts in sections.items() if parts)
 
 
+def _pictures(run: _Run, room: int) -> Iterator[tuple[str, list[Markup]]]:
+    for shown in run.evaluations:
+        if shown.is_own and shown.pictures:
+            of = (
+                ""
+                if shown.pictures == run.folder.pictures
+                else f" of the {shown.pictures.name} split"
+            )
+            yield f"Pictures{of}", list(evaluations.pictures(shown.pictures))
+            yield f"The worst mistakes{of}", list(evaluations.mistakes(shown.pictures, room // 2))
+
+
 def _account(run: _Run) -> Iterator[Markup]:
     with suppress(OSError), run.folder.account.open(encoding="utf-8", errors="replace") as file:
         yield tag("pre", file.read(MAX_ACCOUNT_CHARACTERS), class_="account")
-
-
-def _pictures(run: _Run) -> Iterator[Markup]:
-    room = MAX_PICTURE_BYTES
-    for path in sorted(run.folder.pictures.glob("[!.]*.png")):
-        with suppress(OSError):
-            if (size := path.stat().st_size) > room:
-                yield tag("p", f"pictures/{path.name} is too large to include.", class_="note")
-                continue
-            room -= size
-            picture = tag("img", src=data_address("image/png", path.read_bytes()), alt=path.stem)
-            yield tag("figure", picture, tag("figcaption", path.stem), class_="picture")
 
 
 def _time(run: _Run) -> Iterator[Markup]:

@@ -18,6 +18,7 @@ from samestep.errors import InputError
 from samestep.reporting.scores import MAX_SHOWN, without_bounds, without_breakdowns
 from samestep.run.folder import RunFolder
 from samestep.run.lock import is_held
+from samestep.run.scores import read_scores
 from samestep.settings import Config
 
 Row = dict[str, Any]
@@ -78,9 +79,16 @@ def _read(folder: RunFolder) -> Row:
         criterion = str(read_settings(folder).get("evaluate.best")).partition(":")[2]
     except InputError as error:
         blank = dict.fromkeys(["task", "step", "steps", "best_step", "skipped_steps", "origin"])
-        return blank | {"status": "unreadable", "val": {}, "settings": {}, "error": str(error)}
+        return blank | {
+            "status": "unreadable",
+            "val": {},
+            "test": {},
+            "settings": {},
+            "error": str(error),
+        }
     killed = summary.status == "running" and not (held or is_held(folder.path))
     names = sorted(summary.val, key=lambda name: name != criterion)
+    test = dict(read_scores(folder)).get(Path("test.json"))
     # A run that is older than a setting has trained as that setting's default does.
     settings = record.requested | {k: v for k, v in _DEFAULTS.items() if k not in record.requested}
     return {
@@ -92,6 +100,7 @@ def _read(folder: RunFolder) -> Row:
         "skipped_steps": summary.skipped_steps,
         "origin": record.origin and record.origin.model_dump(),
         "val": {name: summary.val[name] for name in names if math.isfinite(summary.val[name])},
+        "test": test.scores if test and test.step == (summary.best_step or summary.step) else {},
         "settings": {key: _portable(value, folder) for key, value in settings.items()},
         "error": summary.error,
     }

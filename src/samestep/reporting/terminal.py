@@ -17,6 +17,7 @@ log = logging.getLogger("samestep")
 FILE_ONLY = {"file_only": True}  # As `extra`, keeps a message off the terminal.
 
 _LINE_SECONDS = 10.0
+_RIVALS = ("random", "baseline", "covariates")
 _TIMED = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
@@ -85,20 +86,20 @@ def shortened(path: Path) -> Path:
 
 
 def describe_scores(scores: Mapping[str, float], details: bool = False) -> list[str]:
-    """One text for each score, with its `NAME_low`, `NAME_high` and `random_NAME` folded in.
+    """One text for each score, with its `NAME_low`, `NAME_high` and its rivals' folded in.
 
     Breakdowns, named `NAME/PART`, are left out unless `details` are asked for.
     """
     texts, folded = {}, set()
     for name, value in scores.items():
-        low, high, random = f"{name}_low", f"{name}_high", f"random_{name}"
+        low, high = f"{name}_low", f"{name}_high"
         texts[name] = f"{name} {value:.4g}"
         if low in scores and high in scores:
             texts[name] += f" [{scores[low]:.3g}, {scores[high]:.3g}]"
             folded |= {low, high}
-        if random in scores:
-            texts[name] += f" ({random} {scores[random]:.4g})"
-            folded.add(random)
+        if rivals := [key for rival in _RIVALS if (key := f"{rival}_{name}") in scores]:
+            texts[name] += f" ({', '.join(f'{key} {scores[key]:.4g}' for key in rivals)})"
+            folded.update(rivals)
     shown = scores if details else without_breakdowns(scores)
     return [texts[name] for name in shown if name not in folded]
 

@@ -147,10 +147,14 @@ class RunFolder:
     checkpoints = _inside("checkpoints")
     code = _inside("code")
     predictions = _inside("predictions")
+    scores = _inside("scores")
     pictures = _inside("pictures")
     samples = _inside("samples")
     account = _inside("data-account.txt")
     report = _inside("report.html")
+
+    def pictures_of(self, split: str, variant: str = "") -> Path:
+        return self.pictures / variant / ("" if split == "val" else split)
 
     def exists(self) -> bool:
         return self.config.is_file() and self.record.is_file()

@@ -10,6 +10,7 @@ from samestep.engine.runtime import Runtime
 from samestep.errors import InputError
 from samestep.loading.reading import Unreadable
 from samestep.loading.splits import Sets
+from samestep.run.scores import SavedScores
 from samestep.task import Task
 
 
@@ -32,9 +33,24 @@ class Evaluations(dict[str, Evaluation]):
     def unreadable(self) -> list[Unreadable]:
         return [sample for result in self.values() for sample in result.unreadable]
 
+    def to_save(self, split: str, step: int) -> SavedScores:
+        counts = {name: _scored_on(result) for name, result in self.items()}
+        return SavedScores(
+            split=split,
+            step=step,
+            samples=sum(len(result.samples) for result in self.values()),
+            scored_on=", ".join(f"{name} {count}".strip() for name, count in counts.items()),
+            scores=self.defined_scores,
+        )
+
     def by_folder(self) -> dict[str, Evaluation]:
         """The first set's files have their usual place, and the others' a subfolder there."""
         return {name if at else "": result for at, (name, result) in enumerate(self.items())}
+
+
+def _scored_on(result: Evaluation) -> str:
+    told = None if result.unreadable else getattr(result.samples.dataset, "scored_on", None)
+    return told if isinstance(told, str) else f"{len(result.samples):,} samples"
 
 
 class Evaluators(dict[str, Evaluator]):

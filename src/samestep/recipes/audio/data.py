@@ -1,7 +1,10 @@
 """Recordings as datasets: one random window each to train, and all their windows to evaluate."""
 
 import math
-from collections.abc import Sequence
+import os
+import wave
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +14,17 @@ from torch import Tensor
 import samestep
 from samestep.data import Collection, Files, prepare
 from samestep.recipes.audio.decoding import needs_joining, read_audio
-from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES
+from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, Hearing
 from samestep.recipes.common.corrections import with_new_keys
-from samestep.recipes.common.datasets import FileDataset, LabelledFiles
+from samestep.recipes.common.datasets import Encode, FileDataset, LabelledFiles
+from samestep.recipes.common.mistakes import Span
 
 MAX_WINDOWS = 1024
 """A recording longer than this many windows is sampled evenly instead of covered."""
-SHORTEST_SECONDS, LONGEST_SECONDS = 0.1, 60
+FEWEST_HOPS, LONGEST_SECONDS = 10, 60
 """Of a window."""
 LONGEST_WHOLE_MINUTES = 10
+_EXCERPT_SECONDS, _PLAYABLE_HZ = 10, 48_000
 
 
 def hold_out_labelled(files: Collection, config: Any) -> Collection:
@@ -57,19 +62,23 @@ class Framing(NamedTuple):
     """Of a window, in samples."""
     is_whole: bool = False
     """Outside training, the whole recording is the one window."""
+    hearing: Hearing = Hearing()
+    spacing: int = 1
+    """A random window starts at a multiple of this."""
 
     @classmethod
     def of(cls, config: Any) -> "Framing":
-        length = round(config.window * SAMPLE_RATE) if config.window else WINDOW_SAMPLES
-        return cls(length, bool(config.whole_clips))
+        length = round((config.window or WINDOW_SAMPLES / SAMPLE_RATE) * config.sample_rate)
+        return cls(length, bool(config.whole_clips), Hearing.of(config))
 
     @property
     def seconds(self) -> float:
-        return self.length / SAMPLE_RATE
+        return self.length / self.hearing.rate
 
     def random(self, sound: np.ndarray) -> Tensor:
-        start = np.random.randint(max(0, len(sound) - self.length) + 1)
-        return cut_window(sound, start, self.length)
+        last = max(0, len(sound) - self.length)
+        start = np.random.randint(-(-last // self.spacing) + 1) * self.spacing
+        return cut_window(sound, min(start, last), self.length)
 
     def middle(self, sound: np.ndarray) -> Tensor:
         return cut_window(sound, max(0, len(sound) - self.length) // 2, self.length)
@@ -78,12 +87,12 @@ class Framing(NamedTuple):
         """(count, samples), to evaluate or predict."""
         if not self.is_whole:
             return covering_windows(sound, self.length)
-        if len(sound) > LONGEST_WHOLE_MINUTES * 60 * SAMPLE_RATE:
+        if len(sound) > LONGEST_WHOLE_MINUTES * 60 * self.hearing.rate:
             raise samestep.InputError(
                 f"{source} is longer than {LONGEST_WHOLE_MINUTES} minutes, too long to take whole. "
                 "Cut it into parts, or give whole_clips=false."
             )
-        return cut_window(sound, 0, max(len(sound), round(SHORTEST_SECONDS * SAMPLE_RATE)))[None]
+        return cut_window(sound, 0, max(len(sound), FEWEST_HOPS * self.hearing.hop))[None]
 
 
 class Recordings(LabelledFiles):
@@ -93,14 +102,14 @@ class Recordings(LabelledFiles):
     """
 
     def __init__(
-        self, collection: Collection, framing: Framing, classes: Sequence[str] | None = None
+        self, collection: Collection, framing: Framing, encode: Encode | None = None
     ) -> None:
-        self.framing = framing
-        settings = {"version": 1, "rate": SAMPLE_RATE}
+        self.framing, read = framing, partial(read_audio, rate=framing.hearing.rate)
+        settings = {"version": 1, "rate": framing.hearing.rate}
         files, joined = collection.files, _joined(collection.files)
         keys = with_new_keys(set(joined))
-        sounds = prepare(files, read_audio, name="audio", settings=settings, companions=keys)
-        super().__init__(collection.take(sounds.readable), classes)
+        sounds = prepare(files, read, name="audio", settings=settings, companions=keys)
+        super().__init__(collection.take(sounds.readable), encode)
         self.sounds = sounds.take(sounds.readable)
         self.corrections = {"joined recordings are read to their end": list(joined.names)}
 
@@ -111,6 +120,19 @@ class Recordings(LabelledFiles):
     def random_part(self, index: int) -> dict[str, Any]:
         """A "waveform" (samples,) int16 from anywhere in a recording."""
         return {"waveform": self.framing.random(self.sounds[index])}
+
+    def write_excerpt(self, index: int, span: Span | None, stem: Path) -> Path:
+        """Half a second more on either side. Ultrasound is slowed down until it can be heard."""
+        rate = self.framing.hearing.rate
+        start, end = (max(0, span[0] - 0.5), span[1] + 0.5) if span else (0, _EXCERPT_SECONDS)
+        played = rate if rate <= _PLAYABLE_HZ else rate // 10
+        sound = self.sounds[index][round(start * rate) : round(end * rate)]
+        if played < SAMPLE_RATE // 2:  # Browsers refuse low rates.
+            sound = samestep.require("soxr", "audio").resample(sound, played, played := SAMPLE_RATE)
+        with wave.open(os.fspath(out := stem.with_suffix(".wav")), "wb") as file:
+            file.setparams((1, 2, played, 0, "NONE", ""))
+            file.writeframes(sound[: _EXCERPT_SECONDS * played].tobytes())
+        return out
 
 
 def _joined(files: Files) -> Files:
@@ -126,5 +148,5 @@ class NewRecordings(FileDataset):
         self.framing = framing
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sound, path = read_audio(self.files[index]), self.source(index)
+        sound, path = read_audio(self.files[index], self.framing.hearing.rate), self.source(index)
         return {"windows": self.framing.windows(sound, path), "path": path}

@@ -1,4 +1,4 @@
-"""The two encoders, the projector and the loss of Barlow Twins (Zbontar et al., 2021)."""
+"""The encoders and heads, and the projector and loss of Barlow Twins (Zbontar et al., 2021)."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from samestep.recipes.audio.features import BANDS
 from samestep.recipes.common.pretrained import create_backbone
+
+_CONTEXT_WIDTH, _CONTEXT_STEPS = 128, 11
 
 
 class Cnn(nn.Module):
@@ -28,10 +30,14 @@ class Cnn(nn.Module):
         )
 
     def forward(self, spectrograms: Tensor) -> Tensor:
+        x = self.sequence(spectrograms)
+        return x.amax(1) + x.mean(1)
+
+    def sequence(self, spectrograms: Tensor) -> Tensor:
+        """(batch, frames / 8, width)."""
         # With one channel either layout is free, and pooling is several times faster in this one.
         x = self.stages(spectrograms.contiguous().unsqueeze(3).permute(0, 3, 1, 2))
-        x = self.frames(x.permute(0, 3, 2, 1).flatten(2))  # (batch, frames / 8, width)
-        return x.amax(1) + x.mean(1)
+        return self.frames(x.permute(0, 3, 2, 1).flatten(2))
 
 
 class ConvStage(nn.Module):
@@ -97,6 +103,10 @@ class EfficientNet(nn.Module):
         # Unlike timm's adaptive pooling, amax has a deterministic backward pass on a GPU.
         return self.net(spectrograms[:, None]).amax((2, 3))
 
+    def sequence(self, spectrograms: Tensor) -> Tensor:
+        """(batch, frames / 32, width)."""
+        return self.net(spectrograms[:, None]).amax(2).mT
+
 
 class StandardisedLinear(nn.Linear):
     """A linear layer on embeddings, which are standardised if `fit` has been called."""
@@ -117,6 +127,30 @@ class StandardisedLinear(nn.Linear):
         self.mean.copy_(mean)
         # A unit that is nearly silent here must not drown the others when it fires.
         self.deviation.copy_(deviation.clamp_min(0.1 * deviation.mean() + 1e-6))
+
+
+class TimeHead(nn.Module):
+    """Maps a sequence to logits (batch, steps, classes). Each step hears its neighbours."""
+
+    def __init__(self, width: int, classes: int, steps: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.narrow = StandardisedLinear(width, _CONTEXT_WIDTH)
+        self.context = nn.Conv1d(_CONTEXT_WIDTH, _CONTEXT_WIDTH, _CONTEXT_STEPS, padding="same")
+        self.out = nn.Linear(_CONTEXT_WIDTH, classes)
+        nn.init.constant_(self.out.bias, -3.0)  # Most of the time, a class is absent.
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        x = self.narrow(sequence).relu()
+        if (length := x.shape[1]) != self.steps:
+            starts = torch.arange(self.steps, device=x.device)[:, None] * length / self.steps
+            times = torch.arange(length, device=x.device)
+            overlaps = (times + 1).minimum(starts + length / self.steps) - times.maximum(starts)
+            x = (overlaps.clamp_min(0) * self.steps / length).to(x.dtype) @ x
+        return self.out(self.context(x.mT).mT.relu())
+
+    def fit(self, sequences: Tensor) -> None:
+        self.narrow.fit(sequences.flatten(0, 1))
 
 
 def make_encoder(config: Any) -> Cnn | EfficientNet:

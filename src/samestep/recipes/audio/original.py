@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from samestep.recipes.audio.features import Hearing
 from samestep.recipes.common.original import (
     Layout,
     Rename,
@@ -62,6 +63,8 @@ def checkpoint_of(task: Any, unused: Unused) -> dict[str, Any]:
     if config.encoder != "efficientnet":
         raise no_equivalent(f"encoder={config.encoder}", "Train with encoder=efficientnet")
     scaling = f"give it log-mel spectrograms less {mean:.6g}, divided by {deviation:.6g}"
+    if task.framing.hearing != Hearing():
+        scaling += ", at this run's sample rate, band and hop"
     windows = f"average its embeddings of windows of {task.framing.seconds:g} s"
     name_differences(
         {

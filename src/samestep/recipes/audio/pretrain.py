@@ -10,7 +10,7 @@ import samestep
 from samestep.recipes.audio import base, original, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
 from samestep.recipes.common import metrics, pretraining
-from samestep.recipes.common.settings import FractionBelowOne, fit_batch
+from samestep.recipes.common.settings import FractionBelowOne
 from samestep.recipes.common.transfer import differences, inherit, load_part
 
 log = logging.getLogger(__name__)
@@ -97,6 +97,11 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
+        if getattr(source, "architecture", None):
+            raise samestep.InputError(
+                f"init_from={config.init_from} has a published encoder, which only audio.classify "
+                "trains. Leave init_from out."
+            )
         config = inherit(config, source, base.ENCODER_SETTINGS)
         config, count = cls.fit_to_data(config, source, cls.divide(cls.list_files(config), config))
         if config.preset == "original" and not (config.whole_clips or config.window):
@@ -106,7 +111,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
             )
         if config.bias_lr and not config.optimizer.lr:
             raise samestep.InputError("bias_lr needs an optimizer.lr above 0. Give a small one.")
-        config = fit_batch(config, count, cls.noun, multiple=_group_size(config), minimum=2)
+        config = cls.fit_batch(config, count, multiple=_group_size(config), minimum=2)
         steps_per_epoch = count // config.batch_size
         steps = config.steps or config.epochs * steps_per_epoch
         is_short = _WARMUP_EPOCHS * steps_per_epoch > steps / 10

@@ -20,17 +20,34 @@ def vary_level(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
 
 
 def mild_crop(spectrograms: Tensor, rng: samestep.Rng) -> Tensor:
-    """Another tempo and onset, and a slightly different pitch. Edges are repeated."""
+    """Another tempo and onset, and a slightly different pitch."""
+    return resample(spectrograms, *mild_positions(spectrograms, rng))
+
+
+def mild_positions(spectrograms: Tensor, rng: samestep.Rng) -> tuple[Tensor, Tensor]:
+    """Where each frame and each band of such a crop comes from. The axes run from -1 to 1."""
     _, bands, frames = spectrograms.shape
 
     def positions(size: int, low: float, high: float, shift: float) -> Tensor:
         axis = torch.linspace(-1, 1, size, device=spectrograms.device)  # of length 2
         return axis * rng.uniform(low, high, 1) + 2 * rng.uniform(-shift, shift, 1)
 
-    x, y = positions(frames, 0.7, 1.4, 0.15), positions(bands, 0.93, 1.07, 0.02)
+    return positions(frames, 0.7, 1.4, 0.15), positions(bands, 0.93, 1.07, 0.02)
+
+
+def resample(spectrograms: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Edges are repeated."""
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
     # The clamp equals padding_mode="border", which Apple GPUs lack before PyTorch 2.13.
     return F.grid_sample(spectrograms[:, None], grid.clamp(-1, 1), align_corners=True)[:, 0]
+
+
+def follow(targets: Tensor, x: Tensor) -> Tensor:
+    """Move targets (batch, steps, classes) as `resample` moves their spectrograms' frames."""
+    _, steps, classes = targets.shape
+    step_of = ((x[:, :-1] + 1) / 2 * steps).long().clamp(0, steps - 1)
+    moved = targets.gather(1, step_of[..., None].expand(-1, -1, classes))
+    return moved.unflatten(1, (steps, -1)).mean(2)
 
 
 def mixup(spectrograms: Tensor, others: Tensor, share: Tensor) -> Tensor:

@@ -42,15 +42,22 @@ def noting(notes: list[str]) -> Iterator[list[str]]:
         yield notes
 
 
+def one_class(label: str) -> list[str]:
+    return [label]
+
+
 def give_account(
     run: Path,
     notes: Sequence[str],
     nouns: str,
     splits: Sequence[str | None],
-    labels: Sequence[str] | None,
+    classes: Counter[tuple[str, str | None]],
     groups: Sequence[str] | None,
 ) -> None:
-    """Log the counts, and write them to the run's folder with the `notes`, for the report."""
+    """Log the counts, and write them to the run's folder with the `notes`, for the report.
+
+    classes: how often each occurs in each split. "" stands for no label.
+    """
     sizes = Counter(splits)
     names = [name for name in _SPLITS if sizes[name]]
     with noting([]) as counts:
@@ -59,7 +66,7 @@ def give_account(
         log.info(f"Data: {len(splits):,} {nouns}: {shares}{unused}.")
         if groups:
             _count_groups(groups, splits, names)
-    table = _count_classes(labels, splits, names) if labels and any(labels) else []
+    table = _count_classes(classes, names) if any(name for name, _ in classes) else []
     text = "\n".join([*counts, *notes, *table]) + "\n"
     with replacing(run / ACCOUNT_FILE) as temporary:
         temporary.write_text(text, "utf-8", "backslashreplace")
@@ -80,11 +87,9 @@ def _count_groups(groups: Sequence[str], splits: Sequence[str | None], names: li
         )
 
 
-def _count_classes(
-    labels: Sequence[str], splits: Sequence[str | None], names: list[str]
-) -> list[str]:
+def _count_classes(pairs: Counter[tuple[str, str | None]], names: list[str]) -> list[str]:
     """Log the largest classes. Returns the lines of a table of the classes in each split."""
-    sizes, pairs = Counter(labels), Counter(zip(labels, splits, strict=True))
+    sizes = Counter(name for name, _ in pairs.elements())
     unlabelled = sizes.pop("", 0)
     classes = sorted(sizes, key=lambda name: (-sizes[name], name))
     shown = ", ".join(f"{name[:60]} {sizes[name]:,}" for name in classes[:_CLASSES_SHOWN])

@@ -1,11 +1,14 @@
 """Datasets with one sample for each file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from samestep.data import Collection, Files
+
+Encode = Callable[[Collection], np.ndarray]
+"""From files to the target of each."""
 
 
 class FileDataset:
@@ -22,19 +25,26 @@ class FileDataset:
 class LabelledFiles(FileDataset):
     """A dataset of a collection's files, any of which may have a label."""
 
-    def __init__(self, collection: Collection, classes: Sequence[str] | None) -> None:
+    def __init__(self, collection: Collection, encode: Encode | None) -> None:
         super().__init__(collection.files)
         self.collection = collection
-        self.targets = None if classes is None else collection.targets(classes)
+        self.targets = encode and encode(collection)
 
-    def target(self, index: int) -> dict[str, int]:
-        """With `classes`, the label's index among them as "target"."""
-        return {} if self.targets is None else {"target": int(self.targets[index])}
+    def target(self, index: int) -> dict[str, Any]:
+        """With `encode`, what the network should answer, as "target"."""
+        if self.targets is None:
+            return {}
+        return {
+            "target": self.targets[index] if self.targets.ndim > 1 else int(self.targets[index])
+        }
 
     def describe(self, index: int) -> dict[str, Any]:
-        """A sample's "path", its "label", which is "" for none, and its `target`."""
-        label = self.collection.labels[index] if self.collection.labels else ""
-        return {"path": self.source(index), "label": label, **self.target(index)}
+        """A sample's "path", its "label", which is "" for none, and any `target` and "group"."""
+        labels, groups = self.collection.labels, self.collection.groups
+        sample = {"path": self.source(index), "label": labels[index] if labels else ""}
+        if groups and self.targets is not None:
+            sample["group"] = groups[index]
+        return sample | self.target(index)
 
     def labelled(self) -> np.ndarray:
         """The indices of the files that have a label."""

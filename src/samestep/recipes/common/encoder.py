@@ -11,10 +11,11 @@ from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common.account import noting
+from samestep.recipes.common.account import noting, one_class
 from samestep.recipes.common.corrections import check_continuation, mark
-from samestep.recipes.common.datasets import TrainingFiles
+from samestep.recipes.common.datasets import Encode, TrainingFiles
 from samestep.recipes.common.labels import why_not_classes
+from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
 from samestep.recipes.common.transfer import load_part
 from samestep.recipes.common.unsaved import files_as_started
@@ -35,6 +36,7 @@ class EncoderTask(samestep.Task):
     """The attribute that holds the encoder, and so the prefix of its keys in a checkpoint."""
     keep_unlabelled = True
     classes: Sequence[str] | None = None
+    encode: Encode | None = None
     validation_loss = False
 
     @classmethod
@@ -42,8 +44,8 @@ class EncoderTask(samestep.Task):
         """The files of `config.data`, with the labels and splits that it gives."""
         raise NotImplementedError
 
-    @staticmethod
-    def divide(files: Collection, config: Any) -> Collection:
+    @classmethod
+    def divide(cls, files: Collection, config: Any) -> Collection:
         """`files` with a validation split held out, where they need one."""
         raise NotImplementedError
 
@@ -89,6 +91,11 @@ class EncoderTask(samestep.Task):
             )
         return training
 
+    @classmethod
+    def fit_batch(cls, config: Any, count: int, **limits: int) -> Any:
+        """`config` with a batch that `count` training files can fill."""
+        return fit_batch(config, count, cls.noun, **limits)
+
     @cached_property
     def _training(self) -> Any:
         """Opened once, since statistics and galleries need it too."""
@@ -112,7 +119,8 @@ class EncoderTask(samestep.Task):
         # Other data without splits needs none held out.
         if files.splits or not is_other_data(self, files.fingerprint):
             given, files = files, self.divide(files, self.config)
-            if not self.step and files.split("val") and not given.split("val"):
+            is_fold = getattr(self.config, "fold", None) is not None
+            if not (self.step or is_fold) and files.split("val") and not given.split("val"):
                 by = "the first fold" if len(set(given.folds or ()) - {""}) > 1 else "a share"
                 with noting(self._notes):
                     log.info(f"The data has no val split, so {by} of it is held out.")
@@ -131,15 +139,25 @@ class EncoderTask(samestep.Task):
         if self.config.run is not None:
             files, splits = self._divided
             with noting(self._notes):
-                if why := why_not_classes(files):
-                    log.warning(f"{why}. Until then, scores that use the labels mean little.")
-            division = _division(files, splits)
-            division.save(self.config.run, self._notes, f"{self.noun}s", groups=files.groups)
+                classes_in = self.describe_labels(files)
+            counted = {"groups": files.groups, "classes_in": classes_in}
+            _division(files, splits).save(self.config.run, self._notes, f"{self.noun}s", **counted)
+
+    def describe_labels(self, files: Collection) -> Any:
+        """Warn of labels that are no classes. Returns the account's `classes_in`."""
+        if why := why_not_classes(files):
+            log.warning(f"{why}. Until then, scores that use the labels mean little.")
+        return one_class
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        """Whole files, which have a "path", differ in their number of windows: those stay lists."""
+        """Whole files, which have a "path", differ in their number of windows: those stay lists.
+
+        So does all of a piece, which has "steps".
+        """
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        if "steps" in columns:
+            return columns
         ragged = ("windows", "frames") if "path" in columns else ()
         return {k: v if k in ragged else default_collate(v) for k, v in columns.items()}
 

@@ -3,11 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import samestep
 from samestep.data import Collection
@@ -16,7 +12,6 @@ from samestep.recipes.common.errors import some_of
 log = logging.getLogger(__name__)
 
 _FEW_CLASSES = 10
-_MEASURED_FILES = 20
 _NUMBER = re.compile(r"[<>~]?[+-]?\d[\d.,]*(e[+-]?\d+)?\+?", re.IGNORECASE)
 
 
@@ -33,7 +28,7 @@ def why_not_classes(files: Collection) -> str | None:
     if not are_numbers and (joined := _joined(list(sizes))):  # 20,5 has a decimal comma.
         return (
             f"Some files have several labels, such as {joined!r}, and each combination would be "
-            "a class of its own. Give each file one label, in the column that label=NAME names"
+            "a class of its own. Train a classifier with multilabel=true"
         )
     if len(sizes) <= _FEW_CLASSES:
         return None
@@ -42,7 +37,7 @@ def why_not_classes(files: Collection) -> str | None:
     if are_numbers and (are_rare or any(re.search(r"[.,]\d", name) for name in numbers)):
         return (
             f"The labels are {len(classes):,} different numbers ({some_of(classes)}), which look "
-            "like a quantity, and each would be a class of its own. Sort them into a few ranges"
+            "like a quantity, and each would be a class of its own. Train with regression=true"
         )
     if are_rare:
         return (
@@ -58,21 +53,15 @@ def why_not_classes(files: Collection) -> str | None:
     return None
 
 
-def why_not_whole(files: Collection, seconds: Callable[[Path], float]) -> str | None:
-    """The cause and the fix, if labels mark parts of files. Clips may give their source's times."""
-    if files.marked_seconds is None:
-        return None
-    marked = np.flatnonzero(np.isfinite(files.marked_seconds))
-    for index in marked[:: 1 + len(marked) // _MEASURED_FILES].tolist():
-        with suppress(samestep.InputError):  # An unreadable file is named later.
-            part, whole = files.marked_seconds[index], seconds(files.files[index])
-            if whole > 1.25 * part + 0.5:
-                return (
-                    f"The table's start and end times mark {part:g} s of {files.source(index)}, "
-                    f"which lasts {whole:.1f} s, and its label would be given to all of it. Cut "
-                    "each marked part into a file of its own"
-                )
-    return None
+def describe_quantity(files: Collection, training: Collection, noun: str) -> dict[str, Any]:
+    """The settings of a regression that come from its labels."""
+    files.numbers()  # refuses a label that is no number, in any split
+    values = training.numbers()
+    if values.min() == values.max():
+        raise samestep.InputError(
+            f"Every training {noun} has the label {values[0]:g}. Choose another with label=NAME."
+        )
+    return {"classes": (), "label_mean": values.mean(), "label_deviation": values.std()}
 
 
 def _held_out_labels_recur(files: Collection) -> bool:

@@ -3,12 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from samestep.data import write_csv
+import samestep
+from samestep.data import Collection, write_csv
+
+_OWN_COLUMNS = {"path", "label", "true_label", "fold", "attention", "baseline"}
 
 
 def write_labels(
@@ -17,18 +22,40 @@ def write_labels(
     probabilities: Iterable[Tensor],
     classes: Sequence[str],
     more: Mapping[str, Sequence[Any]],
+    name: Callable[[np.ndarray], str] | None = None,
 ) -> None:
     """Write the columns `path`, `label`, one probability for each class, then `more`.
 
     A probability's column has its class's name, with `p_` in front where that name is taken.
+    `name` gives the label of some probabilities, which is otherwise the likeliest class.
     """
     taken = {"path", "label", *more}
     header = ["path", "label", *(f"p_{c}" if c in taken else c for c in classes), *more]
     columns = zip(
         paths, (row.float().numpy() for row in probabilities), *more.values(), strict=True
     )
-    rows = ([path, classes[p.argmax()], *p, *rest] for path, p, *rest in columns)
+    rows = (
+        [path, name(p) if name else classes[p.argmax()], *p, *rest] for path, p, *rest in columns
+    )
     write_csv(out, header, rows)
+
+
+def table_columns(files: Collection, *without: str) -> dict[str, list[str]]:
+    """The table's columns that predictions keep: all but those of paths, labels, splits and folds.
+
+    One that has the name of a column of predictions gets `table_` in front. without: more roles.
+    """
+    if (rows := files.rows) is None:
+        return {}
+    kept = [
+        rows.used[role] for role in ("group", "start", "end") if role in rows.used.keys() - without
+    ]
+    columns = {}
+    for name in kept + rows.others:
+        is_taken = name.casefold() in _OWN_COLUMNS or (without and name.casefold() == "subject")
+        with suppress(samestep.InputError):  # Two columns of that name, say.
+            columns[f"table_{name}" if is_taken else name] = rows[name]
+    return columns
 
 
 def output_names(

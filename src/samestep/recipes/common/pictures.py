@@ -1,4 +1,4 @@
-"""Pictures for the report: a confusion matrix and a map of embeddings."""
+"""Pictures for the report: a confusion matrix, a scatter plot and a map of embeddings."""
 
 import math
 import warnings
@@ -52,7 +52,7 @@ def draw_confusion_matrix(
         axes.set(xlabel="Predicted", ylabel="True")
         axes.set_title(f"{(predicted == labels).sum()} of {len(labels)} correct{pooled}")
         if len(classes) <= _MAX_NAMES:
-            names = [_shorten(name) for name in classes]
+            names = [shorten(name) for name in classes]
             slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
             axes.set_xticks(range(len(names)), names, **slant)
             axes.set_yticks(range(len(names)), names)
@@ -61,6 +61,14 @@ def draw_confusion_matrix(
                 colour = "white" if shares[row, column] > 0.5 else "black"
                 count = counts[row, column]
                 axes.text(column, row, count, ha="center", va="center", color=colour, size=9)
+
+
+def draw_against_truth(folder: Path, predicted: np.ndarray, truth: np.ndarray) -> None:
+    with figure(folder / "predicted-against-true.png", 4.2, 4.2) as canvas:
+        axes = canvas.subplots()
+        axes.axline((truth[0], truth[0]), slope=1, color="grey", linewidth=1)
+        axes.scatter(truth, predicted, s=16)
+        axes.set(xlabel="True", ylabel="Predicted")
 
 
 def draw_embedding_maps(
@@ -87,7 +95,7 @@ def draw_embedding_maps(
                     marks[classes[label]] = mark
             axes.set(title=title, xticks=[], yticks=[])
         if 0 < len(marks) <= palette.N:
-            names = [f" {_shorten(name)}" for name in marks]  # a leading "_" would hide the entry
+            names = [f" {shorten(name)}" for name in marks]  # a leading "_" would hide the entry
             canvas.legend(marks.values(), names, loc="outside right center", frameon=False)
 
 
@@ -102,5 +110,5 @@ def _flatten(rows: Tensor) -> np.ndarray:
     return tsne.fit_transform(unit.numpy())
 
 
-def _shorten(name: str) -> str:
+def shorten(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"

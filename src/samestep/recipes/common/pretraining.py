@@ -69,6 +69,7 @@ class QueriesAndGallery:
         has_gallery = training is not None and len(queries.labelled()) > 0
         self._labelled = training.labelled() if has_gallery else np.arange(0)
         self.gallery = range(len(queries), len(queries) + len(self._labelled))
+        self.scored_on = f"{len(queries):,} files"
 
     def __len__(self) -> int:
         return self.gallery.stop

@@ -5,8 +5,8 @@ Only a trained task, whose data may have changed or be other data, consults the 
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files, fingerprint, prepare, read_json, read_table, write_csv
-from samestep.recipes.common.account import give_account
+from samestep.recipes.common.account import give_account, one_class
 from samestep.recipes.common.errors import some_of
 
 log = logging.getLogger(__name__)
@@ -46,12 +46,13 @@ class Division:
         nouns: str = "files",
         *,
         groups: Sequence[str] | None = None,
-        has_classes: bool = True,
+        classes_in: Callable[[str], list[str]] = one_class,
     ) -> None:
         """Keep the split in a new run's folder, and give the account of its data.
 
         For `initialize`, which `replay` also calls: a run that has trained keeps its files.
         notes: what `noting` kept while the data was read.
+        classes_in: the classes that a label stands for.
         """
         if run is None or any(run.glob("checkpoints/step-*")):
             return
@@ -62,7 +63,9 @@ class Division:
         labels = self.labels or [""] * len(self.splits)
         rows = zip(self.paths, self.subjects, labels, self.splits, self.digests, strict=True)
         write_csv(path, _COLUMNS, (row for row in rows if row[3]))
-        give_account(run, notes, nouns, self.splits, labels if has_classes else None, groups)
+        sides = zip(labels, self.splits, strict=True)
+        classes = Counter((name, split) for label, split in sides for name in classes_in(label))
+        give_account(run, notes, nouns, self.splits, classes, groups)
 
     def kept(self, run: Path, training: str, nouns: str) -> Sequence[str | None]:
         """`splits`, except that the files and subjects which `run` knows stay where it put them.

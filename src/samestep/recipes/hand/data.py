@@ -17,6 +17,7 @@ from samestep.recipes.common.images import grey_scales, read_picture
 from samestep.recipes.common.splits import Division
 from samestep.recipes.hand import warping
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
+from samestep.recipes.hand.groups import read_groups
 from samestep.recipes.hand.labels import as_label
 from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
 
@@ -74,17 +75,28 @@ class Crops(FileDataset):
         return inputs(photo, crop, self._warp) | labels
 
 
-def divide(photos: Photos, share: float | None) -> Division:
+def divide(photos: Photos, config: Any) -> Division:
     """Hold a share out as "val". A sample is known by its joints, so its versions stay together."""
     assert photos.joints is not None
-    sample_of = photos.sample_numbers()
-    numbers = np.unique(sample_of)
+    groups, share = groups_of(photos, config), config.holdout
+    unit_of = np.unique(groups, return_inverse=True)[1] if groups else photos.sample_numbers()
+    numbers = np.unique(unit_of)
     count = min(max(round(share * len(numbers)), 1), len(numbers) - 1) if share else 0
     # The same for every seed, so that runs can be compared.
-    held = np.isin(sample_of, np.random.RandomState(0).permutation(numbers)[:count])
+    held = np.isin(unit_of, np.random.RandomState(0).permutation(numbers)[:count])
     splits = ["val" if is_held else "train" for is_held in held]
     digests = [fingerprint(joints)[:16] for joints in photos.joints[photos.rows]]
-    return Division(photos.files, photos.files.names, None, splits, digests)
+    return Division(photos.files, groups or photos.files.names, None, splits, digests)
+
+
+def groups_of(photos: Photos, config: Any) -> list[str] | None:
+    """Other data than the run's need not have any."""
+    try:
+        return read_groups(photos, config.groups) if config.groups else None
+    except samestep.InputError:
+        if config.trained_on in (None, photos.fingerprint):
+            raise
+        return None
 
 
 def check_grey(files: Files) -> Corrections:

@@ -19,12 +19,15 @@ def draw_skeleton(picture: "Image", pixels: np.ndarray) -> None:
     """Draw the bones between (21, 2) joints: the thumb red, then yellow, green, blue, violet."""
     # Far-off points would make Pillow walk along lines of any length.
     reach = 2 * max(picture.size)
-    pixels = np.nan_to_num(pixels).clip(-reach, reach)
-    width = max(1, round(min(np.ptp(pixels, axis=0).max(), max(picture.size)) / 70))
+    pixels, known = pixels.clip(-reach, reach), ~np.isnan(pixels).any(1)
+    if not known.any():
+        return
+    width = max(1, round(min(np.ptp(pixels[known], axis=0).max(), max(picture.size)) / 70))
     draw = samestep.require("PIL.ImageDraw", "hand").Draw(picture)
     for finger, colour in zip(FINGERS, _FINGER_COLOURS, strict=True):
-        draw.line(pixels[list(finger)].ravel().tolist(), fill=colour, width=width, joint="curve")
-    for x, y in pixels.tolist():
+        points = pixels[[joint for joint in finger if known[joint]]]
+        draw.line(points.ravel().tolist(), fill=colour, width=width, joint="curve")
+    for x, y in pixels[known].tolist():
         draw.ellipse((x - width, y - width, x + width, y + width), fill="white")
 
 

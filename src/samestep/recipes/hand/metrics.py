@@ -38,6 +38,17 @@ def f_scores(predicted: np.ndarray, true: np.ndarray, limits_mm: tuple[int, ...]
     return (2 * precision * recall / (precision + recall).clip(min=1e-30)).mean(axis=0).tolist()
 
 
+def errors_mm(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """(2, samples): each one's mean error, before and after aligning it, or NaN."""
+    finite = np.isfinite(predicted).all((1, 2))
+    predicted, true = (
+        np.where(finite[:, None, None], predicted, 0).astype(float),
+        true.astype(float),
+    )
+    fits = np.stack([predicted, align(predicted, true, reflection=True)])
+    return np.where(finite, 1000 * np.linalg.norm(fits - true, axis=-1).mean(-1), np.nan)
+
+
 def score_points(predicted: np.ndarray, true: np.ndarray, *, mesh: bool) -> dict[str, float]:
     """Every score for joints or for vertices. Both sides are relative to their own root joint.
 

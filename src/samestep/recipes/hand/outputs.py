@@ -1,4 +1,4 @@
-"""What is written from predictions: FreiHAND's pred.json, files for each photo, a picture."""
+"""What is written from predictions: FreiHAND's pred.json, files for each photo, pictures."""
 
 import json
 import logging
@@ -13,19 +13,22 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 import samestep
-from samestep.data import read_json, replacing
+from samestep.data import read_json, replacing, write_csv
 from samestep.recipes.common.images import read_image
+from samestep.recipes.common.mistakes import worst
 from samestep.recipes.common.outputs import output_names
 from samestep.recipes.hand.data import evenly_spaced
 from samestep.recipes.hand.drawing import draw_skeleton, mesh_picture
 from samestep.recipes.hand.geometry import warp_pixels
 from samestep.recipes.hand.meshes import write_obj
+from samestep.recipes.hand.metrics import errors_mm
 
 log = logging.getLogger(__name__)
 
 Rows = Mapping[str, Any]
 
 _ENDINGS = (".json", ".obj", ".overlay.jpg")
+_TILE = 400
 
 
 def write_pred_json(rows: Rows, samples: Any, out: Path) -> None:
@@ -99,20 +102,52 @@ def _say_what_was_assumed(rows: Rows, faces: np.ndarray | None) -> None:
         log.info("No faces are known, so each OBJ holds points. Give faces=FILE for a surface.")
 
 
+def write_errors(rows: Rows, samples: Any, out: Path) -> None:
+    """Each labelled photo's share in the scores."""
+    columns = {}
+    for points, name in (("joints", "mpjpe_mm"), ("vertices", "mpvpe_mm")):
+        if f"true_{points}" in rows:
+            errors = errors_mm(rows[points].numpy(), rows[f"true_{points}"].numpy())
+            columns[name], columns[f"pa_{name}"] = errors.round(3)
+    if columns:
+        paths = map(samples.dataset.source, samples.indices)
+        write_csv(out, ["path", *columns], zip(paths, *columns.values(), strict=True))
+
+
 def draw_examples(rows: Rows, samples: Subset, faces: np.ndarray | None, out: Path) -> None:
-    """A few crops with their predicted skeletons, and below each its predicted mesh."""
-    pillow = samestep.require("PIL.Image", "hand")
-    chosen, tile = evenly_spaced(len(samples), 6), 400
-    sheet = pillow.new("RGB", (len(chosen) * tile, (1 + ("vertices" in rows)) * tile))
-    for column, row in enumerate(chosen.tolist()):
-        sample = samples[row]
-        crop = pillow.fromarray(sample["image"]).resize((tile, tile), pillow.BICUBIC)
-        draw_skeleton(crop, (rows["crop_pixels"][row].numpy() + 0.5) * tile / len(sample["image"]))
-        sheet.paste(crop, (column * tile, 0))
+    """A few crops: each with any true skeleton, below it with the predicted, then the mesh."""
+    columns = []
+    for row in evenly_spaced(len(samples), 6).tolist():
+        columns.append(_skeletons(rows, sample := samples[row], row))
         if "vertices" in rows:
             vertices = rows["vertices"][row].numpy() @ sample["rotation"].T
-            sheet.paste(mesh_picture(vertices, faces, tile), (column * tile, tile))
-    sheet.reduce(2).save(out)
+            columns[-1].append(mesh_picture(vertices, faces, _TILE))
+    _save_sheet(columns, out)
+
+
+def draw_worst(rows: Rows, samples: Subset, out: Path) -> None:
+    if "true_joints" in rows:
+        errors = errors_mm(rows["joints"].numpy(), rows["true_joints"].numpy())[0]
+        if chosen := worst(errors)[:6]:
+            _save_sheet([_skeletons(rows, samples[row], row) for row in chosen], out)
+
+
+def _skeletons(rows: Rows, sample: Any, row: int) -> list[Any]:
+    pillow, side = samestep.require("PIL.Image", "hand"), len(sample["image"])
+    skeletons, crops = {}, []
+    if "uv" in sample:
+        skeletons["true"] = np.where(sample["uv_mask"][:, None], sample["uv"] * side, np.nan)
+    for name, pixels in (skeletons | {"predicted": rows["crop_pixels"][row].numpy()}).items():
+        crops.append(pillow.fromarray(sample["image"]).resize((_TILE, _TILE), pillow.BICUBIC))
+        draw_skeleton(crops[-1], (pixels + 0.5) * _TILE / side)
+        pen = samestep.require("PIL.ImageDraw", "hand").Draw(crops[-1])
+        pen.text((10, 6), name, "white", font_size=28, stroke_width=2, stroke_fill="black")
+    return crops
+
+
+def _save_sheet(columns: list[list[Any]], out: Path) -> None:
+    sheet = np.hstack([np.vstack(column) for column in columns])
+    samestep.require("PIL.Image", "hand").fromarray(sheet).reduce(2).save(out)
 
 
 def _rounded(points: Tensor) -> list[list[float]]:

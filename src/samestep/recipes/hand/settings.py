@@ -29,7 +29,10 @@ class Config(samestep.Config):
     """FreiHAND as downloaded, or photos that each have a JSON file of labels beside them."""
     holdout: FractionBelowOne | None = None
     """The share of training samples that is kept for validation. null is 0 if there is a
-    labelled evaluation set, else 0.05."""
+    labelled evaluation set and no groups, else 0.05."""
+    groups: str | None = None
+    """Hold out whole groups, such as people: folder for each photo's folder, the name of a key in
+    its JSON file, or a table of path and subject."""
     backbone: str = "fastvit_ma36.apple_in1k"
     """The name of any timm model."""
     pretrained: bool | Path = True

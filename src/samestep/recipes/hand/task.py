@@ -23,6 +23,7 @@ from samestep.recipes.common.transfer import inherit, with_new_layers
 from samestep.recipes.hand import data, demo, original, outputs, settings
 from samestep.recipes.hand.data import MARGIN, change_colours
 from samestep.recipes.hand.geometry import ROOT, pinhole
+from samestep.recipes.hand.groups import is_table
 from samestep.recipes.hand.layouts import Photos, find_splits
 from samestep.recipes.hand.mano import read_regressor
 from samestep.recipes.hand.meshes import FACES_FILE, read_faces
@@ -88,10 +89,12 @@ class Hand(samestep.Task):
         share = config.holdout
         if share is None:
             labelled = "val" in splits and splits["val"]().joints is not None
-            share = 0.0 if labelled else DEFAULT_HOLDOUT
+            share = 0.0 if labelled and not config.groups else DEFAULT_HOLDOUT
         name_unused(config.data, splits, share)
-        held = data.divide(photos, share).splits.count("val")
         config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
+        if config.groups and is_table(config.groups):
+            config = config.replace(groups=str(Path(config.groups).expanduser().absolute()))
+        held = data.divide(photos, config).splits.count("val")
         _faces(config)
         return config if config.with_replacement else fit_batch(config, len(photos) - held, "photo")
 
@@ -122,7 +125,9 @@ class Hand(samestep.Task):
                     count = "" if name == "train" else f", of {len(split.files()):,} more photos"
                     log.info(f"{split.source}: the data's {name} split{count}.")
             name_unused(config.data, splits, config.holdout)
-        data.divide(photos, config.holdout).save(config.run, notes, "photos")
+        division = data.divide(photos, config)
+        groups = division.subjects if config.groups else None
+        division.save(config.run, notes, "photos", groups=groups)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take a hand model's weights. If its mesh is another one, its decoder is not loaded."""
@@ -211,7 +216,7 @@ class Hand(samestep.Task):
 
     def _part(self, photos: Photos, split: str) -> Photos:
         """The training photos that are in "train", or held out as "val"."""
-        division = data.divide(photos, self.config.holdout)
+        division = data.divide(photos, self.config)
         training = photos.take(np.flatnonzero([own == "train" for own in division.splits]))
         if is_other_data(self, photos.fingerprint):
             division = replace(division, splits=[None] * len(photos))
@@ -291,9 +296,11 @@ class Hand(samestep.Task):
             outputs.write_for_each_photo(rows, samples, _faces(self.config), out)
         else:
             outputs.write_pred_json(rows, samples, out)
+            outputs.write_errors(rows, samples, out.with_name("errors.csv"))
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         outputs.draw_examples(rows, samples, _faces(self.config), folder / "hands.png")
+        outputs.draw_worst(rows, samples, folder / "worst-hands.png")
 
     def inference_network(self) -> samestep.InferenceNetwork:
         self._take_joints_from_mano()

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import samestep
-from samestep.data import Collection, Files, Table, is_missing, read_table
+from samestep.data import Collection, Files, Table, TableRows, is_missing, read_table
 from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri.settings import Config
 
@@ -99,9 +99,10 @@ def read_bids(participants: Path, config: Config) -> Collection:
         values = table[name] if table.find(name) else None
         return values and [values[rows[subject]] for subject in subjects.values()]
 
-    return Collection(
-        Files(root, subjects), cells(column), subjects.values(), cells("split"), cells("fold")
-    )
+    used = {"group": "participant_id", "label": column, "split": "split", "fold": "fold"}
+    own = TableRows(table, ([rows[subject]] for subject in subjects.values()), used)
+    files, people = Files(root, subjects), subjects.values()
+    return Collection(files, cells(column), people, cells("split"), cells("fold"), own)
 
 
 def _name_other_tables(root: Path) -> None:

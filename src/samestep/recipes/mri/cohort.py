@@ -8,6 +8,7 @@ from pathlib import Path
 import samestep
 from samestep.data import Collection, read_collection
 from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.folds import with_named_folds
 from samestep.recipes.mri import bids
 from samestep.recipes.mri.scans import one_per_scan
 from samestep.recipes.mri.settings import Config
@@ -20,11 +21,16 @@ _BIDS_SUBJECT = re.compile(r"(?:^|[/_])(sub-[A-Za-z0-9+]+)(?=[/_.]|$)")
 
 def read_cohort(config: Config) -> Collection:
     """The labelled scans of `config.data`. Every one has a subject, as its group."""
+    return with_named_folds(_labelled(config), config)
+
+
+def _labelled(config: Config) -> Collection:
     data = config.data.expanduser()
     if participants := bids.participants_table(data):
         return bids.read_bids(participants, config)
     cohort = _read(config, config.tables)
-    if data.is_dir() and config.trained_on not in (None, cohort_fingerprint(cohort)):
+    may_be_old = data.is_dir() and not isinstance(config.folds, str)
+    if may_be_old and config.trained_on not in (None, cohort_fingerprint(cohort)):
         with suppress(samestep.InputError):  # samestep 0.1 read a folder without its tables.
             if cohort_fingerprint(plain := _read(config, tables=False)) == config.trained_on:
                 log.warning("The run began without the tables named above, and keeps its split.")
@@ -56,9 +62,8 @@ def _read(config: Config, tables: bool) -> Collection:
             f"{len(parts):,} of {len(names):,} scans are named as phase, real or imaginary images, "
             f"and are trained on or scored like the others: {some_of(parts)}. Leave them out."
         )
-    return Collection(
-        found.files, found.labels, _subjects(found, config), found.splits, found.folds
-    )
+    subjects = _subjects(found, config)
+    return Collection(found.files, found.labels, subjects, found.splits, found.folds, found.rows)
 
 
 def _subjects(found: Collection, config: Config) -> list[str]:

@@ -1,5 +1,7 @@
 """Datasets of prepared scans."""
 
+from copy import copy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,11 @@ from samestep.data import Collection, Prepared, find_files, fingerprint
 from samestep.recipes.common.corrections import Corrections, mark
 from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.splits import Division, is_other_data, trained_run
-from samestep.recipes.mri import bids, grid, labels, splits
+from samestep.recipes.mri import baseline, bids, grid, labels, splits
+from samestep.recipes.mri.baseline import Linear, coarse_voxels
 from samestep.recipes.mri.cohort import read_cohort
+from samestep.recipes.mri.covariates import Covariates
+from samestep.recipes.mri.outputs import draw_middles
 from samestep.recipes.mri.preparation import prepare_scans
 from samestep.recipes.mri.scans import Scan, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
@@ -31,13 +36,21 @@ class Scans(FileDataset):
         self.fingerprint = scans.fingerprint
         self.targets = labels.encode(scans, config) if scans.labels else None
         self._subjects = np.unique(list(scans.groups or ()), return_inverse=True)[1]
+        self.more: dict[str, np.ndarray] = {}
+        """Further entries of the samples."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample: dict[str, Any] = {"volume": torch.from_numpy(self.volumes[index].copy())}
         if self.targets is not None:
             sample["target"] = labels.as_target(self.targets[index], self.config)
             sample["subject"] = int(self._subjects[index])
-        return sample
+        return sample | {name: _plain(column[index]) for name, column in self.more.items()}
+
+    def write_excerpt(self, index: int, span: Any, stem: Path) -> Path:
+        """The three middle slices of what the network sees."""
+        volume = self.volumes[index].reshape(*self.config.volume_shape[:3], -1)[..., 0]
+        draw_middles(out := stem.with_suffix(".png"), volume.astype(np.float32))
+        return out
 
     def average(self) -> torch.Tensor:
         """The mean of evenly spaced volumes."""
@@ -50,6 +63,30 @@ class Scans(FileDataset):
         scan = read_scan(self.files[index], channels=self.config.channels)
         affine, size = np.array(self.volumes.meta(index)["affine"]), len(self.volumes[index])
         return scan, grid.to_scan((patches / patches.max()).numpy(), affine, size, scan)
+
+
+class Split(Scans):
+    """The scans of one split. For an evaluation, each also has its site and the rivals' answers."""
+
+    def __init__(self, study: "Study", chosen: list[int]) -> None:
+        super().__init__(study.cohort.take(chosen), study.volumes.take(chosen), study.config)
+        self._study, self._chosen = study, chosen
+        people = len(set(self._subjects))
+        self.scored_on = f"{people:,} subjects" + f" ({len(self):,} scans)" * (people < len(self))
+
+    def for_evaluation(self) -> "Split":
+        study, scans = self._study, copy(self)
+        # Numbered over the cohort, so that folds can be pooled.
+        subjects = np.unique(list(study.cohort.groups or ()), return_inverse=True)[1]
+        columns = study.covariates.columns | {"subject": subjects}
+        scans.more = {name: column[self._chosen] for name, column in columns.items()}
+        if study.baseline is not None and len(self.volumes.readable):
+            scans.more["baseline"] = study.baseline.answer(coarse_voxels(self.volumes), self.config)
+        return scans
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, np.str_) else value
 
 
 class Study:
@@ -78,15 +115,32 @@ class Study:
         self.splits = splits.as_given(cohort) if is_other else splits.divide(cohort, config)
         subjects = list(cohort.groups or ())
         self.division = Division(cohort.files, subjects, cohort.labels, self.splits, digests)
-        if run := trained_run(task):
+        self._run = run = trained_run(task)
+        if run:
             self.splits = self.division.kept(run, fingerprint(self.fingerprint, "train"), "people")
         splits.warn_of_copies(cohort, self.splits, digests)
+
+    @cached_property
+    def baseline(self) -> Linear | None:
+        """The one that the run has saved, for other data too. Else it is fitted, if it can be."""
+        if self._run and (self._run / baseline.FILE).exists():
+            return Linear.load(self._run)
+        training = [index for index in self.volumes.readable if self.splits[index] == "train"]
+        if not training or len(self.config.classes) > baseline.MOST_CLASSES:
+            return None
+        training = training[:: 1 + (len(training) - 1) // baseline.MOST_SCANS]
+        targets = labels.encode(self.cohort.take(training), self.config)
+        return Linear.fit(coarse_voxels(self.volumes.take(training)), targets, self.config)
+
+    @cached_property
+    def covariates(self) -> Covariates:
+        return Covariates(self.cohort, self.splits, self.config)
 
     def dataset(self, split: str) -> Scans | None:
         chosen = [index for index, name in enumerate(self.splits) if name in (split, None)]
         if not chosen:
             return None
-        scans = Scans(self.cohort.take(chosen), self.volumes.take(chosen), self.config)
+        scans = Split(self, chosen)
         # A change in any split could move subjects between the splits, so a resume must see it.
         scans.fingerprint = fingerprint(self.fingerprint, split)
         own = set(scans.files.names)

@@ -11,6 +11,7 @@ from torch import Tensor
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.labels import describe_quantity
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,7 @@ _QUANTITY = re.compile(
 def describe(cohort: Collection, train: Collection, config: Config) -> dict[str, Any]:
     """The settings that come from the labels."""
     if config.regression:
-        cohort.numbers()  # refuses a label that is no number, in any split
-        values = train.numbers()
-        if values.min() == values.max():
-            raise samestep.InputError(
-                f"Every training scan has the label {values[0]:g}. Choose another with label=NAME."
-            )
-        return {"classes": (), "label_mean": values.mean(), "label_deviation": values.std()}
+        return describe_quantity(cohort, train, "scan")
 
     classes = cohort.classes
     if config.regression is None:

@@ -1,36 +1,106 @@
-"""Subject-level metrics, each with a 95% confidence interval as NAME_low and NAME_high.
+"""Subject-level metrics, each with a 95% confidence interval as NAME_low and NAME_high."""
 
-The intervals for classes are score intervals. Unlike a bootstrap's, they keep a width when a small
-set is classified perfectly.
-"""
-
-from collections.abc import Callable, Sequence
-from statistics import NormalDist
+from collections.abc import Callable
 
 import numpy as np
 
 import samestep
+from samestep.recipes.common import intervals
+from samestep.recipes.common.calibration import calibration_error
+from samestep.recipes.common.detection import Answers, part
+from samestep.recipes.common.intervals import UNDEFINED, Estimate, flat, score_interval, wilson
 
-_Z = NormalDist().inv_cdf(0.975)
-_RESAMPLES = 2000
+RIVALS = ("baseline", "covariates", "site")
+"""What else answers for each scan. Its headline scores are given as RIVAL_SCORE."""
 
-Estimate = Sequence[float]
-"""A score, then the ends of its interval. NaN where it is undefined."""
-
-_UNDEFINED: Estimate = (np.nan, np.nan, np.nan)
+_HEADLINE = ("auc", "accuracy", "mae")
 
 
 def by_subject(
-    values: np.ndarray, labels: np.ndarray, subjects: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Average each subject's rows of `values`, unless the subject's labels differ."""
+    labels: np.ndarray, subjects: np.ndarray
+) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """Each subject's first row, and a way to average its rows. If its labels differ, all stay."""
     _, first, owner = np.unique(subjects, return_index=True, return_inverse=True)
     mixed = np.isin(owner, owner[labels != labels[first][owner]])
     units = np.where(mixed, np.arange(len(owner)), first[owner])
     kept, unit, counts = np.unique(units, return_inverse=True, return_counts=True)
-    sums = np.zeros((len(kept), *values.shape[1:]))
-    np.add.at(sums, unit, values)
-    return (sums.T / counts).T, labels[kept], subjects[kept]
+
+    def average(values: np.ndarray) -> np.ndarray:
+        sums = np.zeros((len(kept), *values.shape[1:]))
+        np.add.at(sums, unit, values)
+        return (sums.T / counts).T
+
+    return kept, average
+
+
+def scores(answers: Answers, positive: int) -> dict[str, float]:
+    """The network's, its rivals', and the network's within each site."""
+    network, truth, subjects = answers["answer"], answers["truth"], answers["subject"]
+
+    def of(values: np.ndarray, kept: np.ndarray | slice = slice(None)) -> dict[str, float]:
+        if values.ndim == 1:
+            return intervals.regression(values[kept], truth[kept], subjects[kept])
+        return classification(values[kept], truth[kept], positive)
+
+    def headline(found: dict[str, float], form: str) -> dict[str, float]:
+        ends = ((name, end) for name in _HEADLINE for end in ("", "_low", "_high"))
+        return {
+            form.replace("{}", n, 1) + end: found[n + end] for n, end in ends if n + end in found
+        }
+
+    found = of(network)
+    if network.ndim > 1 and np.isfinite(network).all():
+        found["calibration_error"] = calibration_error(*confidences(answers))
+    for rival in filter(answers.__contains__, RIVALS):
+        found |= headline(of(answers[rival]), rival + "_{}")
+    sites = answers.get("site_name", np.array([]))
+    if len(names := sorted(set(sites) - {""})) > 1 and network.ndim > 1:
+        found |= flat({"within_site_auc": _within_sites(network, truth, sites, subjects)})
+    for name in names:
+        found |= headline(of(network, sites == name), "{}/" + part(name))
+    return found
+
+
+def confidences(answers: Answers) -> tuple[np.ndarray, np.ndarray]:
+    """The probability of each likeliest class, and whether it is right."""
+    return answers["answer"].max(1), answers["answer"].argmax(1) == answers["truth"]
+
+
+def error(answers: np.ndarray, truth: np.ndarray) -> float:
+    """The mean absolute error, or 1 − AUC."""
+    if answers.ndim == 1:
+        return np.abs(answers - truth).mean()
+    return 1 - _mean_auc(_ordered_pairs(answers, truth))
+
+
+def _mean_auc(counts: np.ndarray) -> float:
+    ordered, pairs = counts[:, counts[1] > 0]
+    return np.mean(ordered / pairs) if len(pairs) else np.nan
+
+
+def _ordered_pairs(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """For each class: in how many pairs with another its own has the higher score, of how many."""
+    counts = []
+    for number, own in enumerate(probabilities.T):
+        others, members = np.sort(own[truth != number]), own[truth == number]
+        below = sum(others.searchsorted(members, side).sum() for side in ("left", "right")) / 2
+        counts.append((below, len(others) * len(members)))
+    return np.transpose(counts)
+
+
+def _within_sites(
+    probabilities: np.ndarray, truth: np.ndarray, sites: np.ndarray, subjects: np.ndarray
+) -> Estimate:
+    """The AUC over pairs of subjects from one site, which knowing the site cannot raise."""
+    members = [sites == name for name in np.unique(sites) if name]
+
+    def auc(kept: np.ndarray) -> float:
+        counts = [_ordered_pairs(probabilities[own & kept], truth[own & kept]) for own in members]
+        return _mean_auc(np.sum(counts, 0))
+
+    if not np.isfinite(probabilities).all():
+        return UNDEFINED
+    return intervals.share_by_group(auc, intervals.number_groups(subjects.astype(str)))
 
 
 def classification(
@@ -43,86 +113,35 @@ def classification(
         for each in (labels[labels == likeliest], labels, likeliest)
     )
     scored = [positive] if classes == 2 else range(classes)
-    recalls = [_wilson(*pair) for pair in zip(hits, true, strict=True)]
+    recalls = [wilson(*pair) for pair in zip(hits, true, strict=True)]
     either = true + predicted - hits
     estimates = {
-        "accuracy": _wilson(hits.sum(), total),
+        "accuracy": wilson(hits.sum(), total),
         "auc": _mean([_auc(probabilities[:, c], labels == c) for c in scored]),
         "balanced_accuracy": _independent_mean(recalls),
         "f1": _mean([_f1(hits[c], either[c]) for c in scored]),
         "sensitivity": _independent_mean([recalls[c] for c in scored]),
-        "specificity": _mean([_wilson(total - either[c], total - true[c]) for c in scored]),
+        "specificity": _mean([wilson(total - either[c], total - true[c]) for c in scored]),
     }
-    return _flat(estimates)
-
-
-def regression(predicted: np.ndarray, labels: np.ndarray, subjects: np.ndarray) -> dict[str, float]:
-    """The intervals are percentiles of a seeded bootstrap over subjects."""
-    _, owner = np.unique(subjects, return_inverse=True)
-    error, spread = predicted - labels, labels - labels[0]
-    terms = (np.ones(len(labels)), np.abs(error), error**2, spread, spread**2)
-    totals = np.stack([np.bincount(owner, term) for term in terms], axis=1)
-    rng, n = np.random.default_rng(0), len(totals)
-    sums = [totals.sum(0), *(totals[rng.integers(n, size=n)].sum(0) for _ in range(_RESAMPLES))]
-    count, absolute, squared, first_moment, second_moment = np.transpose(sums)
-    variation = second_moment - first_moment**2 / count
-    draws = {
-        "mae": absolute / count,
-        "rmse": np.sqrt(squared / count),
-        "r2": 1 - squared / np.where(variation > 1e-12 * second_moment, variation, np.nan),
-    }
-    estimates: dict[str, Estimate] = {}
-    for name, values in draws.items():
-        defined = values[1:][np.isfinite(values[1:])]
-        low, high = np.percentile(defined, [2.5, 97.5]) if n > 1 and len(defined) else [np.nan] * 2
-        estimates[name] = (values[0], low, high)
-    return _flat(estimates)
-
-
-def _flat(estimates: dict[str, Estimate]) -> dict[str, float]:
-    return {
-        name + end: float(value)
-        for name, estimate in estimates.items()
-        for end, value in zip(("", "_low", "_high"), estimate, strict=True)
-        if np.isfinite(value)
-    }
-
-
-def _score_interval(value: float, variance: Callable[[float], float]) -> Estimate:
-    """Every true value in [0, 1] that lies within z of its own standard errors of `value`."""
-    ends = []
-    for outer in (0.0, 1.0):
-        inner = value
-        for _ in range(50):
-            middle = (inner + outer) / 2
-            if (middle - value) ** 2 <= _Z**2 * variance(middle):
-                inner = middle
-            else:
-                outer = middle
-        ends.append(inner)
-    return value, *ends
-
-
-def _wilson(hits: int, total: int) -> Estimate:
-    return _score_interval(hits / total, lambda p: p * (1 - p) / total) if total else _UNDEFINED
+    return flat(estimates)
 
 
 def _f1(hits: int, either: int) -> Estimate:
     """F1 is 2J / (1 + J), where J = TP / (TP + FP + FN) is a plain proportion."""
-    return [2 * j / (1 + j) for j in _wilson(hits, either)]
+    return [2 * j / (1 + j) for j in wilson(hits, either)]
 
 
 def _auc(scores: np.ndarray, is_positive: np.ndarray) -> Estimate:
     """With Hanley and McNeil's variance, in the symmetric form of Newcombe (2006)."""
     m, n = int(is_positive.sum()), int((~is_positive).sum())
     if m == 0 or n == 0 or not np.isfinite(scores).all():
-        return _UNDEFINED
+        return UNDEFINED
 
     def variance(a: float) -> float:
         return a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
 
     auc = samestep.require("sklearn.metrics", "mri").roc_auc_score(is_positive, scores)
-    return _score_interval(auc, variance)
+    return score_interval(auc, variance)
 
 
 def _mean(estimates: list[Estimate]) -> Estimate:

@@ -9,9 +9,12 @@ from torch import Tensor
 
 import samestep
 from samestep.data import progress, write_csv
+from samestep.recipes.common.calibration import draw_calibration
+from samestep.recipes.common.detection import Answers
 from samestep.recipes.common.metrics import confusion_rows
-from samestep.recipes.common.outputs import output_names, write_labels
-from samestep.recipes.common.pictures import draw_confusion_matrix, figure
+from samestep.recipes.common.mistakes import Mistake, worst
+from samestep.recipes.common.outputs import output_names, table_columns, write_labels
+from samestep.recipes.common.pictures import draw_against_truth, draw_confusion_matrix, figure
 from samestep.recipes.mri import labels, metrics
 from samestep.recipes.mri.scans import Scan, stem
 from samestep.recipes.mri.settings import Config
@@ -25,27 +28,53 @@ _PLACEMENT = (
 Rows = Mapping[str, Tensor]
 
 
-def subject_rows(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Answers, true labels and subject numbers, with each subject's scans averaged."""
-    targets = rows["target"]
+def answers_of(rows: Mapping[str, Any], config: Config) -> Answers:
+    """With each subject's scans averaged. "row" is that of its first scan."""
+    targets, subjects = rows["target"], rows["subject"].numpy()
     truth = labels.decode(targets.double(), config) if config.regression else targets.argmax(1)
-    return metrics.by_subject(rows["answer"].numpy(), truth.numpy(), rows["subject"].numpy())
+    kept, average = metrics.by_subject(truth.numpy(), subjects)
+    answers = {"row": kept, "truth": truth.numpy()[kept], "subject": subjects[kept]}
+    for name, column in rows.items():
+        if name in ("answer", *metrics.RIVALS):
+            answers[name] = average(column.numpy())
+        elif isinstance(column, list):
+            answers[name] = np.array(column)[kept]
+    return answers
+
+
+def worst_mistakes(answers: Answers, config: Config) -> list[Mistake]:
+    rows, said, truth, names = answers["row"], answers["answer"], answers["truth"], config.classes
+    if config.regression:
+        chosen = worst(np.abs(said - truth))
+        return [Mistake(rows[i], f"{truth[i]:.4g}", f"{said[i]:.4g}") for i in chosen]
+    chosen = worst(-said[np.arange(len(truth)), truth], said.argmax(1) != truth)
+    return [
+        Mistake(rows[i], names[truth[i]], names[said[i].argmax()], said[i].max()) for i in chosen
+    ]
 
 
 def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> None:
     scans = samples.dataset.scans.take(samples.indices)
     paths = [str(path) for path in scans.files]
-    more = {"subject": scans.groups, "true_label": scans.labels} if scans.labels else {}
+    more: dict[str, Any] = (
+        {"subject": scans.groups, "true_label": scans.labels} if scans.labels else {}
+    )
     if "attention" in rows:
         more["attention"] = _write_maps(rows, samples, output_names(scans.files, stem), out, config)
+    if "baseline" in rows:
+        linear = rows["baseline"].numpy()
+        more["baseline"] = (
+            linear if config.regression else np.take(config.classes, linear.argmax(1))
+        )
+    more |= table_columns(scans, "group")
     if config.regression:
         values = (f"{value:.6g}" for value in rows["answer"].tolist())
         write_csv(out, ["path", "label", *more], zip(paths, values, *more.values(), strict=True))
         return
     write_labels(out, paths, rows["answer"], config.classes, more)
     if scans.labels:
-        answers, truth, _ = subject_rows(rows, config)
-        counts = confusion_rows(answers.argmax(1), truth, len(config.classes))
+        answers = answers_of(rows, config)
+        counts = confusion_rows(answers["answer"].argmax(1), answers["truth"], len(config.classes))
         write_csv(
             out.with_name(f"{out.stem}-confusion.csv"),
             ["true_label", *(f"predicted {name}" for name in config.classes)],
@@ -53,17 +82,19 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
         )
 
 
-def draw_agreement(rows: Rows, folder: Path, config: Config) -> None:
-    """The confusion matrix, or for a regression the predictions against the labels."""
-    answers, truth, _ = subject_rows(rows, config)
-    if not config.regression:
-        draw_confusion_matrix(folder / "confusion.png", answers.argmax(1), truth, config.classes)
-        return
-    with figure(folder / "predicted-against-true.png", 4.2, 4.2) as canvas:
-        axes = canvas.subplots()
-        axes.axline((truth[0], truth[0]), slope=1, color="grey", linewidth=1)
-        axes.scatter(truth, answers, s=16)
-        axes.set(xlabel="True", ylabel="Predicted")
+def draw_agreement(answers: Answers, folder: Path, config: Config) -> None:
+    said, truth = answers["answer"], answers["truth"]
+    if config.regression:
+        draw_against_truth(folder, said, truth)
+    else:
+        draw_confusion_matrix(folder / "confusion.png", said.argmax(1), truth, config.classes)
+        draw_calibration(folder / "calibration.png", *metrics.confidences(answers))
+
+
+def draw_middles(out: Path, volume: np.ndarray) -> None:
+    """Sagittal, coronal and axial, side by side."""
+    strip = np.hstack([np.rot90(volume.take(len(volume) // 2, axis)) for axis in range(3)])
+    samestep.require("matplotlib.image", "mri").imsave(out, strip, cmap="gray")
 
 
 def draw_slices(out: Path, scan: Scan, attention: np.ndarray, title: str) -> None:

@@ -7,8 +7,18 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 import samestep
+from samestep.recipes.common.folds import Folds
 from samestep.recipes.common.names import Names
 from samestep.recipes.common.settings import Fraction, FractionBelowOne
+
+
+def _between_commas(value: Any) -> Any:
+    listed = [value] if isinstance(value, str) else value
+    is_one = isinstance(listed, list | tuple) and len(listed) == 1
+    return [name.strip() for name in str(listed[0]).split(",")] if is_one else listed
+
+
+_Columns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_between_commas)]
 
 
 class Model(samestep.Group):
@@ -83,8 +93,9 @@ class Config(samestep.Config):
     """Of two classes, the one that sensitivity and F1 are about. null is the second in order."""
     split_seed: NonNegativeInt = 0
     """Decides which subjects are held out. seed does not, so seeds can be compared."""
-    folds: Annotated[int, pydantic.Field(ge=2)] = 5
-    """How many folds cross-validation has, unless the table has a fold column."""
+    folds: Folds = 5
+    """How many folds cross-validation has, unless the table has a fold column. The name of a
+    column, such as site, leaves out each of its values in turn."""
     fold: Annotated[int, pydantic.Field(ge=0)] | None = None
     """Test on this fold, from 0. samestep mri cross-validate sets it."""
     grid_size: Annotated[int, pydantic.Field(ge=2, le=512)] = 64
@@ -100,6 +111,9 @@ class Config(samestep.Config):
     model: Model = Model()
     mixing: Mixing = Mixing()
     augment: Augment = Augment()
+    covariates: Annotated[_Columns | None, samestep.Free] = None
+    """Columns that might explain the label, such as [site,age]. They are scored by themselves, and
+    never reach the network. null takes any column of sites or scanners, and [] none."""
     attention: Annotated[bool, samestep.Free] = False
     """With predictions, write each scan's attention map as NIfTI and as a picture."""
 

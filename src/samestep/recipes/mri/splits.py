@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import samestep
 from samestep.data import Collection, Strings, fingerprint
 from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.folds import fold_splits, given_splits
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -17,24 +18,16 @@ def cohort_fingerprint(cohort: Collection) -> str:
     return fingerprint(cohort.fingerprint, cohort.groups, cohort.splits, cohort.folds)
 
 
-def fold_count(cohort: Collection, config: Config) -> int:
-    given = zip(cohort.folds or (), _given_splits(cohort), strict=False)
-    return len({fold for fold, split in given if fold and split != "test"}) or config.folds
-
-
 def divide(cohort: Collection, config: Config) -> list[str]:
     """Each scan's split. In a cross-validation, the data's own test scans get none: "".
 
     Splits and folds that come with the data are kept. Otherwise subjects go 80/10/10.
     """
-    splits = _given_splits(cohort)
+    splits = given_splits(cohort)
     _refuse_shared(cohort, cohort.splits, "split")
     if config.fold is not None:
         _refuse_shared(cohort, cohort.folds, "fold")
-        count, stratify = fold_count(cohort, config), not config.regression
-        folded = cohort.fold(config.fold, count, config.split_seed, stratify)
-        names = {"train": "train", "val": "test", "test": ""}
-        splits = [names[split] for split in _given_splits(folded)]
+        splits = fold_splits(cohort, config, config.split_seed, stratify=not config.regression)
     if "val" not in splits:
         splits = _hold_out(cohort, splits, "val", 1 / 8 if "test" in splits else 1 / 10, config)
     if cohort.splits is None and config.fold is None:
@@ -44,7 +37,7 @@ def divide(cohort: Collection, config: Config) -> list[str]:
 
 def name_unused(cohort: Collection, config: Config) -> None:
     """What the data says of splits and folds that this run does not follow."""
-    rows = list(zip(cohort.files.names, _given_splits(cohort), strict=True))
+    rows = list(zip(cohort.files.names, given_splits(cohort), strict=True))
     if config.fold is None:
         if any(cohort.folds or ()):
             log.info("The data's folds are not used. samestep mri cross-validate uses them.")
@@ -81,10 +74,6 @@ def warn_of_copies(
         )
 
 
-def _given_splits(cohort: Collection) -> list[str]:
-    return list(cohort.splits or ["train"] * len(cohort))
-
-
 def _refuse_shared(cohort: Collection, sides: Strings | None, what: str) -> None:
     """`sides` is the cohort's column of splits or of folds."""
     divided = copy.copy(cohort)
@@ -109,5 +98,5 @@ def _hold_out(
     left = part.split("train")
     if left and len(left.classes) < 2:
         return splits
-    held = {index for index, split in zip(pool, _given_splits(part), strict=True) if split == "val"}
+    held = {index for index, split in zip(pool, given_splits(part), strict=True) if split == "val"}
     return [name if index in held else split for index, split in enumerate(splits)]

@@ -13,13 +13,17 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
-from samestep.recipes.common.account import noting
+from samestep.recipes.common import crossval
+from samestep.recipes.common.account import noting, one_class
 from samestep.recipes.common.corrections import check_continuation
+from samestep.recipes.common.detection import Answers
+from samestep.recipes.common.folds import fold_names
+from samestep.recipes.common.mistakes import write_mistakes
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
 from samestep.recipes.mri import (
     bids,
-    crossval,
+    covariates,
     demo,
     labels,
     metrics,
@@ -49,7 +53,7 @@ class Mri(samestep.Task):
 
     Config = settings.Config
     presets = settings.PRESETS
-    commands = {"cross-validate": crossval.command}
+    commands = {"cross-validate": crossval.command("mri", lambda: Mri)}
     write_demo_data = staticmethod(demo.write_scans)
     original_settings = staticmethod(original.settings_of)
     load_original, original_checkpoint = original.load, original.checkpoint_of
@@ -82,6 +86,7 @@ class Mri(samestep.Task):
             trained_on=splits.cohort_fingerprint(cohort), **labels.describe(cohort, train, config)
         )
         splits.name_unused(cohort, config)
+        covariates.columns_of(cohort, config)
         if source is not None:
             labels.compare_with(source, config)
         return fit_batch(config, len(train), "scan", multiple=2 if config.mixing.enabled else 1)
@@ -96,8 +101,15 @@ class Mri(samestep.Task):
             study.notes,
             "scans",
             groups=study.cohort.groups,
-            has_classes=not config.regression,
+            classes_in=(lambda label: []) if config.regression else one_class,
         )
+        if config.run and study.baseline is not None and not any(config.run.glob("checkpoints/*")):
+            study.baseline.save(config.run)
+
+    @staticmethod
+    def survey_folds(config: settings.Config) -> crossval.Survey:
+        cohort = read_cohort(config)
+        return crossval.Survey(fold_names(cohort), splits.cohort_fingerprint(cohort))
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take another run's network, but not a head for another number of outputs."""
@@ -154,8 +166,7 @@ class Mri(samestep.Task):
 
     def predict(self, batch: Batch) -> Batch:
         rows = {"answer": labels.decode(self(batch), self.config)}
-        if "target" in batch:
-            rows |= {"target": batch["target"], "subject": batch["subject"]}
+        rows |= {name: column for name, column in batch.items() if name != "volume"}
         if self.config.attention:
             rows["attention"] = self._attention(batch["volume"])
         return rows
@@ -167,10 +178,18 @@ class Mri(samestep.Task):
             return attention_maps(self.net, volumes.to(device, torch.float32), self.reference)
 
     def score(self, rows: Mapping[str, Tensor]) -> dict[str, float]:
-        answers, truth, subjects = outputs.subject_rows(rows, self.config)
-        if self.config.regression:
-            return metrics.regression(answers, truth, subjects)
-        return metrics.classification(answers, truth, self._positive)
+        return self.score_answers(outputs.answers_of(rows, self.config))
+
+    def score_answers(self, answers: Answers) -> dict[str, float]:
+        return metrics.scores(answers, self._positive)
+
+    def draw_answers(self, answers: Answers, folder: Path) -> None:
+        """The report shows caution.txt beside the scores."""
+        for caution in (cautions := list(covariates.cautions(answers))):
+            log.warning(caution)
+        if "covariates" in answers:
+            (folder / "caution.txt").write_text("\n".join(cautions), "utf-8")
+        outputs.draw_agreement(answers, folder, self.config)
 
     def predict_dataset(self, inputs: list[Path]) -> Scans:
         return new_scans(inputs, self.config)
@@ -179,10 +198,13 @@ class Mri(samestep.Task):
         return f"{split}.csv"
 
     def write_predictions(self, rows: Mapping[str, Tensor], samples: Subset, out: Path) -> None:
+        if "target" in rows and self.config.fold is not None:
+            crossval.save_answers(out, outputs.answers_of(rows, self.config))
         outputs.write_predictions(rows, samples, out, self.config)
 
     def write_pictures(self, rows: Mapping[str, Tensor], samples: Any, folder: Path) -> None:
-        outputs.draw_agreement(rows, folder, self.config)
+        self.draw_answers(subjects := outputs.answers_of(rows, self.config), folder)
+        write_mistakes(folder, outputs.worst_mistakes(subjects, self.config), samples)
         # The scan with the highest answer, where there is most to point at.
         answers = rows["answer"] if self.config.regression else rows["answer"][:, self._positive]
         row = int(answers.argmax())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common.encoder import EncoderTask
-from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne, fit_batch
+from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne
 from samestep.recipes.common.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts, original
 from samestep.recipes.video.frame_store import PackedStore, VideoCatalog, open_store, open_video
@@ -112,8 +112,8 @@ class VideoTask(EncoderTask):
         video = open_video(path)
         return video.frames / (video.fps or math.nan)
 
-    @staticmethod
-    def divide(files: Collection, config: Any) -> Collection:
+    @classmethod
+    def divide(cls, files: Collection, config: Any) -> Collection:
         # A benchmark with a test split trains on all its other videos, as published.
         return files if files.split("test") else files.hold_out(config.holdout)
 
@@ -143,7 +143,7 @@ class VideoTask(EncoderTask):
             config = config.replace(evaluate={"best": "last", "patience": None})
         if isinstance(store := open_store(catalog, config), PackedStore):
             store.name_unpacked()
-        return fit_batch(config, len(store.collection), cls.noun, multiple=multiple, minimum=2)
+        return cls.fit_batch(config, len(store.collection), multiple=multiple, minimum=2)
 
     def open_files(self, files: Collection) -> datasets.Videos:
         return datasets.Videos(open_store(VideoCatalog(files, self.config.fps), self.config), self)

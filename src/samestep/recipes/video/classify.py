@@ -1,13 +1,19 @@
 """`video.classify`: a linear layer on a backbone, which is fine-tuned or frozen."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import samestep
+from samestep.data import Collection
+from samestep.recipes.common import crossval
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
-from samestep.recipes.common.metrics import top_k_accuracy
-from samestep.recipes.video import augment, base, original
+from samestep.recipes.video import augment, base, layouts, original
+from samestep.recipes.video.frame_store import VideoCatalog
+from samestep.recipes.video.tracks import Tracks
 
 _SMALL = {**base.SMALL, "stride": 2, "min_area": 0.5, "colour": True, "steps": 1500}
 _S3DG = {"backbone": "s3dg", "frames": 64, "image_size": 224, "evaluate": {"batch_size": 1}}
@@ -46,11 +52,13 @@ class Classify(Classifier, base.VideoTask):
         "s3dg-hmdb51": _published(8, 0.005, 50, **_S3DG),
         "demo": _SMALL | {"image_size": 32, "steps": 200},
     }
+    commands = {"cross-validate": crossval.command("video.classify", lambda: Classify)}
     original_settings = staticmethod(original.classifier_settings)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.head = nn.Linear(self.backbone.channels, len(config.classes))
+        self.head = nn.Linear(self.backbone.channels, self.kind.outputs)
+        self.kind.top = (5,)
 
     @classmethod
     def resolve(cls, config: Any, source: Any) -> Any:
@@ -66,6 +74,14 @@ class Classify(Classifier, base.VideoTask):
     def forward(self, batch: Any) -> Tensor:
         return self.head(self.backbone.features(batch["clips"]))
 
-    def mean_scores(self, logits: Tensor, targets: Tensor) -> dict[str, float]:
-        top5 = top_k_accuracy(logits, targets, 5)
-        return super().mean_scores(logits, targets) | {"top5_accuracy": top5}
+    def tracks(self, whole: Any) -> Tracks:
+        return Tracks(whole.files, whole.store.catalog, self.config, whole.store)
+
+    def new_tracks(self, inputs: list[Path]) -> Tracks:
+        files = layouts.find_videos(inputs)
+        return Tracks(files, VideoCatalog(Collection(files), self.config.fps), self.config)
+
+    def over_time(self, piece: Mapping[str, Any]) -> Tensor:
+        clips = piece["frames"]
+        aspects = torch.full([len(clips)], float(piece["aspect"]), device=clips.device)
+        return self({"clips": augment.central_view(clips, aspects, self.config.image_size)})

@@ -4,13 +4,16 @@ With `store=packed` the frames are YUV planes: (windows, frames, height × 3 / 2
 `crop_first`, those of an evaluation are float32 RGB, from 0 to 255.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+import samestep
 from samestep.data import Files
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
+from samestep.recipes.common.mistakes import Span
 from samestep.recipes.common.pretraining import QueriesAndGallery
 from samestep.recipes.video import windows
 from samestep.recipes.video.frame_store import (
@@ -22,6 +25,7 @@ from samestep.recipes.video.frame_store import (
 )
 
 MIN_TRIPLES = 1000
+_EXCERPT_FRAMES, _EXCERPT_SIDE = 5, 72
 
 
 class WindowSampler:
@@ -37,13 +41,13 @@ class WindowSampler:
 
     def at_random(self, reader: FrameReader, generator: Any) -> dict[str, Any]:
         last = windows.last_start(reader.frames, self.length, self.stride)
-        return self._read(reader, generator.randint(last + 1, size=self.count))
+        return self.read(reader, generator.randint(last + 1, size=self.count))
 
     def spread(self, reader: FrameReader) -> dict[str, Any]:
         starts = windows.spread_starts(reader.frames, self.length, self.stride, self.count)
-        return self._read(reader, starts)
+        return self.read(reader, starts)
 
-    def _read(self, reader: FrameReader, starts: np.ndarray) -> dict[str, Any]:
+    def read(self, reader: FrameReader, starts: np.ndarray) -> dict[str, Any]:
         indices = [windows.window(reader.frames, self.length, self.stride, s) for s in starts]
         # One pass through the file serves all windows, and shared frames are decoded once.
         pixels = reader.read(np.stack(indices)[:, self.used].ravel())
@@ -55,7 +59,7 @@ class Videos(LabelledFiles):
     """A dataset of evenly spread clips of each video, with what `describe` gives."""
 
     def __init__(self, store: Store, task: Any) -> None:
-        super().__init__(store.collection, task.classes)
+        super().__init__(store.collection, task.encode)
         self.store, self._training = store, task.training_windows()
         self._config, self._sampler = task.config, WindowSampler(task.config, task.config.clips)
         self.corrections, self.if_slow = store.corrections, store.if_slow
@@ -70,6 +74,20 @@ class Videos(LabelledFiles):
     def random_part(self, index: int, generator: Any = np.random) -> dict[str, Any]:
         return self._training.at_random(self.store[index], generator)
 
+    def write_excerpt(self, index: int, span: Span | None, stem: Path) -> Path:
+        """A strip of evenly spaced frames."""
+        catalog = self.store.catalog
+        place = catalog.place_of(self.files[index])
+        width, height = catalog.decoding_size(_EXCERPT_SIDE)
+        reader = catalog.open(place, (width, height))
+        first, last = catalog.edges(place).searchsorted(span) if span else (0, reader.frames)
+        chosen = np.linspace(first, last - 1, _EXCERPT_FRAMES).clip(0, reader.frames - 1)
+        strip = np.concatenate(reader.read(chosen.round().astype(int)), axis=1)
+        samestep.require("PIL.Image", "video").fromarray(strip).save(
+            out := stem.with_suffix(".png")
+        )
+        return out
+
 
 class QueriesAndTriples(QueriesAndGallery):
     """The dataset that scores pre-training: queries and gallery, then samples of the role "triple".
@@ -80,6 +98,7 @@ class QueriesAndTriples(QueriesAndGallery):
     def __init__(self, queries: Videos, training: Videos | None) -> None:
         super().__init__(queries, training)
         self._triples = max(MIN_TRIPLES, len(queries))
+        self.scored_on = f"{len(queries):,} videos and {self._triples:,} triples"
 
     def __len__(self) -> int:
         return self.gallery.stop + self._triples

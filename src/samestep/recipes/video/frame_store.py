@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+import samestep
 from samestep.data import Collection, Prepared, prepare
 from samestep.recipes.common.corrections import MISTAGGED, with_new_keys
 from samestep.recipes.common.errors import some_of
@@ -87,6 +88,7 @@ class VideoCatalog:
         files, version = collection.files, {"version": 1}
         found = prepare(files, lambda f: open_video(f).pack(), name="video-index", settings=version)
         self.collection, self._found = collection.take(found.readable), found.take(found.readable)
+        self._failures = {files[index]: cause for index, cause in found.failures.items()}
         self.fps, files = fps, self.collection.files
         rows, folders, varying = [], [], []
         for index in range(len(files)):
@@ -115,6 +117,28 @@ class VideoCatalog:
             scale = self._scales.get(files.names[index])
             return frame_reader(FrameFolder(files[index], scale and scale.white), size, self.fps)
         return frame_reader(Video.unpack(files[index], self._found[index], meta), size, self.fps)
+
+    def edges(self, index: int) -> np.ndarray:
+        """The time at which each frame begins, and the last one ends, in seconds."""
+        path, meta = self.collection.files[index], self._found.meta(index)
+        if meta["fps"] is None and not self.fps:
+            raise samestep.InputError(
+                f"{path} is a folder of frames, which have no times. Give their rate with fps=."
+            )
+        if self.fps:
+            return np.arange(self.frames[index] + 1) / self.fps
+        times = Video.unpack(path, self._found[index], meta).times
+        return np.append(times, times[-1] + 1 / meta["fps"])
+
+    def place_of(self, path: Path) -> int:
+        """Raises the cause for a file that did not open."""
+        if path not in self._places:
+            raise samestep.InputError(self._failures[path])
+        return self._places[path]
+
+    @cached_property
+    def _places(self) -> dict[Path, int]:
+        return {path: place for place, path in enumerate(self.collection.files)}
 
     def warn_of_varying_rates(self) -> None:
         if self._varying and not self.fps:
@@ -145,7 +169,7 @@ class FrameStore:
 
     def __init__(self, catalog: VideoCatalog, size: Size) -> None:
         self.collection, self.corrections = catalog.collection, catalog.corrections
-        self._catalog, self._size = catalog, size
+        self.catalog, self._size = catalog, size
         self._cache: Prepared | None = None
         self.if_slow: str | None = _PACK_THEM
         if catalog.frames.sum() * math.prod(size) * 3 <= MAX_CACHED_BYTES:
@@ -158,12 +182,12 @@ class FrameStore:
 
     def __getitem__(self, index: int) -> FrameReader:
         if self._cache is None:
-            return self._catalog.open(index, self._size)
+            return self.catalog.open(index, self._size)
         frames = self._cache[index]
         return FrameReader(len(frames), self._cache.meta(index)["aspect"], frames.__getitem__)
 
     def _decode(self, path: Path) -> tuple[np.ndarray, dict[str, float]]:
-        reader = frame_reader(open_video(path), self._size, self._catalog.fps)
+        reader = frame_reader(open_video(path), self._size, self.catalog.fps)
         return reader.read(np.arange(reader.frames)), {"aspect": reader.aspect}
 
 
@@ -174,7 +198,7 @@ class PackedStore:
 
     def __init__(self, catalog: VideoCatalog, size: Size) -> None:
         packing.require_encoder()
-        self._catalog, self._size = catalog, packing.even(size)
+        self.catalog, self._size = catalog, packing.even(size)
         settings = {"version": 1, "size": self._size, "fps": catalog.fps}
         files, self.corrections = catalog.collection.files, catalog.corrections
         self._packed = prepare(files, self._pack, name="packed video", settings=settings)
@@ -184,14 +208,14 @@ class PackedStore:
     def __getitem__(self, index: int) -> FrameReader:
         index = self._readable[index]
         if not len(packed := self._packed[index]):
-            plain = self._catalog.open(index, self._size)
+            plain = self.catalog.open(index, self._size)
             return plain._replace(read=lambda indices: packing.to_planes(plain.read(indices)))
         facts = self._packed.meta(index)
         read = partial(packing.unpack, packed, facts, self._size)
         return FrameReader(facts["frames"], facts["aspect"], read)
 
     def name_unpacked(self) -> None:
-        names = self._catalog.collection.files.names
+        names = self.catalog.collection.files.names
         if left := [names[index] for index in self._readable if not len(self._packed[index])]:
             log.warning(
                 f"{len(left)} of {len(self._readable)} training videos cannot be packed in "
@@ -201,7 +225,7 @@ class PackedStore:
 
     def _pack(self, path: Path) -> tuple[np.ndarray, dict[str, Any]]:
         video = open_video(path)
-        pictures = partial(video.pictures, _shown(video, self._catalog.fps), self._size)
+        pictures = partial(video.pictures, _shown(video, self.catalog.fps), self._size)
         parts = frames_in(path) if path.is_dir() else [path]
         packed, facts = packing.pack(pictures, sum(part.stat().st_size for part in parts))
         return packed, facts | {"aspect": video.width / video.height}

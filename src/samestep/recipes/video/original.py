@@ -78,6 +78,8 @@ def _layout(task: Any) -> Layout:
         raise no_equivalent(f"backbone={name}", f"Train one of {', '.join(_BACKBONES)}")
     _, rules, classifier = _BACKBONES[name]
     pretrains = task.classes is None
+    if not pretrains and (task.config.regression or task.config.multilabel or task.config.events):
+        raise no_equivalent("network for events, several labels or a quantity", "Train on classes")
     encoders = ["encoder_q.encoder", "encoder_k.encoder"] if pretrains else ["encoder"]
     parts = _PRETRAINING if pretrains else _CLASSIFIER
     unused = {f"{each}.{classifier}": nn.Linear(task.backbone.channels, 1) for each in encoders}
