@@ -112,8 +112,9 @@ class Annotation:
             what = "a file and its label" if "label" in self.columns else "a file"
             log.info("%s: no header, and %s in each row.", self.path, what)
             return
-        used = [f"{role} from {name!r}" for role, name in self.headers.items()]
-        taken = {self.table.find(name) for name in self.headers.values()}
+        roles = self.used if self.wanted.keep_repeats else self.headers
+        used = [f"{role} from {name!r}" for role, name in roles.items()]
+        taken = {self.table.find(name) for name in roles.values()}
         others = [name for name in self.table.columns if name and name not in taken]
         rest = f" Its other columns are: {some(others, 30)}." if others else ""
         log.info("%s: %s.%s", self.path, ", ".join(used), rest)
