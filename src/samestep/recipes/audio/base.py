@@ -50,8 +50,8 @@ class AudioConfig(CollectionConfig):
     """The lowest and highest frequency that the model hears, in Hz. null is from 60 to just under
     half the sample rate."""
     window: Annotated[float, Field(gt=0, le=data.LONGEST_SECONDS)] | None = None
-    """The seconds that the encoder sees at once. null is init_from's, or else 0.95; for events,
-    1.92; with whole_clips, the longest training recording."""
+    """The seconds that the encoder sees at once. null is init_from's, or else 0.95; with
+    whole_clips, the longest training recording."""
     hop: Annotated[float, Field(gt=0, le=1)] | None = None
     """The seconds from one frame of the spectrogram to the next. null is 0.01, and less in
     proportion for a window under 0.95."""

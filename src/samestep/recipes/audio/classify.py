@@ -19,7 +19,7 @@ from samestep.recipes.common.original import misfit
 from samestep.recipes.common.transfer import inherit
 
 _HOPS_IN_A_STEP = 8
-_EVENT_STEPS = 24
+_EVENT_STEPS = 12
 _PRETRAINED_LR_SCALE = 0.03
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from samestep.recipes.audio.features import BANDS
 from samestep.recipes.common.pretrained import create_backbone
 
-_CONTEXT_WIDTH, _CONTEXT_STEPS = 128, 11
+_CONTEXT_WIDTH, _CONTEXT_STEPS = 128, 7
 
 
 class Cnn(nn.Module):
@@ -136,18 +136,25 @@ class TimeHead(nn.Module):
         super().__init__()
         self.steps = steps
         self.narrow = StandardisedLinear(width, _CONTEXT_WIDTH)
-        self.context = nn.Conv1d(_CONTEXT_WIDTH, _CONTEXT_WIDTH, _CONTEXT_STEPS, padding="same")
+        self.context = nn.Sequential(
+            nn.BatchNorm1d(2 * _CONTEXT_WIDTH),
+            nn.Conv1d(2 * _CONTEXT_WIDTH, _CONTEXT_WIDTH, 3, padding=1, bias=False),
+            nn.BatchNorm1d(_CONTEXT_WIDTH),
+            nn.ReLU(),
+        )
         self.out = nn.Linear(_CONTEXT_WIDTH, classes)
         nn.init.constant_(self.out.bias, -3.0)  # Most of the time, a class is absent.
 
     def forward(self, sequence: Tensor) -> Tensor:
-        x = self.narrow(sequence).relu()
+        x = self.narrow(sequence)
         if (length := x.shape[1]) != self.steps:
             starts = torch.arange(self.steps, device=x.device)[:, None] * length / self.steps
             times = torch.arange(length, device=x.device)
             overlaps = (times + 1).minimum(starts + length / self.steps) - times.maximum(starts)
             x = (overlaps.clamp_min(0) * self.steps / length).to(x.dtype) @ x
-        return self.out(self.context(x.mT).mT.relu())
+        # What is heard nearby tells the class, and what is heard now tells whether it goes on.
+        nearby = F.max_pool1d(x.mT, _CONTEXT_STEPS, 1, _CONTEXT_STEPS // 2)
+        return self.out(self.context(torch.cat([x.mT, nearby], 1)).mT)
 
     def fit(self, sequences: Tensor) -> None:
         self.narrow.fit(sequences.flatten(0, 1))

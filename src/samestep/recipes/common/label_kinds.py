@@ -176,9 +176,7 @@ class SeveralLabels(OneLabel):
         return targets
 
     def loss(self, logits: Tensor, target: Tensor) -> dict[str, Tensor]:
-        """Summed over the classes, so that each one's gradient is that of a softmax."""
-        target = target.float().view(logits.shape)
-        return {"loss": self.outputs * F.binary_cross_entropy_with_logits(logits.float(), target)}
+        return {"loss": _losses(logits.float(), target.float().view(logits.shape)).mean()}
 
     def decode(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -188,8 +186,7 @@ class SeveralLabels(OneLabel):
         return head, "logits", f" Their sigmoids are the probabilities of the classes {names}."
 
     def answers(self, rows: Rows, logits: Logits) -> Answers:
-        whole, targets = torch.cat(list(logits)), rows["target"].float()
-        losses = F.binary_cross_entropy_with_logits(whole, targets, reduction="none").sum(1)
+        losses = _losses(whole := torch.cat(list(logits)), rows["target"].float())
         return {"logits": whole.numpy(), "loss": losses.numpy()} | _truth(rows)
 
     def score(self, answers: Answers) -> dict[str, float]:
@@ -327,6 +324,12 @@ class _Decoded(nn.Module):
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return self.kind.decode(self.head(embeddings))
+
+
+def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each class's own cross-entropy, and a softmax's, which tells them apart much sooner."""
+    own = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return (own - targets * logits.log_softmax(-1)).sum(-1)
 
 
 def _truth(rows: Rows) -> Answers:
