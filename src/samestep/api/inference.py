@@ -146,7 +146,9 @@ def predict(
         if out is not None:
             protected.add(_files_of(dataset))
             if written := write_predictions(task, evaluation, out, protected):
-                log.info(f"Wrote {len(evaluation.samples)} prediction(s) to {shortened(out)}")
+                told, count = getattr(dataset, "scored_on", None), len(evaluation.samples)
+                what = f"the predictions for {told}" if told else f"{count} prediction(s)"
+                log.info(f"Wrote {what} to {shortened(out)}")
     if unread := [*missing, *map(str, evaluation.unreadable)]:
         rest = " The rest are written." if written else ""
         raise InputError(

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 import samestep
 from samestep.data import find_files
 from samestep.recipes.audio import base, pretrained, views
-from samestep.recipes.audio.features import Hearing
-from samestep.recipes.audio.model import StandardisedLinear, TimeHead
+from samestep.recipes.audio.features import Hearing, as_floats
+from samestep.recipes.audio.model import NormalisedLinear, StandardisedLinear, TimeHead
 from samestep.recipes.audio.tracks import CachedTracks, DecodedTracks, Sliding
 from samestep.recipes.common import crossval
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
@@ -33,8 +33,8 @@ class Classify(Classifier, base.AudioTask):
         architecture: str | None = None
         """Set from a pretrained encoder, so that the run needs no network afterwards."""
         views: Literal["level", "none"] = "level"
-        """level varies loudness, tone colour, noise and tempo. none suits labels about those. A
-        pretrained encoder gets none."""
+        """level varies loudness, tone colour, noise and tempo, and with multilabel overlays
+        recordings of one class. none suits labels about those. A pretrained encoder gets none."""
 
         epochs = 30
         optimizer = {"name": "adam"}  # type: ignore[assignment]
@@ -60,7 +60,9 @@ class Classify(Classifier, base.AudioTask):
             self.head = TimeHead(*sizes, window // step)
         else:
             self._sliding = Sliding(hearing.rate, window, window // 8, 1)
-            self.head = StandardisedLinear(*sizes)
+            is_plain = not (config.multilabel or config.regression)
+            self.head = (StandardisedLinear if is_plain else NormalisedLinear)(*sizes)
+        self.group_size = _group_size(config)
 
     def build_encoder(self) -> tuple[nn.Module, nn.Module]:
         if not self.config.architecture:
@@ -92,7 +94,12 @@ class Classify(Classifier, base.AudioTask):
             raise samestep.InputError("Events are found in windows. Leave out whole_clips=true.")
         config = config.replace(whole_clips=False) if config.events else config
         config, count = cls.fit_to_data(config, source, files)
-        return cls.fit_batch(_in_steps(config) if config.events else config, count, minimum=2)
+        return cls.fit_batch(
+            _in_steps(config) if config.events else config,
+            count,
+            minimum=2,
+            multiple=_group_size(config),
+        )
 
     def initialize(self) -> None:
         super().initialize()
@@ -147,7 +154,10 @@ class Classify(Classifier, base.AudioTask):
         return parts
 
     def augment(self, batch: Any, rng: samestep.Rng) -> dict[str, Tensor]:
-        view, target = self.features(batch["waveform"]), batch["target"]
+        waveforms, target = batch["waveform"], batch["target"]
+        if self.group_size > 1:
+            waveforms, target = views.overlay(as_floats(waveforms), target, rng)
+        view = self.features(waveforms)
         if self.config.views == "level" and not self.config.architecture:
             view = views.vary_level(view, rng)
             x, y = views.mild_positions(view, rng)
@@ -194,6 +204,17 @@ class _Sequence(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         return self.encoder.sequence(views)
+
+
+def _group_size(config: Any) -> int:
+    """Pairs are overlaid."""
+    return (
+        2
+        if config.multilabel
+        and config.views == "level"
+        and not (config.events or config.architecture)
+        else 1
+    )
 
 
 def _with_architecture(config: Any) -> Any:

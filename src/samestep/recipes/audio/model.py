@@ -129,6 +129,19 @@ class StandardisedLinear(nn.Linear):
         self.deviation.copy_(deviation.clamp_min(0.1 * deviation.mean() + 1e-6))
 
 
+class NormalisedLinear(StandardisedLinear):
+    """With BatchNorm in front, so that it need not first learn to cancel the embeddings' mean."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__(width, outputs)
+        self.norm = nn.BatchNorm1d(width)
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return F.linear(
+            self.norm((embeddings - self.mean) / self.deviation), self.weight, self.bias
+        )
+
+
 class TimeHead(nn.Module):
     """Maps a sequence to logits (batch, steps, classes). Each step hears its neighbours."""
 

@@ -50,6 +50,19 @@ def follow(targets: Tensor, x: Tensor) -> Tensor:
     return moved.unflatten(1, (steps, -1)).mean(2)
 
 
+def overlay(waveforms: Tensor, targets: Tensor, rng: samestep.Rng) -> tuple[Tensor, Tensor]:
+    """Add its neighbour to half of the samples, at about their loudness, if neither is a mixture.
+
+    So single calls teach what two sound like at once. targets: boolean (batch, classes).
+    """
+    others, theirs = (x.unflatten(0, (-1, 2)).flip(1).flatten(0, 1) for x in (waveforms, targets))
+    are_single = (targets.sum(1, keepdim=True) <= 1) & (theirs.sum(1, keepdim=True) <= 1)
+    chosen = are_single & (rng.uniform(shape=1) < 0.5)
+    own, other = (x.abs().amax(1, keepdim=True) + 1e-4 for x in (waveforms, others))
+    gain = chosen * own / other * rng.uniform(-0.7, 0.7, 1).exp()
+    return waveforms + gain * others, targets | (theirs & chosen)
+
+
 def mixup(spectrograms: Tensor, others: Tensor, share: Tensor) -> Tensor:
     """Mix `share` of `others` in, as powers rather than as logarithms."""
     return ((1 - share) * spectrograms.exp() + share * others.exp() + EPSILON).log()

@@ -42,6 +42,7 @@ class Pieces:
     def __init__(self, tracks: Tracks) -> None:
         self.tracks = tracks
         self._first = np.cumsum([0, *map(tracks.count_pieces, range(len(tracks.files)))])
+        self.scored_on = f"{len(tracks.files):,} file(s)"
 
     def __len__(self) -> int:
         return int(self._first[-1])

@@ -45,9 +45,7 @@ def write_timelines(
         if band:
             _write_selections(folder / f"{name}.Table.1.selections.txt", events, classes, band)
     count = sum(map(len, found.values()))
-    log.info(
-        f"Found {count:,} events in {len(found):,} file(s). Each has a picture in {folder.name}."
-    )
+    log.info(f"Found {count:,} events. Each file has a picture in {folder.name}.")
 
 
 def draw_example(out: Path, rows: Rows, classes: Sequence[str]) -> None:

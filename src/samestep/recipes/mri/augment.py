@@ -10,7 +10,9 @@ import samestep
 from samestep.recipes.mri.settings import Augment
 
 
-def change(volumes: Tensor, rng: samestep.Rng, settings: Augment, span_mm: float) -> Tensor:
+def change(
+    volumes: Tensor, rng: samestep.Rng, settings: Augment, span_mm: float, mode: str = "bilinear"
+) -> Tensor:
     """volumes: float32 (batch, size, size, size), perhaps with channels as a last axis."""
     if settings == Augment():
         return volumes
@@ -21,7 +23,7 @@ def change(volumes: Tensor, rng: samestep.Rng, settings: Augment, span_mm: float
         angles = math.radians(settings.rotation) * rng.uniform(-1, 1, 3)
         zoom = 1 + settings.zoom * rng.uniform(-1, 1, (1, 1))
         shift = 2 * settings.shift_mm / span_mm * rng.uniform(-1, 1, 3)
-        x = resample(x, rotation(angles) / zoom, shift)
+        x = resample(x, rotation(angles) / zoom, shift, mode)
     if settings.intensity:
         gain, offset = settings.intensity * rng.uniform(-1, 1, (2, 1, 1, 1, x.shape[4])).movedim(
             1, 0
@@ -40,7 +42,7 @@ def rotation(angles: Tensor) -> Tensor:
     return turns[2] @ turns[1] @ turns[0]
 
 
-def resample(volumes: Tensor, matrices: Tensor, shifts: Tensor) -> Tensor:
+def resample(volumes: Tensor, matrices: Tensor, shifts: Tensor, mode: str = "bilinear") -> Tensor:
     """Each place p gets the value at matrix @ p + shift. The sides lie at ±1, and are repeated.
 
     volumes: (batch, size, size, size, channels).
@@ -52,4 +54,4 @@ def resample(volumes: Tensor, matrices: Tensor, shifts: Tensor) -> Tensor:
     planes = (first + shifts.flip(1)[:, None])[:, :, None] + second[:, None]
     # The clamp equals padding_mode="border", which Apple GPUs lack before PyTorch 2.13.
     grid = (planes[:, :, :, None] + third[:, None, None]).clamp_(1 / size - 1, 1 - 1 / size)
-    return F.grid_sample(volumes.movedim(4, 1), grid, align_corners=False).movedim(1, 4)
+    return F.grid_sample(volumes.movedim(4, 1), grid, mode, align_corners=False).movedim(1, 4)

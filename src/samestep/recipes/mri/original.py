@@ -18,6 +18,7 @@ from samestep.recipes.common.original import (
     Weights,
     check_classes,
     name_differences,
+    no_equivalent,
     numbered_classes,
     say_if_numbered,
 )
@@ -132,6 +133,8 @@ def load(task: Any, checkpoint: Any) -> Any:
 
 def checkpoint_of(task: Any, unused: Unused) -> dict[str, Any]:
     config: Config = task.config
+    if config.model.name == "cnn":
+        raise no_equivalent("model.name=cnn", "Train nit or minit")
     model, arrays = config.model, "give it arrays that are prepared as samestep prepares scans"
     scale = f"multiply its output by {config.label_deviation:.6g}, and add {config.label_mean:.6g}"
     is_scaled = (config.label_mean, config.label_deviation) != (0, 1)

@@ -22,16 +22,17 @@ _Columns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_between_commas)]
 
 
 class Model(samestep.Group):
-    name: Literal["minit", "nit"] = "minit"
-    """nit attends over the whole volume; minit over each block, then combines the blocks."""
+    name: Literal["minit", "nit", "cnn"] = "minit"
+    """nit attends over the whole volume; minit over each block, then combines the blocks.
+    cnn is strided convolutions, and reads only width, depth and dropout."""
     block: PositiveInt = 16
     """For minit: the side of a block, in voxels of the grid."""
     patch: PositiveInt = 4
     """The side of the cube that becomes one token, in voxels of the grid."""
     width: PositiveInt = 256
-    """The length of a token."""
+    """The length of a token, or the channels of the last convolution."""
     depth: PositiveInt = 6
-    """How many transformer layers."""
+    """How many transformer layers, or convolutions."""
     heads: PositiveInt = 8
     """Attention heads in each layer."""
     mlp: PositiveInt = 309
@@ -145,7 +146,9 @@ class Config(samestep.Config):
             cuts.append(("model.block", model.block, "model.patch", model.patch))
         else:
             cuts.append(("grid_size", self.grid_size, "model.patch", model.patch))
-        for whole_name, whole, part_name, part in cuts:
+        if model.name == "cnn" and (model.layer_drop or model.skip_layers):
+            raise ValueError("a cnn runs every layer, so leave out layer_drop and skip_layers")
+        for whole_name, whole, part_name, part in cuts if model.name != "cnn" else ():
             if whole % part:
                 raise ValueError(f"{whole_name}={whole} must be a multiple of {part_name}={part}")
         if not set(model.skip_layers) < set(range(model.depth)):
@@ -178,6 +181,16 @@ _SMALL: dict[str, Any] = {
 PRESETS: dict[str, dict[str, Any]] = {
     "small": _SMALL,
     "demo": _SMALL | {"positive": "lesion"},
+    "study": {
+        "model": {"name": "cnn", "width": 64, "depth": 4, "dropout": 0.0},
+        "mixing": {"mixup": 0.0, "cutmix": 0.0},
+        "augment": {"mirror": True, "rotation": 8, "shift_mm": 6, "intensity": 0.1},
+        "batch_size": 8,
+        "steps": 600,
+        "optimizer": {"lr": 2e-3, "weight_decay": 0.05, "sam_rho": 0.0},
+        # A handful of validation subjects would choose by chance.
+        "evaluate": {"best": "last"},
+    },
     "nit": {
         "model": {
             "name": "nit",

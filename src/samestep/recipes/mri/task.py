@@ -33,6 +33,7 @@ from samestep.recipes.mri import (
     splits,
 )
 from samestep.recipes.mri.augment import change
+from samestep.recipes.mri.cnn import Cnn
 from samestep.recipes.mri.cohort import read_cohort
 from samestep.recipes.mri.data import Scans, Study, new_scans
 from samestep.recipes.mri.mixing import mix
@@ -49,7 +50,7 @@ _DROPPING = {"dropout", "embedding_dropout", "layer_drop", "skip_layers"}
 
 
 class Mri(samestep.Task):
-    """The MRI task: a class or a quantity from a 3D scan, with NiT or MINiT."""
+    """The MRI task: a class or a quantity from a 3D scan, with NiT, MINiT or a small CNN."""
 
     Config = settings.Config
     presets = settings.PRESETS
@@ -59,12 +60,17 @@ class Mri(samestep.Task):
     load_original, original_checkpoint = original.load, original.checkpoint_of
     config: settings.Config
     reference: Tensor
+    sync_batch_norm = True
 
     def __init__(self, config: settings.Config) -> None:
         super().__init__(config)
         # Before `resolve` has seen the data there are no classes; two is the published size.
         count = 1 if config.regression else len(config.classes) or 2
-        self.net = build(config.model, config.grid_size, count, config.channels)
+        self.net: Any
+        if config.model.name == "cnn":
+            self.net = Cnn(config, count)
+        else:
+            self.net = build(config.model, config.grid_size, count, config.channels)
         # The average training scan, which attention maps measure evidence against.
         self.register_buffer("reference", torch.zeros(config.volume_shape))
         self.group_size = 2 if config.mixing.enabled else 1
@@ -147,7 +153,9 @@ class Mri(samestep.Task):
 
     def augment(self, batch: Batch, rng: samestep.Rng) -> Batch:
         volumes, targets = batch["volume"].float(), batch["target"]
-        volumes = change(volumes, rng, self.config.augment, self.config.span_mm)
+        # Interpolating blurs, and BatchNorm would keep statistics that fit no real scan.
+        mode = "nearest" if isinstance(self.net, Cnn) else "bilinear"
+        volumes = change(volumes, rng, self.config.augment, self.config.span_mm, mode)
         if self.config.mixing.enabled:
             volumes, targets = mix(volumes, targets, rng, self.config.mixing)
         batch = batch | {"volume": volumes, "target": targets}
@@ -175,7 +183,8 @@ class Mri(samestep.Task):
         device = self.reference.device
         # The maps rest on small differences, which half precision would lose.
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            return attention_maps(self.net, volumes.to(device, torch.float32), self.reference)
+            explain = Cnn.evidence if isinstance(self.net, Cnn) else attention_maps
+            return explain(self.net, volumes.to(device, torch.float32), self.reference)
 
     def score(self, rows: Mapping[str, Tensor]) -> dict[str, float]:
         return self.score_answers(outputs.answers_of(rows, self.config))
