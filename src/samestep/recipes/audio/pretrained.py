@@ -17,6 +17,7 @@ import samestep
 from samestep.data import fingerprint
 from samestep.recipes.audio.features import SAMPLE_RATE, as_floats, mel_filters
 from samestep.recipes.common.errors import as_input_error
+from samestep.recipes.common.pretrained import quiet_transformers
 
 OWN_ENCODERS = ("cnn", "efficientnet")
 WHISPER_SECONDS = 30
@@ -63,13 +64,8 @@ def _loading(name: str) -> Iterator[Any]:
         f"Give {' or '.join(OWN_ENCODERS)}, a model's folder, or its name on Hugging Face, such as "
         "openai/whisper-tiny, and start once where huggingface.co can be reached."
     )
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # It would list the unused weights of any head.
-    try:
-        with as_input_error(f"encoder={name} could not be loaded", fix):
-            yield transformers
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    with as_input_error(f"encoder={name} could not be loaded", fix), quiet_transformers():
+        yield transformers
 
 
 class Waveform(nn.Module):

@@ -1,6 +1,9 @@
-"""Image backbones from timm, by name."""
+"""Pretrained models by name: image backbones from timm, and those of transformers."""
 
 import difflib
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +11,20 @@ from torch import nn
 
 import samestep
 from samestep.recipes.common.errors import as_input_error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """It would list each unused weight. The caller has made sure that it is installed."""
+    from transformers import logging
+
+    with ExitStack() as restore:
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+            restore.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
 
 
 def create_backbone(name: str, *, extra: str, **options: Any) -> nn.Module:

@@ -1,7 +1,6 @@
 """From a raw video to a clip: DETR proposes boxes, and a timm backbone describes them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.errors import as_input_error
-from samestep.recipes.common.pretrained import create_backbone, load_pretrained
+from samestep.recipes.common.pretrained import create_backbone, load_pretrained, quiet_transformers
 from samestep.recipes.common.video import Video
 from samestep.recipes.grounding.clips import Clip
 from samestep.recipes.grounding.settings import Extraction
@@ -108,13 +107,10 @@ def _load_detector(settings: Extraction) -> nn.Module:
         "its folder."
     )
     problem = f"The DETR model {settings.detector} could not be loaded"
-    with as_input_error(problem, fix), ExitStack() as restore:
+    with as_input_error(problem, fix), quiet_transformers():
         config = transformers.AutoConfig.from_pretrained(settings.detector)
         if config.model_type != "detr":
             raise ValueError(f"it is a {config.model_type} model")
-        # The published checkpoint has spare BatchNorm counters, over which transformers warns.
-        restore.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
-        transformers.logging.set_verbosity_error()
         detector, report = transformers.DetrForObjectDetection.from_pretrained(
             settings.detector, config=config, output_loading_info=True
         )

@@ -60,7 +60,6 @@ class Mri(samestep.Task):
     load_original, original_checkpoint = original.load, original.checkpoint_of
     config: settings.Config
     reference: Tensor
-    sync_batch_norm = True
 
     def __init__(self, config: settings.Config) -> None:
         super().__init__(config)
@@ -68,7 +67,7 @@ class Mri(samestep.Task):
         count = 1 if config.regression else len(config.classes) or 2
         self.net: Any
         if config.model.name == "cnn":
-            self.net = Cnn(config, count)
+            self.net, self.sync_batch_norm = Cnn(config, count), True
         else:
             self.net = build(config.model, config.grid_size, count, config.channels)
         # The average training scan, which attention maps measure evidence against.
