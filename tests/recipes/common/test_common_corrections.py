@@ -53,7 +53,7 @@ def test_a_run_that_read_its_files_rightly_goes_on_from_its_cache(
     started_without_joining, monkeypatch
 ):
     started_without_joining(chained=False)
-    monkeypatch.setattr(audio_data, "read_audio", None)
+    monkeypatch.setattr(audio_data, "read_audio", lambda *_, **__: pytest.fail("decoded"))
     assert samestep.train("old").status == "finished"
 
 

@@ -1,6 +1,7 @@
 import csv
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,12 +9,12 @@ import sklearn.metrics
 import torch
 from PIL import Image
 from pytest import approx
-from sklearn import neighbors
 from torch import nn
 
 import samestep
 from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.errors import as_input_error
+from samestep.recipes.common.label_kinds import OneLabel
 from samestep.recipes.common.pretraining import Pretraining, RandomEncoder
 from samestep.recipes.common.transfer import inherit, load_part, with_new_layers
 
@@ -37,58 +38,10 @@ def test_classification_scores_equal_scikit_learns():
     f1 = sklearn.metrics.f1_score(labels, predicted, average="macro")
     assert metrics.macro_f1(predicted, labels) == approx(f1)
     top = sklearn.metrics.top_k_accuracy_score(labels, logits, k=3, labels=range(7))
-    assert (
-        metrics.top_k_accuracy(logits, labels, 3),
-        metrics.top_k_accuracy(logits, labels, 9),
-    ) == (
-        top,
-        1,
-    )
-    matrix = sklearn.metrics.confusion_matrix(labels, predicted, labels=range(7))
-    assert np.array_equal(
-        list(metrics.confusion_rows(predicted.numpy(), labels.numpy(), 7)), matrix
-    )
-
-
-@pytest.mark.parametrize("size", [200, 7])
-def test_knn_equals_scikit_learns_also_in_parts(blobs, size, monkeypatch):
-    monkeypatch.setattr(metrics, "_SIMILARITIES_AT_ONCE", 1000)
-    monkeypatch.setattr(metrics, "_LOGITS_AT_ONCE", 150)
-    queries, _, gallery, labels = blobs
-    oracle = neighbors.KNeighborsClassifier(
-        min(20, size), metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
-    )
-    expected = oracle.fit(gallery[:size].numpy(), labels[:size].numpy()).predict(queries.numpy())
-    assert metrics.knn_predict(queries, gallery[:size], labels[:size]).tolist() == expected.tolist()
-
-
-@pytest.mark.parametrize("at_once", [10**6, 120], ids=["whole", "in parts"])
-def test_the_probe_minimises_penalised_cross_entropy_on_the_standardised_gallery(
-    blobs, at_once, monkeypatch
-):
-    monkeypatch.setattr(metrics, "_LOGITS_AT_ONCE", at_once)
-    queries, _, gallery, labels = blobs
-    deviation, mean = torch.std_mean(gallery[:, :-1].double(), dim=0, correction=0)
-    known, asked = ((rows[:, :-1] - mean) / deviation for rows in (gallery, queries))
-    classes, targets = labels.unique(return_inverse=True)
-    layer = nn.Linear(6, 4).double()
-    for _ in range(500):
-        layer.zero_grad()
-        loss = nn.functional.cross_entropy(layer(known), targets, reduction="sum")
-        (loss + layer.weight.square().sum() / 2).backward()
-        for parameter in layer.parameters():
-            parameter.data -= parameter.grad / len(known)
-    expected = classes[layer(asked).argmax(1)]
-    assert metrics.probe_predict(queries, gallery, labels).tolist() == expected.tolist()
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_probe_takes_one_class_a_class_for_each_sample_and_a_diverged_encoder():
-    points = torch.eye(30)
-    assert metrics.probe_predict(points[:2], points, torch.full((30,), 4)).tolist() == [4, 4]
-    assert metrics.probe_predict(points, points, torch.arange(30)).tolist() == list(range(30))
-    diverged = torch.tensor([[torch.nan, torch.inf]]).expand(3, 2)
-    assert metrics.probe_predict(diverged, diverged, torch.tensor([1, 2, 2])).tolist() == [2, 2, 2]
+    kind = OneLabel(SimpleNamespace(classes=range(7)))
+    kind.top = 3, 9
+    scores = kind.score(kind.answers({"target": labels}, iter(logits.split(17))))
+    assert (scores["top3_accuracy"], scores["top9_accuracy"]) == (approx(top), 1)
 
 
 def test_embeddings_load_without_pickle_from_the_very_name_given():

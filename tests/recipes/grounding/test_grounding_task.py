@@ -117,7 +117,7 @@ def test_val_and_test_are_scored_apart_and_drawn_for_the_report(trained):
     assert samestep.evaluate(run, split="test", threshold=1)["accuracy"] == 0
     ids = [record["id"] for record in read(run / "predictions/test.jsonl")]
     assert ids == [f"test-{i:04}" for i in range(5)]
-    assert len(list(run.rglob("boxes-*.png"))) == 4
+    assert [len(list(run.glob(f"pictures/{own}boxes-*.png"))) for own in ("", "test/")] == [4, 4]
 
 
 def test_predict_reads_a_data_folder_but_not_videos_whose_features_it_cannot_make(

@@ -55,7 +55,9 @@ def test_versions_of_a_sample_share_its_labels_and_its_side_of_the_split(hands, 
     (rgb / "00000003.jpg").unlink()
     photos = read(own_hands)
     assert_has_the_labels(photos, hands, rows=np.delete(np.arange(96) % 24, 3))
-    rows = list(zip(photos.files, divide(photos, 0.25).splits, strict=True))
+    rows = list(
+        zip(photos.files, divide(photos, samestep.config("hand", holdout=0.25)).splits, strict=True)
+    )
     training, held = ({int(f.stem) % 24 for f, s in rows if s == side} for side in ("train", "val"))
     assert (len(training), len(held), training & held) == (18, 6, set())
 

@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 import samestep
 from samestep import InputError
-from samestep.recipes.mri import Mri, augment, crossval, grid
+from samestep.recipes.common import crossval
+from samestep.recipes.mri import Mri, augment, grid
 from samestep.recipes.mri.scans import read_scan
 from samestep.recipes.mri.settings import Augment
 
@@ -177,7 +178,9 @@ def test_augmented_training_resumes_exactly_and_can_be_captured(tiny):
 )
 def test_cross_validation_finds_the_folder_of_the_first_release(words, name):
     def folder(*more):
-        return crossval._default_folder(samestep.config("mri", "data=/study", *words, *more)).name
+        return crossval._default_folder(
+            "mri", samestep.config("mri", "data=/study", *words, *more)
+        ).name
 
     assert folder() == f"mri-folds-{name}"
     later = ["channels=2", "augment.mirror=true", "optimizer.passes=2", "model.skip_layers=1"]

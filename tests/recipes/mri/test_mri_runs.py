@@ -18,7 +18,8 @@ from helpers import (
 from sklearn import metrics
 
 import samestep
-from samestep.recipes.mri import crossval
+from samestep.recipes.common import crossval
+from samestep.recipes.mri import Mri
 
 SCORES = ["accuracy", "auc", "balanced_accuracy", "f1", "sensitivity", "specificity"]
 
@@ -268,8 +269,8 @@ def test_onnx_gives_the_probabilities_of_predict(trained):
 @pytest.mark.slow
 def test_cross_validation_continues_after_a_stop_and_prints_mean_and_deviation(tiny, tmp_path):
     settings = tiny | {"folds": 3, "steps": 2}
-    straight = crossval.cross_validate(**settings, run="straight")
-    assert crossval.cross_validate(**settings, stop_after=1) is None
+    straight = crossval.cross_validate("mri", Mri, **settings, run="straight")
+    assert crossval.cross_validate("mri", Mri, **settings, stop_after=1) is None
     words = [f"{k}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in settings.items()]
     assert cli("mri", "cross-validate", *words, "stop_after=1").returncode == 75
     done = cli("mri", "cross-validate", *words)
@@ -277,9 +278,9 @@ def test_cross_validation_continues_after_a_stop_and_prints_mean_and_deviation(t
 
     printed = {name: values for name, *values in map(str.split, done.stdout.splitlines())}
     for name in ("loss", *SCORES):
-        values = [fold[name] for fold in straight]
+        values = [fold[name] for fold in straight.folds]
         expected = [*values, np.mean(values), np.std(values, ddof=1)]
-        assert list(map(float, printed[name])) == pytest.approx(expected, abs=6e-4)
+        assert list(map(float, printed[name][:5])) == pytest.approx(expected, abs=6e-4)
     (folder,) = (tmp_path / "runs").iterdir()
     assert rows_of(folder / "scores.csv") == rows_of("straight/scores.csv")
     paths = [row["path"] for row in rows_of(folder / "predictions.csv")]
@@ -293,7 +294,7 @@ def test_cross_validation_refuses_data_that_changed_between_folds(tiny, write_st
     samestep.train("mri", **settings | {"fold": 0, "run": "cv/fold-0"})
     write_study(tmp_path / "data", subjects=31)
     with pytest.raises(samestep.InputError, match="changed"):
-        crossval.cross_validate(**settings)
+        crossval.cross_validate("mri", Mri, **settings)
 
 
 def test_the_account_of_the_data_counts_scans_and_subjects(trained):

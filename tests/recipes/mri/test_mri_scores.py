@@ -3,6 +3,7 @@ import pytest
 import sklearn.metrics
 from scipy.stats import binomtest, norm
 
+from samestep.recipes.common import intervals
 from samestep.recipes.mri import metrics
 
 LABELS = np.array([0, 0, 0, 0, 0, 1, 1, 1])
@@ -89,16 +90,16 @@ def test_the_intervals_cover_the_true_scores_about_95_times_in_100():
 
 def test_a_subjects_scans_are_averaged_unless_their_labels_differ():
     subjects, labels = np.array([7, 3, 7, 3, 5]), np.array([1, 0, 1, 1, 0])
-    values, labels, subjects = metrics.by_subject(both(np.arange(5) / 10), labels, subjects)
-    assert values[:, 1].tolist() == pytest.approx([0.1, 0.1, 0.3, 0.4])
-    assert (labels.tolist(), subjects.tolist()) == ([1, 0, 1, 0], [7, 3, 3, 5])
+    kept, average = metrics.by_subject(labels, subjects)
+    assert average(both(np.arange(5) / 10))[:, 1].tolist() == pytest.approx([0.1, 0.1, 0.3, 0.4])
+    assert (labels[kept].tolist(), subjects[kept].tolist()) == ([1, 0, 1, 0], [7, 3, 3, 5])
 
 
 def test_regression_scores_match_scikit_learn_and_resample_whole_subjects():
     rng = np.random.default_rng(0)
     ages = rng.uniform(20, 80, 50)
     predicted = ages + rng.normal(0, 8, 50)
-    found = metrics.regression(predicted, ages, np.arange(50))
+    found = intervals.regression(predicted, ages, np.arange(50))
     assert plain(found) == pytest.approx(
         {
             "mae": sklearn.metrics.mean_absolute_error(ages, predicted),
@@ -109,9 +110,9 @@ def test_regression_scores_match_scikit_learn_and_resample_whole_subjects():
     standard_error = np.abs(predicted - ages).std() / 50**0.5
     assert found["mae_high"] - found["mae_low"] == pytest.approx(3.92 * standard_error, rel=0.1)
     repeated = (np.tile(column, 4) for column in (predicted, ages, np.arange(50)))
-    assert metrics.regression(*repeated) == pytest.approx(found)
+    assert intervals.regression(*repeated) == pytest.approx(found)
 
 
 def test_one_subject_has_an_error_but_no_interval():
-    found = metrics.regression(np.array([32.0]), np.array([30.0]), np.array([0]))
+    found = intervals.regression(np.array([32.0]), np.array([30.0]), np.array([0]))
     assert found == {"mae": 2, "rmse": 2}

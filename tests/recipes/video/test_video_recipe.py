@@ -163,7 +163,10 @@ def test_the_frame_cache_does_not_change_the_weights(data, encoder, few_triples,
 def test_a_probe_keeps_the_pre_trained_backbone(encoder, probe_run):
     kept, given = (run.task.backbone.state_dict() for run in (probe_run, encoder))
     torch.testing.assert_close(kept, given, rtol=0, atol=0)
-    assert set(probe_run.metrics) == {"loss", "accuracy", "macro_f1", "top5_accuracy"}
+    shares = {
+        n + end for n in ("accuracy", "macro_f1", "top5_accuracy") for end in ("", "_low", "_high")
+    }
+    assert set(probe_run.metrics) == {"loss", "calibration_error", *shares}
 
 
 def test_fine_tuning_starts_from_the_backbone_and_changes_it(data, encoder):
