@@ -205,7 +205,7 @@ def _criterion(task: Task, count: int, fingerprint: str | None) -> Criterion:
 
 def _point_to_a_small_preset(task: Task, device: torch.device, seconds: float | None) -> None:
     """Once before the rehearsal, which may itself be slow, and once with its estimate."""
-    is_small = task.config.preset in ("small", "demo")
+    is_small = (task.config.preset or "").partition("-")[0] in ("small", "demo")
     if device.type != "cpu" or is_small or "small" not in task.presets:
         return
     if seconds is None:

@@ -1,12 +1,17 @@
 """Complete trainings, against the scores that the manual promises."""
 
 import signal
+import time
+from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
+import soundfile
 from helpers import assert_same_run, cli, records, saved_steps, start, summary, wait_until
 
 import samestep
+from samestep.data import read_table, write_csv
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 
@@ -71,3 +76,79 @@ def test_the_demo_beats_a_random_encoder_and_says_what_to_try_next():
     print(val)
     assert val["knn_accuracy"] >= val["random_knn_accuracy"] + 0.15
     assert "samestep train audio data=" in done.stdout + done.stderr
+
+
+def spoken(folder):
+    return [(path.parent.name, soundfile.read(path)[0]) for path in sorted(folder.glob("*/*.flac"))]
+
+
+def splice(clips, name, rng):
+    """Recordings of 30 clips each, 0.3 to 3 s apart, in hiss. Returns a row for each clip."""
+    rows = []
+    for number, chosen in enumerate(rng.permutation(len(clips)).reshape(-1, 30)):
+        sound = np.zeros(0)
+        for label, clip in (clips[index] for index in chosen):
+            sound = np.r_[sound, np.zeros(int(rng.uniform(0.3, 3) * 8000)), clip]
+            rows.append(
+                [f"{name}-{number}.wav", (len(sound) - len(clip)) / 8000, len(sound) / 8000, label]
+            )
+        sound = np.pad(sound, (0, 8000))
+        soundfile.write(
+            rows[-1][0], rng.normal(sound, 10 ** rng.uniform(-3.2, -2.5)).clip(-1, 1), 8000
+        )
+    return rows
+
+
+def test_the_timeline_finds_digits_in_new_recordings_and_few_in_an_hour_of_noise(real_data):
+    rng = np.random.default_rng(0)
+    known, new = (
+        splice(spoken(real_data / "audio" / name), name, rng) for name in ("train", "val")
+    )
+    write_csv("events.csv", ["path", "start", "end", "label"], known)
+    result = samestep.train("audio.classify", data="events.csv", preset="small")
+    samestep.predict(result.run, {row[0] for row in new}, out="new.csv", timeline=True)
+    found = read_table("new.csv")
+    middles = (found.numbers("start") + found.numbers("end")) / 2
+    events = list(zip(found["path"], middles, found["label"], strict=True))
+    hits = sum(
+        any((p, c) == (path, label) and first <= middle <= last for p, middle, c in events)
+        for path, first, last, label in new
+    )
+    soundfile.write("hour.wav", rng.normal(0, 0.002, 3600 * 8000), 8000)
+    began, peak = time.monotonic(), 0
+    process = start("predict", result.run, "hour.wav", "--out", "hour.csv", "timeline=true")
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+        time.sleep(0.1)
+    f1, alarms = 2 * hits / (len(events) + len(new)), len(read_table("hour.csv"))
+    print(
+        result.metrics,
+        f"F1 {f1:.3f}; an hour: {alarms} events, {time.monotonic() - began:.0f} s, {peak / 1e9:.2f} GB",
+    )
+    assert f1 >= 0.9 and alarms <= 5 and peak < 1.5e9
+
+
+def test_two_overlaid_digits_are_both_named(real_data):
+    rng, rows = np.random.default_rng(0), []
+    for split in ("train", "val"):
+        clips = spoken(real_data / "audio" / split)
+        for number, first in enumerate(clips):
+            others = [clip for clip in clips if clip[0] != first[0]]
+            pair, sound = (first, others[rng.integers(len(others))]), np.zeros(20000)
+            for _, clip in pair:
+                sound[: len(clip)] += 0.4 * clip / abs(clip).max()
+            soundfile.write(f"{split}-{number}.wav", np.trim_zeros(sound, "b"), 8000)
+            rows.append([f"{split}-{number}.wav", f"{pair[0][0]};{pair[1][0]}", split])
+    write_csv("pairs.csv", ["path", "label", "split"], rows)
+    result = samestep.train("audio.classify", data="pairs.csv", preset="small", multilabel=True)
+    print(result.metrics)
+    assert result.metrics["mean_average_precision"] >= 0.9
+
+
+def test_frozen_whisper_knows_the_digits_of_an_unseen_speaker(real_data):
+    data = real_data / "audio"
+    result = samestep.train("audio.classify", data=data, encoder="openai/whisper-tiny", frozen=True)
+    unseen = samestep.evaluate(result.run, data=data / "unseen-speaker")
+    print(result.metrics, "unseen speaker:", unseen)
+    assert unseen["accuracy"] >= 0.93

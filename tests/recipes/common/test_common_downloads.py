@@ -260,5 +260,5 @@ def test_classes_of_one_file_are_no_names_where_the_held_out_labels_are_among_th
 @pytest.mark.parametrize("times", [("start", "end"), ("Begin Time (s)", "End Time (s)")])
 def test_a_label_for_part_of_a_file_is_not_given_to_all_of_it(recipe, times):
     data = table_of(recipe, [*times, "label"], [[1, 1.5, "owl"], [0, 0.5, "jay"]] * 2, seconds=2)
-    with pytest.raises(samestep.InputError, match=r"mark 0.5 s of 0.\w+, which lasts 2.0 s"):
-        build(recipe, data=data)
+    assert build(recipe, data=data).config.events
+    assert not build(recipe, data=data, events=False).config.events

@@ -19,7 +19,7 @@ from samestep import InputError
 from samestep.data import write_csv
 from samestep.recipes.mri import baseline
 
-CNN = {"preset": "study", "grid_size": 12, "model": {"width": 16, "depth": 2}, "steps": 60}
+CNN = {"preset": "small-study", "grid_size": 12, "model": {"width": 16, "depth": 2}, "steps": 60}
 CNN |= {"workers": 0, "evaluate": {"every": None}}
 CAUTION = "Site alone can do about as well"
 
@@ -106,7 +106,9 @@ def test_a_quantity_that_the_site_tells_is_warned_of(hospitals, caplog):
 
 @pytest.mark.slow
 def test_folds_leave_each_site_out(hospitals, command):
-    words = f"data={hospitals} label=lesion folds=site preset=study grid_size=12 steps=1 run=f"
+    words = (
+        f"data={hospitals} label=lesion folds=site preset=small-study grid_size=12 steps=1 run=f"
+    )
     status, table, said = command("mri", "cross-validate", *words.split(), "workers=0")
     rows, scores = read("f/predictions.csv"), {row["score"]: row for row in read("f/scores.csv")}
     assert status == 0 and "testing on b/2" in said and "baseline_auc" in table

@@ -43,7 +43,6 @@ class Classify(Classifier, base.AudioTask):
 
     presets = {
         "small": base.SMALL_ENCODER | {"steps": 600},
-        "pretrained": {"encoder": "openai/whisper-tiny", "frozen": True, "steps": 600},
         "demo": base.DEMO_ENCODER | {"steps": 150, "evaluate": {"every": "50%"}},
     }
     commands = {"cross-validate": crossval.command("audio.classify", lambda: Classify)}

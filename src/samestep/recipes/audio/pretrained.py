@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -97,7 +98,7 @@ class Pretrained(nn.Module):
         if first.requires_grad or not waveforms.is_cpu or torch.compiler.is_compiling():
             return self.sequence(waveforms).mean(1)
         with torch.autocast("cpu", enabled=False):
-            return self._memory.embed(self, fingerprint(first.numpy()), waveforms)
+            return self._memory.embed(self, _digest(first), waveforms)
 
     def load_published(self, name: str) -> None:
         with _loading(name) as transformers:
@@ -109,6 +110,11 @@ class Pretrained(nn.Module):
             if missing := set(keys.values()) & set(report["missing_keys"]):
                 raise ValueError(f"it has no weights for {min(missing)}")
             self.net.load_state_dict({own: state[key] for own, key in keys.items()})
+
+
+def _digest(tensor: Tensor) -> str:
+    """Only ever of a CPU's tensor. `check` would take `.numpy()` for a copy from the device."""
+    return fingerprint(np.from_dlpack(tensor.detach()))
 
 
 class _Memory:
@@ -129,7 +135,7 @@ class _Memory:
             self._known, self._weights = {}, weights
         rows = []
         for waveform in waveforms:
-            if (row := self._known.get(key := fingerprint(waveform.detach().numpy()))) is None:
+            if (row := self._known.get(key := _digest(waveform))) is None:
                 row = encoder.sequence(waveform[None].clone()).mean(1)[0]
                 if len(self._known) * row.nbytes < _REMEMBERED_BYTES:
                     self._known[key] = row

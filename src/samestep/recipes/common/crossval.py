@@ -137,7 +137,7 @@ def _default_folder(recipe: str, config: samestep.Config) -> Path:
     def left_out(group: Any, defaults: Any) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for name, value in group:
-            if name not in first and value == getattr(defaults, name):
+            if name not in first and value == getattr(defaults, name, ...):
                 found[name] = True
             elif isinstance(value, samestep.Group):
                 found[name] = left_out(value, getattr(defaults, name))

@@ -181,7 +181,7 @@ _SMALL: dict[str, Any] = {
 PRESETS: dict[str, dict[str, Any]] = {
     "small": _SMALL,
     "demo": _SMALL | {"positive": "lesion"},
-    "study": {
+    "small-study": {
         "model": {"name": "cnn", "width": 64, "depth": 4, "dropout": 0.0},
         "mixing": {"mixup": 0.0, "cutmix": 0.0},
         "augment": {"mirror": True, "rotation": 8, "shift_mm": 6, "intensity": 0.1},
