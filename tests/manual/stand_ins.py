@@ -27,14 +27,25 @@ def recordings(folder):
             soundfile.write(folder / call / f"{number}.wav", sound, 16_000)
 
 
+def nights(folder):
+    import soundfile
+
+    folder.mkdir()
+    for number in range(3):
+        soundfile.write(folder / f"{number}.wav", np.sin(np.arange(48000) * (1 + number)), 16_000)
+    rows = "".join(f"{n}.wav,0.5,1,owl\n{n}.wav,2,2.5,fox\n" for n in range(3))
+    (folder / "events.csv").write_text("path,start,end,label\n" + rows)
+
+
 def study(folder):
     mri.write_scans(folder / "scans", subjects=30)
     (folder / "scans" / "participants.tsv").unlink()
     rows = [
-        f"{path.relative_to(folder).as_posix()},{number:03},{'FM'[number % 2]},{30 + number}.5\n"
+        f"{path.relative_to(folder).as_posix()},{number:03},{'FM'[number % 2]},{30 + number}.5,"
+        f"{'ABC'[number % 3]}\n"
         for number, path in enumerate(sorted(folder.rglob("*.nii.gz")))
     ]
-    (folder / "labels.csv").write_text("file,subject,sex,age\n" + "".join(rows))
+    (folder / "labels.csv").write_text("file,subject,sex,age,site\n" + "".join(rows))
 
 
 def one_video(path, motion="drifting"):
@@ -80,6 +91,7 @@ def runs(folder):
 
 DATA = {
     "recordings": recordings,
+    "nights": nights,
     "study": study,
     "videos": videos,
     "query.mp4": one_video,

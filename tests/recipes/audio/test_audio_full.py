@@ -124,7 +124,8 @@ def test_the_timeline_finds_digits_in_new_recordings_and_few_in_an_hour_of_noise
     f1, alarms = 2 * hits / (len(events) + len(new)), len(read_table("hour.csv"))
     print(
         result.metrics,
-        f"F1 {f1:.3f}; an hour: {alarms} events, {time.monotonic() - began:.0f} s, {peak / 1e9:.2f} GB",
+        f"F1 {f1:.3f}; an hour: {alarms} events,",
+        f"{time.monotonic() - began:.0f} s, {peak / 1e9:.2f} GB",
     )
     assert f1 >= 0.9 and alarms <= 5 and peak < 1.5e9
 
