@@ -1,6 +1,9 @@
 """The recipes on the tuned path: bf16, pinned prefetch, and the whole step as one graph."""
 
+from pathlib import Path
+
 import pytest
+import soundfile
 import torch
 from devices import EXACT, assert_only_copies_surround_a_replay
 from helpers import assert_same_run, losses, summary
@@ -33,3 +36,25 @@ def test_a_recipe_sends_only_its_batch_and_one_small_copy_each_way(recipe, simul
     batch = task.collate([task.dataset("train")[0]] * task.config.batch_size)
     sizes = [leaf.nbytes for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
     assert_only_copies_surround_a_replay(calls, sizes)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "audio.classify multilabel=true",
+        "audio.classify events",
+        "mri model.name=cnn model.width=8 grid_size=16 augment.rotation=5 augment.mirror=true",
+    ],
+)
+def test_the_other_questions_are_captured_and_evaluated(words):
+    recipe, *words = words.split()
+    train = samestep.demo
+    if words == ["events"]:
+        for name in "ab":
+            soundfile.write(f"{name}.wav", torch.arange(32000.0).sin().numpy(), 16000)
+        Path("t.csv").write_text("path,start,end,split\na.wav,0,1,train\nb.wav,1,2,val\n")
+        train, words = samestep.train, ["preset=demo", "data=t.csv"]
+    for run, graph in (("eager", False), ("graph", True)):
+        brief = {"run": run, "cuda_graph": graph, "steps": 3, "batch_size": 4, "workers": 0}
+        assert train(recipe, *EXACT, *words, "evaluate.every=null", **brief).metrics["loss"] > 0
+    assert_same_run("eager", "graph")

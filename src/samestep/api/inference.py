@@ -12,7 +12,7 @@ from samestep.api.inputs import inputs_of
 from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.api.targets import allowed_during_import
 from samestep.cluster.rendezvous import join
-from samestep.configuration.values import absolute, computed_changes, map_paths
+from samestep.configuration.values import absolute, computed_changes, map_paths, plain
 from samestep.data.sampling.views import source_of
 from samestep.durations import to_seconds
 from samestep.engine.evaluation.evaluator import Evaluation
@@ -26,6 +26,7 @@ from samestep.randomness import borrowing_generators
 from samestep.reporting.html import write_report
 from samestep.reporting.terminal import messages, shortened
 from samestep.run.scores import save_scores
+from samestep.settings import Config, flatten
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ def evaluate(
         results, folder = _run(asked, task, sets, scored=True), asked.folder
         saved = results.to_save(split, int(task.step))
         own_settings = saved_request(folder.path, task=asked.target.kind)
-        saved.settings = computed_changes(own_settings.config, asked.config)
+        saved.settings = _changes(own_settings.config, asked.config)
         variant = _variant(asked, own_settings, weights)
         for own, evaluation in results.by_folder().items():
             out = folder.predictions / variant / own / task.prediction_name(split)
@@ -94,6 +95,15 @@ def evaluate(
         except RunError as error:
             log.warning(str(error))
         return results.defined_scores
+
+
+def _changes(own: Config, asked: Config) -> dict[str, Any]:
+    """Those that may change a score: of what is computed, or of the task's, such as a threshold."""
+    was, of_engine = flatten(own), flatten(Config())
+    changed = {key: now for key, now in flatten(asked).items() if now != was.get(key)}
+    return {k: plain(v) for k, v in changed.items() if k not in of_engine} | computed_changes(
+        own, asked
+    )
 
 
 def _variant(asked: Request, own: Request, weights: str | int) -> str:

@@ -39,8 +39,8 @@ def evaluations_of(
     """Validation first. val: the scores of the best `step`. counted: on what, if not saved."""
     saved = dict(read_scores(folder))
     if (own := saved.get(first := Path("val.json"))) and own.step == step:
-        # What was evaluated since may add scores.
-        shown = [Shown(_title(saved.pop(first)), {**val, **own.scores}, folder.pictures)]
+        scores = {name: own.scores[name] for name in (*val, *own.scores) if name in own.scores}
+        shown = [Shown(_title(saved.pop(first)), scores, folder.pictures)]
     else:
         shown = [Shown(" · ".join(filter(None, [_SPLITS["val"], counted])), val, folder.pictures)]
     for path, one in saved.items():

@@ -221,17 +221,18 @@ def test_a_pretrained_encoder_trains_resumes_and_works_without_its_source(
     moved = (task.encoder.net.state_dict()[key] - source.state_dict()[key]).abs().max()
     assert moved == 0 if frozen else 0 < moved < 6 * 1e-3 * 0.03 * 1.1
 
-    soundfile.write("a.wav", sound := tone(1000), 16000)
+    soundfile.write("a.wav", tone(1000), 16000)
     logits = samestep.predict("run", "a.wav")["logits"]
     samestep.export("run", "a.onnx")
     (exported,) = onnxruntime.InferenceSession("a.onnx").run(
         None, {"waveform": soundfile.read("a.wav", dtype="float32")[0][None]}
     )
-    assert exported == pytest.approx(logits.numpy(), abs=0.02) and len(sound) == 15200
+    assert exported == pytest.approx(logits.numpy(), abs=0.02)
     samestep.export("run", "a.safetensors")
     imported = samestep.import_run("audio.classify", "a.safetensors", out="imported")
     assert torch.equal(samestep.predict(imported, "a.wav")["logits"], logits)
-    assert samestep.train("audio.classify", **tiny, init_from="run").task.config.architecture
+    longer = samestep.train("audio.classify", **tiny, init_from="run", window=1.5, frozen=True).task
+    assert torch.equal(longer.encoder.net.state_dict()[key], task.encoder.net.state_dict()[key])
 
 
 def test_an_encoder_that_cannot_be_had_names_the_way_out(tiny, monkeypatch):

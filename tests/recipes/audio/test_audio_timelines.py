@@ -99,7 +99,10 @@ def test_misses_can_be_heard_and_the_report_counts_events(detector):
     heard = np.fft.rfftfreq(len(sound), 1 / 16000)[abs(np.fft.rfft(sound)).argmax()]
     assert heard == pytest.approx(HERTZ[mistakes[0]["true_label"].lstrip("'")], abs=5)
     page = (detector.run / "report.html").read_text()
-    assert "Validation · 9 events in 0.3 minutes" in page and page.count("<audio") == 9
+    assert (
+        "Validation · 9 events in 0.3 minutes · step 150 · threshold=" in page
+        and page.count("<audio") == 9
+    )
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def task_of(text, data="data/table.csv", **settings):
         "b.wav,00:01.500,0:03,dog\nc.wav,,,\n",
         "path,start_ms,end_ms,label\na.wav,500,1000,dog\na.wav,2000,2250,bird\n"
         "b.wav,1500,3000,dog\nc.wav,,,\n",
-        "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBegin File\tClass\n"
+        "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBegin File\tAnnotation\n"
         "1\tWaveform 1\t0.5\t1\ta.wav\tdog\n1\tSpectrogram 1\t0.5\t1\ta.wav\tdog\n"
         "2\tWaveform 1\t2\t2.25\ta.wav\tbird\n3\tWaveform 1\t1.5\t3\tb.wav\tdog\n\t\t\t\tc.wav\t\n",
     ],
@@ -100,6 +100,7 @@ def test_an_edited_time_changes_the_fingerprint():
         "path,label\na.wav,\"['dog', 'bird']\"\nb.wav,['dog']\nc.wav,[]\n",
         "path,label\na.wav,dog\nb.wav,dog\na.wav,bird\nc.wav,\na.wav,Dog\n",
         "path,dog,bird,place\na.wav,1,1.0,x1\nb.wav,1,0,x2\nc.wav,0,0,x3\n",
+        "path,dog,bird\n,count,count\na.wav,1e0,１\nb.wav,1,0\nc.wav,0,n/a\nTotal,2,1\n",
         "path;bird;dog\na.wav;x;TRUE\nb.wav;;yes\nc.wav;no;False\n",
     ],
 )
@@ -121,6 +122,14 @@ def test_classes_chooses_columns_and_a_cell_that_is_no_mark_is_refused():
     assert task_of(text, multilabel=True, classes="dog,bird").config.classes == ("bird", "dog")
     with pytest.raises(InputError, match=r"line 3: '\?' in the column 'checked'"):
         task_of(text, multilabel=True, classes="dog,checked")
+
+
+def test_class_folders_beside_a_table_of_notes_are_single_labels():
+    for name, label in zip("abc", ("dog", "dog", "bird"), strict=True):
+        Path("data", label).mkdir(exist_ok=True)
+        Path(f"data/{name}.wav").rename(f"data/{label}/{name}.wav")
+    task = task_of("path,note\na.wav,loud\nb.wav,far\nc.wav,\n", "data", multilabel=True)
+    assert task.open_split("train").collection.labels == ["bird", "dog", "dog"]
 
 
 def test_settings_that_contradict_each_other_are_refused():

@@ -16,11 +16,12 @@ from samestep.recipes.audio.tracks import CachedTracks, DecodedTracks, Sliding
 from samestep.recipes.common import crossval
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
 from samestep.recipes.common.original import misfit
-from samestep.recipes.common.transfer import inherit
+from samestep.recipes.common.transfer import inherit, with_new_layers
 
 _HOPS_IN_A_STEP = 8
 _EVENT_STEPS = 12
 _PRETRAINED_LR_SCALE = 0.03
+_POSITIONS = "encoder.net.embed_positions.weight"
 
 
 class Classify(Classifier, base.AudioTask):
@@ -108,6 +109,9 @@ class Classify(Classifier, base.AudioTask):
             self._fit_head()
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
+        own = self.state_dict().get(_POSITIONS)
+        if own is not None and len(state.get(_POSITIONS, own)) != len(own):
+            state = with_new_layers(self, state, _POSITIONS)  # Sinusoids, for another window.
         super().load_weights(state)
         if not self.config.keep_head:
             self._fit_head()

@@ -42,6 +42,15 @@ def noting(notes: list[str]) -> Iterator[list[str]]:
         yield notes
 
 
+@contextmanager
+def silently() -> Iterator[None]:
+    logger = logging.getLogger("samestep")
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        yield
+
+
 def one_class(label: str) -> list[str]:
     return [label]
 

@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 import samestep
 from samestep.data import Collection, Strings
 from samestep.recipes.common import crossval, detection, outputs, timeline_files
+from samestep.recipes.common.account import silently
 from samestep.recipes.common.detection import Answers, Rows
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.events import marks_events
@@ -145,8 +146,9 @@ class Classifier(EncoderTask):
     def _with_events(cls, config: Any) -> Any:
         if config.events is not None or config.regression:
             return config
-        if not marks_events(super().list_files(config.replace(events=True)), cls.seconds):
-            return config
+        with silently():  # The data is read again, in the way that is chosen here.
+            if not marks_events(super().list_files(config.replace(events=True)), cls.seconds):
+                return config
         log.info("Each row is an event, and all other time is background. events=false says not.")
         return config.replace(events=True)
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Events = np.ndarray
 """A file's events, (count, 3): start and end in seconds, and the number of the class."""
 
-_UNNAMED = "event"
+_UNNAMED, _LABEL_COLUMNS = "event", ("event_label", "species", "annotation")
 _MEASURED_FILES = 20
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d*)?)")
 
@@ -96,13 +96,18 @@ def _marked(files: Collection) -> tuple[list[int], np.ndarray, list[str]]:
     """For each event, the index of its file, its start and end, and its label."""
     assert files.rows is not None
     table, used = files.rows.table, files.rows.used
-    spans, has_labels = _spans(table, used), "label" in used
-    labels = table[used["label"]] if has_labels else [_UNNAMED] * len(table)
+    spans, column = _spans(table, used), used.get("label") or table.find(*_LABEL_COLUMNS)
+    labels = table[column] if column else [_UNNAMED] * len(table)
+    if not column and files.rows.others:
+        log.warning(
+            f"{table.path} has no column 'label', so all its events are one class. label= names "
+            f"another column: {some_of(files.rows.others)}."
+        )
     owners, kept = [], []
     for index in range(len(files)):
         for row in files.rows.of(index):
             (start, end), is_named = spans[row], not is_missing(labels[row])
-            if np.isnan(spans[row]).all() and not (has_labels and is_named):
+            if np.isnan(spans[row]).all() and not (column and is_named):
                 continue
             if not (is_named and 0 <= start < end):
                 raise samestep.InputError(

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from copy import copy
 
 import numpy as np
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 SEPARATOR = "; "
 
-_YES, _NO = re.compile(r"1([.,]0*)?|true|yes|y|x", re.I), re.compile(r"0([.,]0*)?|false|no|n", re.I)
+_MARKS = dict.fromkeys(["true", "yes", "y", "x"], True) | dict.fromkeys(["false", "no", "n"], False)
 _QUOTED = re.compile(r"""(['"])(.+?)\1(?=\s*(?:[,\])}]|\s['"]|$))""")
 
 
@@ -29,10 +30,10 @@ def read_label_lists(files: Collection, classes: Sequence[str]) -> Collection:
         files, column = with_a_row(files), rows.table[rows.used["label"]]
         assert files.rows is not None
         cells = [[column[row] for row in files.rows.of(index)] for index in range(len(files))]
-    elif rows and (columns := _label_columns(rows, classes)):
+    elif rows and (columns := _label_columns(files, rows, classes)):
         files = with_a_row(files)
         assert files.rows is not None
-        marks = [[bool(_YES.fullmatch(cell)) for cell in files.rows[name]] for name in columns]
+        marks = [[bool(_mark(cell)) for cell in files.rows[name]] for name in columns]
         # Predictions repeat the other columns, and these are their true labels.
         files.rows.used |= {f"label {name}": name for name in columns}
         return joined(files, (np.compress(own, columns).tolist() for own in np.transpose(marks)))
@@ -94,27 +95,35 @@ def _split(cells: list[list[str]]) -> list[list[str]]:
     return [[part.strip() for cell in own for part in parts(cell)] for own in cells]
 
 
-def _label_columns(rows: TableRows, classes: Sequence[str]) -> list[str]:
-    def odd_row(name: str) -> int | None:
-        column = rows.table[name]
-        odd = {
-            c for c in set(column) if not (is_missing(c) or _YES.fullmatch(c) or _NO.fullmatch(c))
-        }
-        return min(map(column.index, odd), default=None)
+def _mark(cell: str) -> bool | None:
+    """Whether a cell says yes. None if it says neither that nor no."""
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".") or 0))
+    return _MARKS.get(cell.casefold())
 
+
+def _label_columns(files: Collection, rows: TableRows, classes: Sequence[str]) -> list[str]:
     def is_mostly_marks(name: str) -> bool:
-        cells = [cell for cell in rows.table[name] if not is_missing(cell)]
-        marks = sum(bool(_YES.fullmatch(cell) or _NO.fullmatch(cell)) for cell in cells)
-        return marks > 0.9 * len(cells)
+        cells = list(filter(None, rows[name]))
+        return sum(_mark(cell) is not None for cell in cells) > len(cells) / 2
 
+    if files.labels and classes and not rows.table.find(*classes):
+        return []  # The classes are folders.
     names = [rows.table.find(name) or name for name in classes]
-    names = names or [name for name in rows.others if is_mostly_marks(name)]
+    names = names or list(filter(is_mostly_marks, rows.others))
     for name in names:
-        if (row := odd_row(name)) is not None:
-            raise samestep.InputError(
-                f"{rows.table.source(row)}: {rows.table[name][row][:40]!r} in the column {name!r} "
-                "is neither yes nor no. Write 1 or 0, or name the classes' columns with classes=."
-            )
+        for index, cell in enumerate(rows[name]):
+            if _mark(cell) is None:
+                raise samestep.InputError(
+                    f"{rows.table.source(rows.of(index)[0])}: {cell[:40]!r} in the column {name!r} "
+                    "is neither yes nor no. Write 1 or 0, or name the classes' columns with classes=."
+                )
+    if unknown := [
+        name for name in names if any(filter(is_missing, filter(None, rows.table[name])))
+    ]:
+        log.warning(f"Cells such as n/a count as no, in the columns {some_of(unknown)}.")
     if names and not classes:
-        log.info(f"Each of these columns is a class: {some_of(names)}. classes= chooses others.")
+        others = [name for name in rows.others if name not in names]
+        rest = f", but not {some_of(others)}" if others else ""
+        log.info(f"These columns are the classes: {some_of(names)}{rest}. classes= chooses others.")
     return names
