@@ -116,7 +116,7 @@ def _label_columns(files: Collection, rows: TableRows, classes: Sequence[str]) -
             if _mark(cell) is None:
                 raise samestep.InputError(
                     f"{rows.table.source(rows.of(index)[0])}: {cell[:40]!r} in the column {name!r} "
-                    "is neither yes nor no. Write 1 or 0, or name the classes' columns with classes=."
+                    "is neither yes nor no. Write 1 or 0, or choose the columns with classes=."
                 )
     if unknown := [
         name for name in names if any(filter(is_missing, filter(None, rows.table[name])))
