@@ -48,7 +48,7 @@ class Task(nn.Module):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named sets of settings, chosen with `preset=NAME`.
 
-    `samestep demo` uses "demo", and a run without a GPU points to "small".
+    `samestep demo` uses "demo". A run without a GPU points to the first "small" or "small-…".
     """
 
     commands: ClassVar[Mapping[str, Callable[..., Any]]] = {}
@@ -268,6 +268,11 @@ class Task(nn.Module):
         raise InputError(
             f"{cls.__name__} has no demo. Give it a classmethod write_demo_data(cls, folder)."
         )
+
+
+def small_presets(kind: type[Task]) -> list[str]:
+    """Those that are sized for a CPU, the recommended one first."""
+    return [name for name in kind.presets if name.partition("-")[0] == "small"]
 
 
 def has_original(kind: type[Task]) -> bool:

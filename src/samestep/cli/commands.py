@@ -118,6 +118,7 @@ def _next_steps(recipe: str, result: Any) -> Iterator[str]:
     from samestep.api.opening import DEMO_DATA
     from samestep.api.resolution import saved_request
     from samestep.api.targets import recipes
+    from samestep.task import small_presets
 
     run, data = _quoted(result.run), _quoted(result.run / DEMO_DATA)
     yield f"evaluate {run}"
@@ -125,8 +126,8 @@ def _next_steps(recipe: str, result: Any) -> Iterator[str]:
     for name in recipes():
         if name.startswith(f"{recipe}."):  # A later stage, which starts from these weights.
             yield f"train {name} data={data} preset=demo init_from={run}"
-    has_small = "small" in saved_request(result.run).target.kind.presets
-    yield f"train {recipe} data=YOUR_DATA{' preset=small' if has_small else ''}"
+    small = small_presets(saved_request(result.run).target.kind)
+    yield f"train {recipe} data=YOUR_DATA{f' preset={small[0]}' if small else ''}"
 
 
 @_command_with_settings

@@ -34,7 +34,7 @@ from samestep.optim.schedules import schedule_of
 from samestep.run.checkpoints import Checkpoint, newest_sound
 from samestep.run.folder import Record, RunFolder, Summary
 from samestep.settings import Unasked
-from samestep.task import Task
+from samestep.task import Task, small_presets
 
 log = logging.getLogger(__name__)
 
@@ -205,14 +205,14 @@ def _criterion(task: Task, count: int, fingerprint: str | None) -> Criterion:
 
 def _point_to_a_small_preset(task: Task, device: torch.device, seconds: float | None) -> None:
     """Once before the rehearsal, which may itself be slow, and once with its estimate."""
-    is_small = (task.config.preset or "").partition("-")[0] in ("small", "demo")
-    if device.type != "cpu" or is_small or "small" not in task.presets:
+    small = small_presets(type(task))
+    if device.type != "cpu" or not small or task.config.preset in (*small, "demo"):
         return
     if seconds is None:
-        log.info("There is no GPU; preset=small is the one sized for a CPU. Timing a step.")
+        log.info(f"There is no GPU; preset={small[0]} is the one sized for a CPU. Timing a step.")
         return
     estimate = f"Without a GPU this will take about {describe_seconds(seconds)}."
     if seconds > _LONG_ON_A_CPU_SECONDS:
-        log.warning(f"{estimate} Try preset=small.")
+        log.warning(f"{estimate} Try preset={small[0]}.")
     else:
         log.info(estimate)

@@ -37,6 +37,8 @@ def task_of(text, data="data/table.csv", **settings):
         "b.wav;1,5;3,4;DOG\nc.wav;n/a;n/a;\n",
         "path,start,end,label\na.wav,0:00.5,0:01,dog\na.wav,0:00:02,0:02.25,bird\n"
         "b.wav,00:01.500,0:03,dog\nc.wav,,,\n",
+        "Begin Time (s),End Time (s),Begin File,File Offset (s),Species\n0.5,1,a.wav,0.5,dog\n"
+        "2,2.25,a.wav,2,bird\n4.5,6,b.wav,1.5,dog\n,,c.wav,,\n",
         "path,start_ms,end_ms,label\na.wav,500,1000,dog\na.wav,2000,2250,bird\n"
         "b.wav,1500,3000,dog\nc.wav,,,\n",
         "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBegin File\tAnnotation\n"

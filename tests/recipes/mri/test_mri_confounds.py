@@ -144,7 +144,8 @@ def test_the_baseline_goes_with_the_run_to_other_data_or_is_fitted_again(tied, h
     write_csv("other.csv", ["file", "tied"], rows)
     run = shutil.copytree(tied.run, Path("run"))
     own = samestep.evaluate(run, split="test")["baseline_auc"]
-    assert samestep.evaluate(run, data="other.csv")["baseline_auc"] == own
+    other = samestep.evaluate(run, data="other.csv", covariates="site")
+    assert other["baseline_auc"] == own and "covariates_auc" not in other
     (run / baseline.FILE).unlink()
     assert samestep.evaluate(run, split="test")["baseline_auc"] == pytest.approx(own)
 

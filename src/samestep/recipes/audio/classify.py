@@ -94,12 +94,8 @@ class Classify(Classifier, base.AudioTask):
             raise samestep.InputError("Events are found in windows. Leave out whole_clips=true.")
         config = config.replace(whole_clips=False) if config.events else config
         config, count = cls.fit_to_data(config, source, files)
-        return cls.fit_batch(
-            _in_steps(config) if config.events else config,
-            count,
-            minimum=2,
-            multiple=_group_size(config),
-        )
+        config = _in_steps(config) if config.events else config
+        return cls.fit_batch(config, count, minimum=2, multiple=_group_size(config))
 
     def initialize(self) -> None:
         super().initialize()
@@ -211,13 +207,8 @@ class _Sequence(nn.Module):
 
 def _group_size(config: Any) -> int:
     """Pairs are overlaid."""
-    return (
-        2
-        if config.multilabel
-        and config.views == "level"
-        and not (config.events or config.architecture)
-        else 1
-    )
+    has_views = config.views == "level" and not config.architecture
+    return 2 if config.multilabel and has_views and not config.events else 1
 
 
 def _with_architecture(config: Any) -> Any:

@@ -191,9 +191,8 @@ class Classifier(EncoderTask):
     @classmethod
     def fit_batch(cls, config: Any, count: int, **limits: int) -> Any:
         """A file of events gives any number of windows."""
-        return super().fit_batch(
-            config, config.batch_size + 1 if config.events else count, **limits
-        )
+        count = max(config.batch_size, _FEWEST_WINDOWS) if config.events else count
+        return super().fit_batch(config, count, **limits)
 
     @classmethod
     def survey_folds(cls, config: Any) -> crossval.Survey:
@@ -201,9 +200,9 @@ class Classifier(EncoderTask):
         return crossval.Survey(fold_names(files), files.fingerprint)
 
     def describe_labels(self, files: Collection) -> Any:
-        return (
-            super().describe_labels(files) if type(self.kind) is OneLabel else self.kind.classes_in
-        )
+        if type(self.kind) is OneLabel:
+            return super().describe_labels(files)
+        return self.kind.classes_in
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         super().load_weights(state)
@@ -310,14 +309,14 @@ class Classifier(EncoderTask):
     def prediction_name(self, split: str) -> str:
         return f"{split}.csv"
 
-    def write_predictions(self, rows: Rows, samples: Subset, out: Path) -> None:
+    def write_predictions(self, rows: Rows, samples: Any, out: Path) -> None:
         is_scored = "target" in rows or "true" in rows
         if is_scored and self.config.fold is not None:
             crossval.save_answers(out, self.answers(rows))
         if "stretches" not in rows:
             more: dict[str, Sequence[Any]] = {"true_label": rows["label"]} if is_scored else {}
             if is_scored:
-                more |= outputs.table_columns(samples.dataset.collection.take(samples.indices))  # type: ignore[attr-defined]
+                more |= outputs.table_columns(samples.dataset.collection.take(samples.indices))
             self.kind.write(out, rows["path"], self._logits(rows), more)
         elif self.config.timeline:
             timeline_files.write_timelines(out, rows, self.config.classes, self.band)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Events = np.ndarray
 """A file's events, (count, 3): start and end in seconds, and the number of the class."""
 
-_UNNAMED, _LABEL_COLUMNS = "event", ("event_label", "species", "annotation")
+_UNNAMED, _LABEL_COLUMNS = "event", ("event_label", "species", "common_name", "annotation")
 _MEASURED_FILES = 20
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d*)?)")
 
@@ -120,7 +120,10 @@ def _marked(files: Collection) -> tuple[list[int], np.ndarray, list[str]]:
 
 
 def _spans(table: Table, used: dict[str, str]) -> np.ndarray:
-    return np.stack([_seconds(table, used[side]) for side in ("start", "end")], 1)
+    spans = np.stack([_seconds(table, used[side]) for side in ("start", "end")], 1)
+    if offset := table.find("File Offset (s)"):  # Raven counts its times over all open files.
+        return spans - spans[:, :1] + _seconds(table, offset)[:, None]
+    return spans
 
 
 def _seconds(table: Table, name: str) -> np.ndarray:

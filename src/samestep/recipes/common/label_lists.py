@@ -119,7 +119,7 @@ def _label_columns(files: Collection, rows: TableRows, classes: Sequence[str]) -
                     "is neither yes nor no. Write 1 or 0, or choose the columns with classes=."
                 )
     if unknown := [
-        name for name in names if any(filter(is_missing, filter(None, rows.table[name])))
+        name for name in names if any(cell and is_missing(cell) for cell in rows.table[name])
     ]:
         log.warning(f"Cells such as n/a count as no, in the columns {some_of(unknown)}.")
     if names and not classes:

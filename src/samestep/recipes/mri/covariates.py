@@ -1,6 +1,5 @@
 """Whether other columns of the table, such as the site, tell the label as well as scans do."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 
@@ -13,8 +12,6 @@ from samestep.recipes.common.detection import Answers
 from samestep.recipes.mri import labels, metrics
 from samestep.recipes.mri.baseline import Linear
 from samestep.recipes.mri.settings import Config
-
-log = logging.getLogger(__name__)
 
 _SITE = re.compile(
     r"((study|imaging|scan|mri?|acquisition)[ _-]?)?(site|scanner|hospital|cent(re|er))"
@@ -50,35 +47,27 @@ class Covariates:
 
     def _add(self, rival: str, names: list[str]) -> None:
         """Data without training scans is answered out of fold."""
-        config, is_training = self._config, self._is_training
+        config, has_training = self._config, self._is_training.any()
         features = np.concatenate([self._features(name) for name in names], axis=1)
-        fitted = np.flatnonzero(is_training) if is_training.any() else np.arange(len(features))
-        subjects, targets = (
-            intervals.number_groups(self._subjects[fitted].astype(str)),
-            self._targets,
-        )
-        answers = Linear.fit(features[fitted], targets[fitted], config).answer(features, config)
-        folds, unseen = (
-            np.random.default_rng(0).permutation(len(fitted))[subjects] % _FOLDS,
-            answers[fitted],
-        )
+        fitted = self._is_training | ~has_training
+        known, targets = features[fitted], self._targets[fitted]
+        answers = Linear.fit(known, targets, config).answer(features, config)
+        subjects = np.unique(self._subjects[fitted], return_inverse=True)[1]
+        folds = np.random.default_rng(0).permutation(subjects.max() + 1)[subjects] % _FOLDS
+        unseen = answers[fitted]
         for held in (folds == fold for fold in np.unique(folds) if np.ptp(folds)):
-            model = Linear.fit(features[fitted[~held]], targets[fitted[~held]], config)
-            unseen[held] = model.answer(features[fitted[held]], config)
-        truth = self._cohort.numbers() if config.regression else targets
-        tells = _is_surely_better(unseen, _chance(unseen, truth[fitted]), truth[fitted], subjects)
-        if not is_training.any():
-            answers = unseen
-        told = " and ".join(names) if tells else ""
-        self.columns |= {rival: answers, f"{rival}_that_tell": np.full(len(answers), told)}
+            model = Linear.fit(known[~held], targets[~held], config)
+            unseen[held] = model.answer(known[held], config)
+        truth = self._cohort.numbers()[fitted] if config.regression else targets
+        tells = _is_surely_better(unseen, _chance(unseen, truth), truth, subjects)
+        self.columns[rival] = answers if has_training else unseen
+        self.columns[f"{rival}_that_tell"] = np.full(len(answers), " and ".join(names) * tells)
 
     def _is_category(self, name: str) -> bool:
-        if _SITE.fullmatch(name) or len(set(cells := self._rows[name])) <= _FEW_VALUES:
-            return True
-        return (
-            sum(bool(re.match(r"[<>≤≥+\-−.,]?\d", cell)) for cell in cells)
-            < sum(map(bool, cells)) / 2
-        )
+        cells = list(filter(None, self._rows[name]))
+        numbers = [cell for cell in cells if re.match(r"[<>≤≥+\-−.,]?\d", cell)]
+        is_text = len(numbers) < len(cells) / 2
+        return is_text or len(set(cells)) <= _FEW_VALUES or bool(_SITE.fullmatch(name))
 
     def _categories(self, name: str) -> list[str]:
         return list(Collection(self._cohort.files, self._rows[name]).labels or ())
@@ -86,7 +75,7 @@ class Covariates:
     def _features(self, name: str) -> np.ndarray:
         """A column for each category. Or a number, its square, and whether it is missing."""
         if self._is_category(name):
-            values, numbers = np.unique(self._categories(name), return_inverse=True)
+            numbers = np.unique(self._categories(name), return_inverse=True)[1]
             commonest = np.argsort(-np.bincount(numbers), kind="stable")[:_MOST_VALUES]
             return (numbers[:, None] == commonest).astype(float)
         firsts = [next(iter(self._rows.of(index)), -1) for index in range(len(self._rows))]
@@ -129,9 +118,8 @@ def cautions(answers: Answers) -> Iterator[str]:
         own, theirs = (metrics.error(each, truth) for each in (network, answers[rival]))
         is_better = own < theirs / 2 or _is_surely_better(network, answers[rival], truth, subjects)
         if theirs < metrics.error(_chance(network, truth), truth) and not is_better:
-            score, own, theirs = (
-                ("mae", own, theirs) if network.ndim == 1 else ("auc", 1 - own, 1 - theirs)
-            )
+            score = "mae" if network.ndim == 1 else "auc"
+            own, theirs = (own, theirs) if score == "mae" else (1 - own, 1 - theirs)
             yield (
                 f"Without any scan, {names} alone can do about as well as the network or better: "
                 f"{score} {theirs:.2f}, against its {own:.2f}. So the network may have learnt "

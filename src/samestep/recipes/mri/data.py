@@ -1,5 +1,6 @@
 """Datasets of prepared scans."""
 
+import logging
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,8 @@ from samestep.recipes.mri.outputs import draw_middles
 from samestep.recipes.mri.preparation import prepare_scans
 from samestep.recipes.mri.scans import Scan, one_per_scan, read_scan
 from samestep.recipes.mri.settings import Config
+
+log = logging.getLogger(__name__)
 
 _BIDS_FILES = ("participants.tsv", "dataset_description.json")
 _AVERAGED_SCANS = 256
@@ -134,7 +137,13 @@ class Study:
 
     @cached_property
     def covariates(self) -> Covariates:
-        return Covariates(self.cohort, self.splits, self.config)
+        try:
+            return Covariates(self.cohort, self.splits, self.config)
+        except samestep.InputError as error:
+            if self.config.trained_on in (None, self.fingerprint):
+                raise
+            log.warning(f"The covariates are not scored on this data. {error}")
+            return Covariates(self.cohort, self.splits, self.config.replace(covariates=None))
 
     def dataset(self, split: str) -> Scans | None:
         chosen = [index for index, name in enumerate(self.splits) if name in (split, None)]

@@ -179,8 +179,6 @@ _SMALL: dict[str, Any] = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": _SMALL,
-    "demo": _SMALL | {"positive": "lesion"},
     "small-study": {
         "model": {"name": "cnn", "width": 64, "depth": 4, "dropout": 0.0},
         "mixing": {"mixup": 0.0, "cutmix": 0.0},
@@ -191,6 +189,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         # A handful of validation subjects would choose by chance.
         "evaluate": {"best": "last"},
     },
+    "small": _SMALL,
+    "demo": _SMALL | {"positive": "lesion"},
     "nit": {
         "model": {
             "name": "nit",
