@@ -29,6 +29,8 @@ Logits = Iterator[Tensor]
 
 Columns = Mapping[str, Sequence[Any]]
 
+_NONE = "(none)"
+
 
 def kind_of(config: Any) -> "OneLabel":
     if config.events:
@@ -218,7 +220,7 @@ class SeveralLabels(OneLabel):
         probabilities, truth = _sigmoid(answers), answers["truth"]
         are_wrong = ((probabilities >= self.config.threshold) != truth).any(1)
         return [
-            Mistake(row, self._joined(truth[row]), self._name(probabilities[row]))
+            Mistake(row, self._joined(truth[row]) or _NONE, self._name(probabilities[row]) or _NONE)
             for row in worst(answers["loss"], are_wrong)
         ]
 
@@ -257,7 +259,7 @@ class Events(SeveralLabels):
         mistakes = []
         for at in worst(-places):
             name = self.classes[answers["class"][at]]
-            true, said, score = (name, "", None) if at in misses else ("", name, scores[at])
+            true, said, score = (name, _NONE, None) if at in misses else (_NONE, name, scores[at])
             mistakes.append(Mistake(answers["row"][at], true, said, score, tuple(spans[at])))
         return mistakes
 

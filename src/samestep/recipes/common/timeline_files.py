@@ -86,7 +86,7 @@ def draw_timeline(
                 axes.broken_barh(np.c_[starts, ends - starts], row, **style)
         axes.set_yticks(range(len(shown)), [shorten(classes[number]) for number in shown])
         axes.set(xlim=(0, seconds / _UNITS[unit]), ylim=(len(shown) - 0.5, -0.5), xlabel=unit)
-        axes.set_title(f"{title.encode(errors='replace').decode()}: {len(events):,} events found")
+        axes.set_title(f"{title.encode(errors='replace').decode()}: {len(events):,} event(s) found")
         if true is not None:
             canvas.legend(loc="outside right center", frameon=False)
 
