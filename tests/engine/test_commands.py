@@ -79,7 +79,7 @@ def test_the_run_folder_holds_what_the_manual_says():
         "log.txt",
         "report.html",
     }
-    assert set(os.listdir("a")) == expected | {"checkpoints", "code", "predictions"}
+    assert set(os.listdir("a")) == expected | {"checkpoints", "code", "predictions", "scores"}
     assert yaml.safe_load(Path("a/config.yaml").read_text())["optimizer"]["lr"] == 0.02
     logged = {
         "loss",

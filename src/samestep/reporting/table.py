@@ -4,7 +4,6 @@ import re
 import sys
 from pathlib import Path
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
@@ -77,7 +76,8 @@ def _fitted(comparison: Comparison, width: int) -> tuple[Table, list[str]]:
         [_tail(cell) if 2 < at < first_score else cell for at, cell in enumerate(cells)]
         for _, cells in comparison.lines
     ]
-    widths = [max(map(cell_len, column)) + _GAP for column in zip(header, *lines, strict=True)]
+    columns = zip(header, *lines, strict=True)
+    widths = [max(_text(cell).cell_len for cell in column) + _GAP for column in columns]
     shown = len(header)
     while shown > first_score + 1 and sum(widths[:shown]) - _GAP > width:
         shown -= 1
