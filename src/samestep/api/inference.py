@@ -100,10 +100,9 @@ def evaluate(
 def _changes(own: Config, asked: Config) -> dict[str, Any]:
     """Those that may change a score: of what is computed, or of the task's, such as a threshold."""
     was, of_engine = flatten(own), flatten(Config())
-    changed = {key: now for key, now in flatten(asked).items() if now != was.get(key)}
-    return {k: plain(v) for k, v in changed.items() if k not in of_engine} | computed_changes(
-        own, asked
-    )
+    of_task = {key: now for key, now in flatten(asked).items() if key not in of_engine}
+    changed = {key: plain(now) for key, now in of_task.items() if now != was.get(key)}
+    return changed | computed_changes(own, asked)
 
 
 def _variant(asked: Request, own: Request, weights: str | int) -> str:

@@ -18,7 +18,7 @@ from samestep.errors import InputError
 from samestep.reporting.scores import MAX_SHOWN, without_bounds, without_breakdowns
 from samestep.run.folder import RunFolder
 from samestep.run.lock import is_held
-from samestep.run.scores import read_scores
+from samestep.run.scores import read_saved
 from samestep.settings import Config
 
 Row = dict[str, Any]
@@ -88,7 +88,7 @@ def _read(folder: RunFolder) -> Row:
         }
     killed = summary.status == "running" and not (held or is_held(folder.path))
     names = sorted(summary.val, key=lambda name: name != criterion)
-    test = dict(read_scores(folder)).get(Path("test.json"))
+    test = read_saved(folder.scores / "test.json")
     # A run that is older than a setting has trained as that setting's default does.
     settings = record.requested | {k: v for k, v in _DEFAULTS.items() if k not in record.requested}
     return {

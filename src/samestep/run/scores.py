@@ -32,7 +32,14 @@ def save_scores(folder: RunFolder, variant: str, saved: SavedScores) -> None:
 
 
 def read_scores(folder: RunFolder) -> Iterator[tuple[Path, SavedScores]]:
-    """Each one's path inside scores/, the run's own first. A damaged file is passed over."""
+    """Each one's path inside scores/, the run's own first."""
     for path in (*sorted(folder.scores.glob("*.json")), *sorted(folder.scores.glob("*/*.json"))):
-        with suppress(InputError, pydantic.ValidationError):
-            yield path.relative_to(folder.scores), SavedScores.model_validate(read_json(path))
+        if saved := read_saved(path):
+            yield path.relative_to(folder.scores), saved
+
+
+def read_saved(path: Path) -> SavedScores | None:
+    """None for a file that is missing or damaged."""
+    with suppress(InputError, pydantic.ValidationError):
+        return SavedScores.model_validate(read_json(path))
+    return None

@@ -191,7 +191,7 @@ class Classifier(EncoderTask):
     @classmethod
     def fit_batch(cls, config: Any, count: int, **limits: int) -> Any:
         """A file of events gives any number of windows."""
-        count = max(config.batch_size, _FEWEST_WINDOWS) if config.events else count
+        count = _fewest_windows(config) if config.events else count
         return super().fit_batch(config, count, **limits)
 
     @classmethod
@@ -241,8 +241,7 @@ class Classifier(EncoderTask):
         if not (whole := self.open_split(split)):
             return None
         pieces = MarkedPieces(whole, self.tracks(whole), self.config.classes)
-        fewest = max(self.config.batch_size, _FEWEST_WINDOWS)
-        return EventWindows(pieces, fewest) if split == "train" else pieces
+        return EventWindows(pieces, _fewest_windows(self.config)) if split == "train" else pieces
 
     def loss(self, output: Tensor, batch: Any) -> dict[str, Tensor]:
         return self.kind.loss(output, batch["target"])
@@ -335,6 +334,10 @@ class Classifier(EncoderTask):
 
     def inference_network(self) -> samestep.InferenceNetwork:
         return self.network(*self.kind.exported(self.head))
+
+
+def _fewest_windows(config: Any) -> int:
+    return max(config.batch_size, _FEWEST_WINDOWS)
 
 
 class _LazyLogits(dict[str, Any]):

@@ -11,6 +11,7 @@ import numpy as np
 
 from samestep.recipes.common import intervals
 from samestep.recipes.common.calibration import calibration_error
+from samestep.recipes.common.intervals import f1_of
 
 Rows = Mapping[str, Any]
 Answers = dict[str, np.ndarray]
@@ -115,11 +116,8 @@ def event_scores(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
             hits[among], intervals.number_groups(answers["group"][among])
         )
 
-    def f1(share_of_hits: float) -> float:
-        return 2 * share_of_hits / (1 + share_of_hits)
-
     estimates = {
-        "event_f1": list(map(f1, share(is_true | is_found))),
+        "event_f1": list(map(f1_of, share(is_true | is_found))),
         "event_precision": share(is_found),
         "event_recall": share(is_true),
     }
@@ -128,7 +126,7 @@ def event_scores(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
         "false_alarms_per_hour": (~is_true).sum() * 3600 / answers["seconds"].sum(),
         "onset_error": np.median(np.abs(answers["shift"][hits])) if hits.any() else np.nan,
         "calibration_error": calibration_error(answers["score"], is_true),
-        **{f"event_f1/{part(c)}": f1(hits[own].mean()) for c, own in each.items() if own.any()},
+        **{f"event_f1/{part(c)}": f1_of(hits[own].mean()) for c, own in each.items() if own.any()},
     }
 
 

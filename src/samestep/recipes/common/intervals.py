@@ -52,6 +52,11 @@ def wilson(hits: float, total: float) -> Estimate:
     return score_interval(hits / total, lambda p: p * (1 - p) / total) if total else UNDEFINED
 
 
+def f1_of(share_of_hits: float) -> float:
+    """F1 is 2J / (1 + J), where J = TP / (TP + FP + FN) is a plain proportion."""
+    return 2 * share_of_hits / (1 + share_of_hits)
+
+
 def number_groups(names: Sequence[str] | np.ndarray) -> np.ndarray:
     """A sample without a group is its own. So are all where there is only one."""
     distinct, numbers = np.unique(names, return_inverse=True)

@@ -31,12 +31,12 @@ def read_label_lists(files: Collection, classes: Sequence[str]) -> Collection:
         assert files.rows is not None
         cells = [[column[row] for row in files.rows.of(index)] for index in range(len(files))]
     elif rows and (columns := _label_columns(files, rows, classes)):
-        files = with_a_row(files)
-        assert files.rows is not None
-        marks = [[bool(_mark(cell)) for cell in files.rows[name]] for name in columns]
         # Predictions repeat the other columns, and these are their true labels.
-        files.rows.used |= {f"label {name}": name for name in columns}
-        return joined(files, (np.compress(own, columns).tolist() for own in np.transpose(marks)))
+        rows.used |= {f"label {name}": name for name in columns}
+        lists = (
+            np.compress(own, list(columns)).tolist() for own in zip(*columns.values(), strict=True)
+        )
+        return with_a_row(joined(files, lists))
     else:
         files = files.take([i for i, label in enumerate(files.labels or ()) if label])
         cells = [[label] for label in files.labels or ()]
@@ -102,22 +102,28 @@ def _mark(cell: str) -> bool | None:
     return _MARKS.get(cell.casefold())
 
 
-def _label_columns(files: Collection, rows: TableRows, classes: Sequence[str]) -> list[str]:
-    def is_mostly_marks(name: str) -> bool:
-        cells = list(filter(None, rows[name]))
-        return sum(_mark(cell) is not None for cell in cells) > len(cells) / 2
-
+def _label_columns(
+    files: Collection, rows: TableRows, classes: Sequence[str]
+) -> dict[str, list[bool]]:
+    """For each class's column, whether each file has that class."""
     if files.labels and classes and not rows.table.find(*classes):
-        return []  # The classes are folders.
-    names = [rows.table.find(name) or name for name in classes]
-    names = names or list(filter(is_mostly_marks, rows.others))
-    for name in names:
-        for index, cell in enumerate(rows[name]):
-            if _mark(cell) is None:
-                raise samestep.InputError(
-                    f"{rows.table.source(rows.of(index)[0])}: {cell[:40]!r} in the column {name!r} "
-                    "is neither yes nor no. Write 1 or 0, or choose the columns with classes=."
-                )
+        return {}  # The classes are folders.
+    columns = {}
+    for name in [rows.table.find(name) or name for name in classes] or rows.others:
+        cells = rows[name]
+        marks = list(map(_mark, cells))
+        odd, filled = marks.count(None), len(cells) - cells.count("")
+        if not classes and odd >= filled / 2:
+            continue
+        if odd:
+            index = marks.index(None)
+            raise samestep.InputError(
+                f"{rows.table.source(rows.of(index)[0])}: {cells[index][:40]!r} in the column "
+                f"{name!r} is neither yes nor no. Write 1 or 0, or choose the columns with "
+                "classes=."
+            )
+        columns[name] = list(map(bool, marks))
+    names = list(columns)
     if unknown := [
         name for name in names if any(cell and is_missing(cell) for cell in rows.table[name])
     ]:
@@ -126,4 +132,4 @@ def _label_columns(files: Collection, rows: TableRows, classes: Sequence[str]) -
         others = [name for name in rows.others if name not in names]
         rest = f", but not {some_of(others)}" if others else ""
         log.info(f"These columns are the classes: {some_of(names)}{rest}. classes= chooses others.")
-    return names
+    return columns

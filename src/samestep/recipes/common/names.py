@@ -78,18 +78,26 @@ def _in_order(numbered: Iterable[tuple[Any, str]], path: Path) -> list[str]:
     return [name for _, name in pairs]
 
 
+def _only_item(value: Any) -> str | None:
+    items = [value] if isinstance(value, str | Path) else value
+    return str(items[0]) if isinstance(items, list | tuple) and len(items) == 1 else None
+
+
+def _between_commas(value: Any) -> Any:
+    text = _only_item(value)
+    return value if text is None else [name.strip() for name in text.split(",")]
+
+
 def _spelled_out(value: Any) -> Any:
     """No run has just one class or word, so one item is a path, or names between commas."""
-    value = [value] if isinstance(value, str | Path) else value
-    if not (isinstance(value, list | tuple) and len(value) == 1):
-        return value
-    text = str(value[0])
-    path = Path(text).expanduser()
-    if text.lower().endswith(_FILE_ENDINGS) or "/" in text or path.exists():
-        return read_names(path)
-    return [name.strip() for name in text.split(",")]
+    if (text := _only_item(value)) is not None:
+        path = Path(text).expanduser()
+        if text.lower().endswith(_FILE_ENDINGS) or "/" in text or path.exists():
+            return read_names(path)
+    return _between_commas(value)
 
 
 Names = Annotated[
     tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...], BeforeValidator(_spelled_out)
 ]
+ColumnNames = Annotated[tuple[str, ...], BeforeValidator(_between_commas)]

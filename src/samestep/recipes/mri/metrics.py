@@ -119,16 +119,11 @@ def classification(
         "accuracy": wilson(hits.sum(), total),
         "auc": _mean([_auc(probabilities[:, c], labels == c) for c in scored]),
         "balanced_accuracy": _independent_mean(recalls),
-        "f1": _mean([_f1(hits[c], either[c]) for c in scored]),
+        "f1": _mean([list(map(intervals.f1_of, wilson(hits[c], either[c]))) for c in scored]),
         "sensitivity": _independent_mean([recalls[c] for c in scored]),
         "specificity": _mean([wilson(total - either[c], total - true[c]) for c in scored]),
     }
     return flat(estimates)
-
-
-def _f1(hits: int, either: int) -> Estimate:
-    """F1 is 2J / (1 + J), where J = TP / (TP + FP + FN) is a plain proportion."""
-    return [2 * j / (1 + j) for j in wilson(hits, either)]
 
 
 def _auc(scores: np.ndarray, is_positive: np.ndarray) -> Estimate:

@@ -8,17 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 import samestep
 from samestep.recipes.common.folds import Folds
-from samestep.recipes.common.names import Names
+from samestep.recipes.common.names import ColumnNames, Names
 from samestep.recipes.common.settings import Fraction, FractionBelowOne
-
-
-def _between_commas(value: Any) -> Any:
-    listed = [value] if isinstance(value, str) else value
-    is_one = isinstance(listed, list | tuple) and len(listed) == 1
-    return [name.strip() for name in str(listed[0]).split(",")] if is_one else listed
-
-
-_Columns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_between_commas)]
 
 
 class Model(samestep.Group):
@@ -112,7 +103,7 @@ class Config(samestep.Config):
     model: Model = Model()
     mixing: Mixing = Mixing()
     augment: Augment = Augment()
-    covariates: Annotated[_Columns | None, samestep.Free] = None
+    covariates: Annotated[ColumnNames | None, samestep.Free] = None
     """Columns that might explain the label, such as [site,age]. They are scored by themselves, and
     never reach the network. null takes any column of sites or scanners, and [] none."""
     attention: Annotated[bool, samestep.Free] = False
