@@ -34,8 +34,9 @@ lint: .venv/dev.installed  ## Check style, types and the direction of imports
 acceptance: .venv/dev.installed  ## Train every recipe in full, against its stated targets
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-2} $(BIN)/pytest -m full -s --timeout=3600 --durations=0 $(ARGS)
 
-chaos: .venv/dev.installed  ## Kill and signal runs at 200 random moments
-	SAMESTEP_CHAOS_ROUNDS=200 $(PYTEST) -v tests/cluster/test_chaos.py
+chaos: .venv/dev.installed  ## Kill runs at 200 random moments, and stop 200 combinations of features
+	SAMESTEP_CHAOS_ROUNDS=200 SAMESTEP_COMBINATIONS=200 $(PYTEST) -v \
+		tests/cluster/test_chaos.py tests/cluster/test_combinations.py $(ARGS)
 
 bench: .venv/bench.installed  ## Measure samestep beside its peers, on the CPU
 	$(BIN)/python -m benchmarks $(ARGS)
