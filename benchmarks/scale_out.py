@@ -19,6 +19,7 @@ from benchmarks.processes import apart
 from benchmarks.tasks import Tiny
 from benchmarks.trials import race
 from benchmarks.workloads import prepare
+from samestep.loading.division import pass_size
 
 _PASSES, _WARM_UP, _MOST_LAUNCHES = 4, 2, 5
 _DDP = "DDP, two microbatches each"
@@ -40,7 +41,7 @@ def passes(folder: Path, plan: Plan) -> Section:
     results, samples = {}, {}
     for name, job in jobs.items():
         task = job.kind(job.kind.resolve(samestep.config(job.kind, **job.settings), None))
-        size = -(-task.config.batch_size // task.group_size // _PASSES) * task.group_size
+        size = pass_size(task.config.batch_size, _PASSES, task.group_size)
         optimizer = job.settings.get("optimizer", {}) | {"passes": _PASSES}
         changes = {"passes": {"optimizer": optimizer}, "microbatches": {"microbatch": size}}
         rivals = {way: replace(job, settings=job.settings | own) for way, own in changes.items()}

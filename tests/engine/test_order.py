@@ -9,7 +9,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import samestep
-from samestep.loading.order import BatchSplit, Order
+from samestep.loading.division import BatchSplit
+from samestep.loading.order import Order
 
 lengths = st.integers(1, 300) | st.integers(4000, 20_000)
 

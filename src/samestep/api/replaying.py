@@ -19,8 +19,8 @@ from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime, recorded_processes, single_process_runtime
 from samestep.engine.weights import build, give_first_weights
 from samestep.errors import InputError
+from samestep.loading.division import BatchSplit
 from samestep.loading.feed import order_of
-from samestep.loading.order import BatchSplit
 from samestep.loading.splits import dataset_of, is_stream
 from samestep.nested import map_tensors, tensors_in
 from samestep.optim.schedules import schedule_of, total_steps

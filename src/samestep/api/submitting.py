@@ -9,7 +9,7 @@ from samestep.cluster import sbatch
 from samestep.configuration.config_file import to_yaml
 from samestep.configuration.grid import Grid
 from samestep.errors import InputError
-from samestep.loading.order import require_a_pass_for_each
+from samestep.loading.division import require_a_pass_for_each
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run import snapshot

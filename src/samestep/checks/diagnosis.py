@@ -11,7 +11,7 @@ import torch
 from samestep._torch import BatchNorm
 from samestep.checks.sandbox import StepSandbox
 from samestep.engine.step.losses import read_loss
-from samestep.loading.order import Span
+from samestep.loading.division import Span
 from samestep.nested import tensors_in
 from samestep.optim.groups import Phase
 

@@ -26,7 +26,7 @@ class StreamChecks:
     def __init__(self, task: Task, stream: Any) -> None:
         feed = StreamFeed(task, stream)
         self._task, self._stream = task, stream
-        self._reader = feed.reader(feed.take_up(0, None, workers=1))
+        self._reader = feed.reader(feed.take_up(0, {}, workers=1))
 
     def round_trip(self) -> Verdict:
         reader = probe(self._reader, rows := min(self._task.config.batch_size, _MOST_ROWS))

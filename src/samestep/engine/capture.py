@@ -69,12 +69,18 @@ def capture(step: Step, feed: Feed, runtime: Runtime) -> None:
             _fall_back(step, reason)
 
 
+def give_up_graph(step: Step) -> None:
+    """Before the first step. A graph that is dropped later leaves the gradients' order as it is."""
+    step.drop_graph()
+    step.parallel.may_overlap = True
+
+
 @contextmanager
 def _without_overlap(step: Step) -> Iterator[None]:
     """DDP is given up for good only if the block leaves a graph."""
-    overlaps, step.parallel.overlaps = step.parallel.overlaps, False
+    step.parallel.may_overlap = False
     yield
-    step.parallel.overlaps = overlaps and step.graph is None
+    step.parallel.may_overlap = step.graph is None
 
 
 def _tried(step: Step, attempt: Callable[[], str | None]) -> str | None:

@@ -14,7 +14,6 @@ from samestep.durations import is_time, to_seconds
 from samestep.engine.reporter import MetricsReporter
 from samestep.engine.setup import Setup
 from samestep.engine.sharding.lending import whole
-from samestep.loading.stream_feed import StreamFeed
 from samestep.run.folder import RunFolder
 from samestep.run.lock import Lock
 from samestep.run.saving import Saver, ShardedSaver
@@ -72,9 +71,8 @@ class Checkpointer:
 
     def gather(self) -> None:
         """Collect where each rank's stream stands. Afterwards one rank can `save` on its own."""
-        feed, step = self._setup.feed, self._state.step
-        if isinstance(feed, StreamFeed) and step not in self._places:
-            self._places = {step: {"stream": feed.save(self._world.gather(feed.place_after(step)))}}
+        if (step := self._state.step) not in self._places:
+            self._places = {step: self._setup.feed.state_dict(step, self._world.gather)}
 
     def save(self) -> None:
         """Copy the state, and write it in the background."""
@@ -84,7 +82,7 @@ class Checkpointer:
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self.gather()
         if self._saver is not None:
-            parts = state.state_dict() | self._places.get(state.step, {})
+            parts = state.state_dict() | self._places[state.step]
             kept = partial(self._kept, state.progress.best_step)
             with self._world.patient(), self._reporter.timing("checkpoint"):
                 self._saver.save(parts, state.progress.model_dump(), kept)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep.cluster.world import World
 from samestep.errors import InputError
-from samestep.loading.order import Span
+from samestep.loading.division import Span
 from samestep.nested import entries, rebuilt, tensors_in
 
 

@@ -14,7 +14,7 @@ import torch
 
 from samestep._torch import is_compile_error
 from samestep.cluster.world import World
-from samestep.engine.capture import can_capture, capture
+from samestep.engine.capture import can_capture, capture, give_up_graph
 from samestep.engine.cautions import cautions
 from samestep.engine.memory import host_budget, is_out_of_memory, within_memory
 from samestep.engine.rewinding import Rewind
@@ -23,7 +23,6 @@ from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.step import Step
 from samestep.errors import InputError
 from samestep.loading.feed import Feed
-from samestep.loading.stream_feed import StreamFeed
 from samestep.run.trees import take_apart
 
 log = logging.getLogger(__name__)
@@ -44,11 +43,10 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
             rewind(step)
         seconds = _fit_in_memory(step, feed, runtime, world.local_size, halve=world.size == 1)
         rewind.require_a_storable_state()
-        if isinstance(feed, StreamFeed):
-            take_apart(feed.place_after(state.step + 1), {}, "stream")
+        take_apart(feed.state_dict(state.step + 1), {})  # It too must be fit to store.
         for caution in cautions(step, feed):
             log.warning(caution)
-        graphs, overlaps = can_capture(step, feed, runtime), step.parallel.overlaps
+        graphs = can_capture(step, feed, runtime)
         if graphs and not compiles:
             _capture_if_it_pays(step, feed, runtime)
         if runtime.device.type == "cuda":
@@ -57,8 +55,7 @@ def rehearse(step: Step, feed: Feed, runtime: Runtime, cache: Path) -> tuple[Run
             left = seconds * (step.schedule.total - state.step)
             compiles = world.from_main(lambda: left > _COMPILE_ABOVE_SECONDS)
         if compiles:
-            step.drop_graph()
-            step.parallel.overlaps = overlaps
+            give_up_graph(step)
             compiles = _compile(step, feed, cache)
             if graphs:
                 _capture_if_it_pays(step, feed, runtime)
@@ -80,8 +77,7 @@ def _capture_if_it_pays(step: Step, feed: Feed, runtime: Runtime) -> None:
     eager, replayed = step.world.all_gather((eager, _fastest(step, feed)))[0]
     log.info(f"A step takes {eager * 1e3:.1f} ms with DDP, and {replayed * 1e3:.1f} ms as a graph.")
     if replayed >= eager:
-        step.drop_graph()
-        step.parallel.overlaps = True
+        give_up_graph(step)
 
 
 def _fastest(step: Step, feed: Feed) -> float:

@@ -17,6 +17,7 @@ from samestep.cluster.world import World
 from samestep.engine.devices import device_name, pick_device
 from samestep.engine.sharding.units import modules_of
 from samestep.engine.spinning import cores_shared
+from samestep.loading.division import pass_size
 from samestep.processes import raise_open_file_limit
 from samestep.run.folder import Record
 from samestep.settings import Config
@@ -164,7 +165,7 @@ def choose_runtime(
         values["workers"] = min(recorded.get("workers", runtime.workers), cores)
     values |= {name: value for name in _RECORDED if (value := getattr(config, name)) != "auto"}
     if passes:
-        size = -(-config.batch_size // task.group_size // passes) * task.group_size
+        size = pass_size(config.batch_size, passes, task.group_size)
         values["microbatch"] = size if config.microbatch == "auto" else min(size, config.microbatch)
     return replace(runtime, **values)
 

@@ -132,13 +132,11 @@ def _checkpoint_to_resume(folder: RunFolder, summary: Summary) -> Checkpoint | N
 
 def _take_up(feed: Feed, checkpoint: Checkpoint | None, workers: int, world: World) -> int:
     """Put a stream where the checkpoint left it. Returns the number of workers to read with."""
-    if not isinstance(feed, StreamFeed):
-        return workers
     if checkpoint is not None:
-        saved = checkpoint.read(["stream"]).get("stream")
-        return feed.take_up(checkpoint.progress["step"], saved, workers)
-    workers = feed.take_up(0, None, workers)
-    require_distinct_readers(feed.reader(workers), world)
+        return feed.take_up(checkpoint.progress["step"], checkpoint.read(["stream"]), workers)
+    workers = feed.take_up(0, {}, workers)
+    if isinstance(feed, StreamFeed):
+        require_distinct_readers(feed.reader(workers), world)
     return workers
 
 

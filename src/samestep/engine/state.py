@@ -31,11 +31,9 @@ class State:
         refuse_lazy_layers(task)
         self.task, self._device = task, runtime.device
         if not runtime.sharded:
-            task.to(runtime.device)
+            set_memory_format(task.to(runtime.device), runtime.channels_last)
         self.woken = _start_training(task)
         """The parts that `train()` has taken out of eval mode, where that looks unintended."""
-        if not runtime.sharded:
-            set_memory_format(task, runtime.channels_last)
         self.optimizer = TaskOptimizer(task, on_device)
         decay, trained = task.config.optimizer.ema, self.optimizer.freezing.trained
         self.average = WeightAverage(task, decay, trained) if decay else None

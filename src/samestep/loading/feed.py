@@ -1,16 +1,20 @@
 """The training batches of one rank, by step."""
 
 import copy
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from samestep.data.sampling.views import sampler_of
 from samestep.errors import InputError
+from samestep.loading.division import BatchSplit
 from samestep.loading.loader import collate_of, load
-from samestep.loading.order import BatchSplit, Order
+from samestep.loading.order import Order
 from samestep.loading.reading import LocalBatch, TrainingReader, Unreadable
 from samestep.task import Task
+
+Gather = Callable[[Any], list[Any]]
+"""From this rank's value to those of all ranks."""
 
 
 class Feed:
@@ -34,6 +38,14 @@ class Feed:
 
     def epochs_after(self, step: int) -> float:
         return step / self.steps_per_epoch
+
+    def take_up(self, step: int, saved: Mapping[str, Any], workers: int) -> int:
+        """Go on after `step` from what `state_dict` gave. Returns how many `workers` must read."""
+        return workers
+
+    def state_dict(self, step: int, gather: Gather = lambda own: [own]) -> dict[str, Any]:
+        """Its parts of a checkpoint: none, since a batch follows from the step's number."""
+        return {}
 
     def prefetch(self, workers: int, pin: bool, last: int) -> None:
         """Read ahead in so many processes, up to the step `last`."""

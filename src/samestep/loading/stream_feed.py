@@ -1,12 +1,12 @@
 """The training batches of one rank, by step, from a stream."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 from samestep.errors import InputError
-from samestep.loading.feed import Feed
+from samestep.loading.feed import Feed, Gather
 from samestep.loading.loader import collate_of
 from samestep.loading.reading import LocalBatch
 from samestep.loading.splits import dataset_of, is_stream
@@ -50,30 +50,22 @@ class StreamFeed(Feed):
         """Only whole ones can be counted."""
         return float(self._places[step]["epoch"])
 
-    def take_up(self, step: int, saved: dict[str, Any] | None, workers: int) -> int:
-        """Go on after `step` from what `save` gave. Returns how many workers must read.
-
-        workers: as many as a dataset would get. By itself a stream gets at most one, since each
-        reads all of it unless it is told otherwise.
-        """
+    def take_up(self, step: int, saved: Mapping[str, Any], workers: int) -> int:
+        """By itself a stream gets at most one worker, since each reads all of it unless told."""
         asked = self._task.config.workers
-        if saved is None:
+        if "stream" not in saved:
             return min(workers, 1) if asked == "auto" else asked
-        processes, workers = len(saved["places"]), saved["workers"]
-        if processes != self.split.processes or asked not in ("auto", workers):
+        places, workers = saved["stream"]["places"], saved["stream"]["workers"]
+        if len(places) != self.split.processes or asked not in ("auto", workers):
             raise InputError(
                 "A stream goes on only with the readers that began it. Give "
-                f"processes={processes} workers={workers}, or start another run with init_from."
+                f"processes={len(places)} workers={workers}, or start another run with init_from."
             )
-        self._places[step] = saved["places"][self._rank]
+        self._places[step] = places[self._rank]
         return workers
 
-    def place_after(self, step: int) -> Place:
-        return self._places[step]
-
-    def save(self, places: list[Place]) -> dict[str, Any]:
-        """What a checkpoint holds, given the places of all ranks."""
-        return {"workers": self._workers, "places": places}
+    def state_dict(self, step: int, gather: Gather = lambda own: [own]) -> dict[str, Any]:
+        return {"stream": {"workers": self._workers, "places": gather(self._places[step])}}
 
     def pop(self, step: int) -> LocalBatch:
         batch = super().pop(step)

@@ -11,9 +11,9 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from samestep.errors import InputError, RunError, require
+from samestep.loading.division import Span
 from samestep.loading.handover import Outbox, Undelivered
 from samestep.loading.loader import end_workers, next_batch, on_one_thread, start, worker_options
-from samestep.loading.order import Span
 from samestep.loading.reading import Collate, LocalBatch
 from samestep.randomness import Stream, derive, seed_host
 

@@ -7,7 +7,7 @@ from samestep.engine.step.ddp import Overlapped
 from samestep.engine.step.fsdp import Sharded
 from samestep.engine.step.parallel import Parallel
 from samestep.engine.step.passes import FixedPasses
-from samestep.loading.order import BatchSplit
+from samestep.loading.division import BatchSplit
 
 
 def parallel_of(

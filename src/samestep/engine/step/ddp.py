@@ -10,7 +10,7 @@ from samestep.cluster.world import World
 from samestep.engine.state import State
 from samestep.engine.step.averaging import average_gradients
 from samestep.engine.step.parallel import Parallel, recomputes_reentrantly
-from samestep.loading.order import BatchSplit
+from samestep.loading.division import BatchSplit
 from samestep.processes import stderr_silenced
 
 
@@ -27,6 +27,10 @@ class Overlapped(Parallel):
         self._ddp: DistributedDataParallel | None = None
         self._is_first_step = True
         self._suits_ddp = not any(getattr(m, "sparse", None) is True for m in state.task.modules())
+
+    @property
+    def overlaps(self) -> bool:
+        return self.may_overlap and self._suits_ddp and not self._is_first_step
 
     def begin(self, trained: list[nn.Parameter], only: bool) -> None:
         self._suits_ddp = self._suits_ddp and not only
@@ -54,7 +58,7 @@ class Overlapped(Parallel):
         if self._is_first_step:
             self._is_first_step = False
             is_sparse = any(p.grad is not None and p.grad.is_sparse for p in self._trained)
-            self.overlaps = not self.world.vote(unfit=is_sparse or not self._suits_ddp).unfit
+            self._suits_ddp = not self.world.vote(unfit=is_sparse or not self._suits_ddp).unfit
             if self.overlaps:  # Now, so that the rehearsal finds out whether its buckets fit.
                 self._ddp = _wrapped(self._trained, self.world)
 

@@ -16,7 +16,7 @@ from samestep.engine.state import State
 from samestep.engine.step.averaging import average_gradients
 from samestep.engine.step.parallel import Parallel, nodes_behind
 from samestep.errors import InputError
-from samestep.loading.order import BatchSplit
+from samestep.loading.division import BatchSplit
 from samestep.nested import map_tensors, tensors_in
 from samestep.optim.sam import total_norm
 from samestep.sharded import has_rows_of

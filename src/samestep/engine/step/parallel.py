@@ -18,7 +18,7 @@ from samestep.engine.step.averaging import average_gradients
 from samestep.engine.step.losses import weighted_means
 from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
-from samestep.loading.order import BatchSplit, Span
+from samestep.loading.division import BatchSplit, Span
 from samestep.loading.reading import LocalBatch
 from samestep.nested import map_tensors
 from samestep.optim.sam import total_norm
@@ -53,8 +53,8 @@ class Parallel:
     others, and so takes as much memory.
     """
 
-    overlaps = False
-    """Gradients are exchanged during the backward pass, which a graph cannot hold."""
+    may_overlap = True
+    """False under a graph, which cannot hold an exchange during the backward pass."""
 
     def __init__(self, state: State, world: World, split: BatchSplit, trial: bool = False) -> None:
         self._task = task = state.task
@@ -69,6 +69,11 @@ class Parallel:
         self._buffers, self._trained = state.buffers, list[nn.Parameter]()
         self._rows = [[span] for span in split.of_ranks()]
         self._agreed: object = None
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether gradients are exchanged during the backward pass."""
+        return False
 
     def obstacle(self) -> str | None:
         """Why the step cannot be a CUDA graph, whatever the task's code."""

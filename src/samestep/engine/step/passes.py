@@ -14,7 +14,7 @@ from samestep.engine.step.ordered_sum import OrderedSum, ordered_sum
 from samestep.engine.step.parallel import Parallel, PassLoss, Totals
 from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
-from samestep.loading.order import BatchSplit, Span
+from samestep.loading.division import BatchSplit, Span
 from samestep.loading.reading import LocalBatch
 from samestep.randomness import Stream
 
@@ -63,10 +63,10 @@ class FixedPasses(Parallel):
 
     def _each(self, count: int, label: str) -> Iterator[int]:
         buffers, world = self._buffers, self.world
-        start = buffers.save()
+        start = buffers.save() if count > 1 else None
         self.seeds.enter(f"{label} {world.rank}")
         yield 0
-        if count > 1:
+        if start is not None:
             kept = buffers.save()
             for index in range(1, count):
                 buffers.restore(start)
