@@ -293,7 +293,7 @@ class FaultSettings(Group):
     bad_steps: PositiveInt = 10
     """This many non-finite steps in a row fail the run."""
     timeout: Time = "10min"
-    """With several processes: one that stops answering for this long ends the job."""
+    """A process that stops answering, or waits for a batch, for this long ends the job."""
 
 
 class SlurmSettings(Group):

@@ -292,9 +292,12 @@ def implements(task: Task, method: str) -> bool:
 
 def accepts_arguments_of(method: str, value: Any) -> bool:
     """Whether `value` can be called as the engine calls that method of `Task`."""
-    arguments = list(inspect.signature(getattr(Task, method)).parameters)[1:]
+    return accepts(value, len(inspect.signature(getattr(Task, method)).parameters) - 1)
+
+
+def accepts(function: Any, arguments: int) -> bool:
     try:
-        inspect.signature(value).bind(*arguments)
+        inspect.signature(function).bind(*range(arguments))
     except (TypeError, ValueError):
         return False
     return True

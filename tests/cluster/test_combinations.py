@@ -82,7 +82,9 @@ def words_of(settings):
 def interrupt(draw, words, dice, toy):
     """Leaves the run `stopped` part of the way, and returns the step that it has saved."""
     how, step = dice.choice(["stop_after", "SIGTERM", "SIGKILL"]), dice.randrange(1, STEPS)
-    if how == "SIGKILL":  # Late enough for a save to have finished, since each awaits the last.
+    if how == "SIGTERM":  # In step 1 it would come in the rehearsal, before there is a checkpoint.
+        step = max(step, 2)
+    elif how == "SIGKILL":  # Late enough for a save to have finished, since each awaits the last.
         step, words = max(step, 5), [*words, "checkpoint.every=2"]
     every = 2 if draw["schedule.name"] == "plateau" else draw["evaluate.every"] or STEPS
     in_validation = step % every == 0 and dice.random() < 0.7

@@ -16,7 +16,7 @@ from samestep.cli.commands import app, application
 HERE = Path(__file__).parent
 BUILT_BY_USERS = (
     *(samestep.Task, samestep.Rng, samestep.InferenceNetwork),
-    *(samestep.data.Shards, samestep.data.Strings),
+    *(samestep.data.Shards, samestep.data.Strings, samestep.data.TableRows),
 )
 
 

@@ -52,6 +52,14 @@ def test_a_branch_without_a_change_ends_with_the_same_bits_and_leaves_the_run_al
     assert samestep.runs("b")[0]["origin"] == {"run": str(run), "step": 5}
 
 
+def test_a_branch_fills_an_empty_folder_that_is_a_link():
+    Path("scratch").mkdir()
+    Path("b").symlink_to("scratch")
+    samestep.train(Plain, KEEPING, run="a")
+    samestep.branch("a", 5, run="b")
+    assert_same_run("a", "scratch")
+
+
 def test_a_branch_needs_nothing_of_its_origin():
     samestep.train(Frozen, KEEPING, run="a")
     samestep.branch("a", 5, run="b", stop_after=7)

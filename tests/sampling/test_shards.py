@@ -89,7 +89,7 @@ def test_what_is_no_set_of_shards_is_refused(path, message):
         Shards(path)
 
 
-def test_a_tar_is_refused_wherever_it_was_cut():
+def test_a_tar_is_refused_once_wherever_it_was_cut(caplog):
     whole = write_tar("whole.tar", [("a.txt", b"x" * 600), ("b" * 200 + ".txt", b"y")]).read_bytes()
     end = len(whole.rstrip(b"\0")) + 511 + 1024
     cuts = [whole[:length] for length in range(0, end, 256)]
@@ -97,6 +97,7 @@ def test_a_tar_is_refused_wherever_it_was_cut():
         Path("cut.tar").write_bytes(cut)
         with pytest.raises(InputError, match=r"cut\.tar is cut short"):
             Shards(["whole.tar", "cut.tar"])
+    assert "cut short" not in caplog.text
     Path("cut.tar").write_bytes(whole[:end])
     assert len(Shards("cut.tar")) == 2
 

@@ -8,27 +8,21 @@ from typing import Any
 
 import torch
 
+from samestep.api.assembling import assembling, describe_run
 from samestep.api.resolution import Request, layers_of, saved_request
-from samestep.api.training import Result, train_request
-from samestep.atomic import partial_name
+from samestep.api.training import Result, train_request, training_call
 from samestep.cluster.rendezvous import is_main_process
 from samestep.cluster.world import World
-from samestep.configuration.config_file import to_yaml
 from samestep.configuration.values import computed_changes
 from samestep.engine.progress import Progress
 from samestep.engine.runtime import choose_runtime
 from samestep.engine.state import State
 from samestep.engine.weights import build
 from samestep.errors import InputError
-from samestep.processes import listening
-from samestep.randomness import borrowing_generators
-from samestep.reporting.terminal import messages
-from samestep.run import snapshot
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
-from samestep.run.files import staging, write_text, writing
 from samestep.run.folder import Origin, RunFolder, Summary
 from samestep.run.saving import Saver
-from samestep.run.steps import saved_steps, step_path
+from samestep.run.steps import saved_steps
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +46,7 @@ def branch(
         raise InputError(
             f"The step must be a number or None, not {step!r}. Settings come after it."
         )
-    with borrowing_generators(), listening() as stop, messages(is_main_process()):
+    with training_call() as stop:
         source, asked = saved_request(run), saved_request(run, layers_of(words, settings))
         source.folder.refuse_if_imported()
         folder = asked.folder
@@ -87,7 +81,7 @@ def _checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
             f"saved steps: {', '.join(map(str, steps)) or 'none'}. checkpoint.keep_every keeps "
             "more."
         )
-    return Checkpoint(step_path(folder.checkpoints, step or steps[-1])).verify()
+    return Checkpoint.of(folder, step or steps[-1]).verify()
 
 
 def _create(source: Request, asked: Request, checkpoint: Checkpoint) -> None:
@@ -102,20 +96,11 @@ def _create(source: Request, asked: Request, checkpoint: Checkpoint) -> None:
     record.requested |= changes
     record.origin, record.kept = Origin(run=str(source.folder.path), step=step), [step]
     record.keep_every = record.decay_start = None
-    path, target = asked.folder.path, asked.target
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with staging(path.with_name(partial_name())) as staged:
-            folder = RunFolder(staged)
-            _write_checkpoints(folder, source.folder, parts, checkpoint)
-            folder.write_record(record)
-            folder.write_summary(Summary(status="stopped", step=step))
-            write_text(folder.config, to_yaml(asked.config.replace(run=None), target.reference))
-            with suppress(FileNotFoundError):  # Training drops the records after the step.
-                shutil.copyfile(source.folder.metrics, folder.metrics)
-            if target.file is not None:
-                snapshot.take(target.file, target.root, folder.code)
-            staged.rename(path)
+    with assembling(asked.folder) as folder:
+        _write_checkpoints(folder, source.folder, parts, checkpoint)
+        describe_run(folder, asked, record, Summary(status="stopped", step=step))
+        with suppress(FileNotFoundError):  # Training drops the records after the step.
+            shutil.copyfile(source.folder.metrics, folder.metrics)
     log.info(f"Branching from step {step} of {source.folder.path}.")
 
 
@@ -154,7 +139,7 @@ def _write_checkpoints(
         saver.watch(parts)
         if progress.best_step != progress.step:
             try:
-                best = Checkpoint(step_path(source.checkpoints, progress.best_step)).verify()
+                best = Checkpoint.of(source, progress.best_step).verify()
                 saver.save(best.read(), best.progress, keep=list)
             except DamagedCheckpoint:
                 progress.best, progress.stale_validations = None, 0

@@ -1,24 +1,21 @@
 """`export`: a run's weights as safetensors or for its original program, or its network as ONNX."""
 
-import json
 import logging
 import os
-import warnings
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from samestep.api.inference import trained
 from samestep.api.inputs import inputs_of
-from samestep.api.labelling import metadata_of
+from samestep.api.metadata import metadata_of
+from samestep.api.onnx_file import write_onnx
 from samestep.api.resolution import Request, saved_request
-from samestep.configuration.values import absolute, computed
-from samestep.engine.weights import find_checkpoint, load_checkpoint_weights
-from samestep.errors import InputError, RunError, require
-from samestep.nested import tensors_in
+from samestep.configuration.values import absolute
+from samestep.engine.stored_weights import find_checkpoint
+from samestep.engine.weights import load_checkpoint_weights
+from samestep.errors import InputError
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint
@@ -27,11 +24,10 @@ from samestep.run.frozen import freezing_in
 from samestep.run.outputs import drafting
 from samestep.run.tensors import digest_of, write_tensors
 from samestep.state_dicts import uncompiled
-from samestep.task import InferenceNetwork, Task
+from samestep.task import Task
 
 log = logging.getLogger(__name__)
 
-_TOLERANCE = 1e-3  # Of an output's largest value.
 _ONNX_IS_WHOLE = "ONNX holds the task's inference network"
 
 
@@ -68,7 +64,8 @@ def export(
         if layout is not None:
             _to_original(folder, draft.path, weights, raw)
         elif suffix == ".onnx":
-            _to_onnx(folder, draft.path, weights, raw)
+            asked = saved_request(folder.path)
+            write_onnx(asked, _task_of(asked, weights, raw), draft.path)
         else:
             _to_safetensors(folder, draft.path, weights, module, trained_only, raw)
     return path
@@ -144,55 +141,3 @@ def _untouched(state: dict[str, Tensor], folder: RunFolder, checkpoint: Checkpoi
         digest_of(state[key]) for key in state.keys() & never_trained if state[key].ndim > 1
     }
     return {*never_trained, *(key for key in state if digest_of(state[key]) in matrices)}
-
-
-def _to_onnx(folder: RunFolder, out: Path, weights: str | int, raw: bool) -> None:
-    for library in ("onnx", "onnxscript", "onnxruntime"):
-        require(library, "onnx")
-    asked = saved_request(folder.path)
-    task = _task_of(asked, weights, raw)
-    network = task.inference_network()
-    network.module.eval()
-    batch = torch.export.Dim.DYNAMIC
-    with warnings.catch_warnings(action="ignore"):
-        program: Any = torch.onnx.export(
-            network.module,
-            tuple(network.inputs.values()),
-            input_names=list(network.inputs),
-            output_names=list(network.outputs),
-            dynamic_shapes=tuple({0: batch} for _ in network.inputs),
-            dynamo=True,
-            verbose=False,
-        )
-    # Without the paths, which say nothing about the model and too much about its owner.
-    settings = {k: v for k, v in computed(asked.config).items() if not str(v).startswith(os.sep)}
-    program.model.metadata_props.update(
-        task=asked.target.name,
-        step=str(int(task.step)),
-        preprocessing=network.preprocessing,
-        settings=json.dumps(settings),
-    )
-    for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    program.save(out)  # Weights too large for one file of this format go beside it.
-    _compare_with_onnxruntime(network, out)
-    for beside in set(out.parent.iterdir()) - {out}:
-        log.info(f"The weights are in {beside.name}, which must stay beside {out.name}.")
-
-
-def _compare_with_onnxruntime(network: InferenceNetwork, path: Path) -> None:
-    with torch.no_grad():
-        expected = tensors_in(network.module(*network.inputs.values()))
-    runtime = require("onnxruntime", "onnx")
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    feed = {entry.name: network.inputs[entry.name].numpy() for entry in session.get_inputs()}
-    for name, want, got in zip(network.outputs, expected, session.run(None, feed), strict=True):
-        want_array = want.double().numpy()
-        scale = np.abs(want_array[np.isfinite(want_array)]).max(initial=1e-6)
-        if not np.allclose(got, want_array, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
-            raise RunError(
-                f"The exported network's {name!r} is up to {np.abs(got - want_array).max():.3g} "
-                "off PyTorch's, so it was not written. Look for Python control flow or randomness "
-                "in it."
-            )
-    log.info("onnxruntime gives the same outputs as PyTorch.")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.api import labelling
+from samestep.api import metadata
+from samestep.api.assembling import assembling, describe_run
 from samestep.api.resolution import Request, TargetLike, layers_of, request
 from samestep.api.targets import recipes
-from samestep.atomic import partial_name
-from samestep.configuration.config_file import to_yaml
 from samestep.configuration.parsing import SettingsLayer
 from samestep.configuration.values import absolute, computed, computed_changes
 from samestep.data.messages import shorten
@@ -24,8 +22,6 @@ from samestep.errors import InputError
 from samestep.randomness import borrowing_generators
 from samestep.reporting.overview import setting_text
 from samestep.reporting.terminal import copied_to, messages
-from samestep.run import snapshot
-from samestep.run.files import staging, write_text, writing
 from samestep.run.folder import Record, RunFolder, Summary
 from samestep.run.foreign import read_file, read_state_dict
 from samestep.run.saving import Saver
@@ -59,13 +55,13 @@ def import_run(
         raise InputError(f"{file} {found}. Name the file of weights.")
     if folder.path.is_file() or any(folder.path.glob("*")):
         raise InputError(f"{out} already holds something. Give --out a new folder.")
-    with borrowing_generators(), messages(), writing(folder.path):
+    with borrowing_generators(), messages():
         layers = layers_of(words, settings)
         first = request(target, layers, complete=False)
         if first.saved or first.config.run or first.config.init_from:
             raise InputError("Import takes a task and a file, and no run: --out names the new one.")
         is_own = path.suffix.lower() == ".safetensors" or not has_original(first.target.kind)
-        with _new_folder(folder) as staged:
+        with assembling(folder) as staged, copied_to(staged.log):
             asked, parts, progress = (_own if is_own else _original)(target, layers, path, first)
             _write(staged, asked, parts, progress, path)
             _describe(asked, first)
@@ -90,20 +86,20 @@ def _original(
 def _own(
     target: TargetLike, layers: Sequence[SettingsLayer], path: Path, first: Request
 ) -> _Imported:
-    state, label = read_state_dict(path), labelling.read(path)
-    if label.task in recipes() and label.task != first.target.name:
-        raise InputError(f"{path} is an export of {label.task}. Name that recipe instead.")
+    state, stored = read_state_dict(path), metadata.read(path)
+    if stored.task in recipes() and stored.task != first.target.name:
+        raise InputError(f"{path} is an export of {stored.task}. Name that recipe instead.")
     with _naming(path, first):
-        task = _built(asked := request(target, [label.settings, *layers], complete=False))
+        task = _built(asked := request(target, [stored.settings, *layers], complete=False))
         spelling = {uncompiled(key): key for key in task.state_dict()}
         state = {spelling.get(key, key): value for key, value in state.items()}
         if misfit := next(_misfits(task, state), None):
             fix = "Give the settings of its run, which this file does not hold."
-            if label.settings:
+            if stored.settings:
                 fix = "Leave out settings that shape the model. A part of one goes with init_from=."
             raise InputError(f"{misfit}.\n{fix}")
         load_own(task, state, task.step.device)
-    return asked, {"model": task.state_dict()}, Progress(step=label.step, steps=label.steps)
+    return asked, {"model": task.state_dict()}, Progress(step=stored.step, steps=stored.steps)
 
 
 def _built(asked: Request) -> Task:
@@ -140,34 +136,17 @@ def _naming(path: Path, asked: Request) -> Iterator[None]:
         raise InputError(f"{path} does not fit {asked.target.name}: {error}") from error
 
 
-@contextmanager
-def _new_folder(folder: RunFolder) -> Iterator[RunFolder]:
-    """It appears whole, or not at all."""
-    folder.path.parent.mkdir(parents=True, exist_ok=True)
-    with staging(folder.path.with_name(partial_name())) as path:
-        with copied_to((staged := RunFolder(path)).log):
-            yield staged
-        if not folder.path.exists():
-            path.rename(folder.path)
-            return
-        # An empty folder may be a link, a mount or the working folder. run.json makes it a run.
-        for entry in sorted(path.iterdir(), key=staged.record.__eq__):
-            shutil.move(entry, folder.path)
-
-
 def _write(
     folder: RunFolder, asked: Request, parts: dict[str, Any], progress: Progress, source: Path
 ) -> None:
-    target, step = asked.target, progress.step
+    step = progress.step
     with closing(Saver(folder.checkpoints, lambda: None)) as saver:
         saver.save(parts, progress.model_dump(), keep=list)
         saver.wait()
-    requested = computed(asked.config)
-    folder.write_record(Record(task=target.reference, requested=requested, imported=str(source)))
-    folder.write_summary(Summary(status="finished", step=step, steps=step, best_step=step))
-    write_text(folder.config, to_yaml(asked.config, target.reference))
-    if target.file is not None:
-        snapshot.take(target.file, target.root, folder.code)
+    record = Record(task=asked.target.reference, requested=computed(asked.config))
+    record.imported = str(source)
+    summary = Summary(status="finished", step=step, steps=step, best_step=step)
+    describe_run(folder, asked, record, summary)
 
 
 def _describe(asked: Request, given: Request) -> None:

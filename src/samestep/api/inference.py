@@ -19,7 +19,8 @@ from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.evaluation.predictions import write_pictures, write_predictions
 from samestep.engine.evaluation.sets import Evaluations, Evaluators
 from samestep.engine.runtime import needs_plain_layout, set_memory_format, single_process_runtime
-from samestep.engine.weights import build, find_checkpoint, load_checkpoint_weights
+from samestep.engine.stored_weights import find_checkpoint
+from samestep.engine.weights import build, load_checkpoint_weights
 from samestep.errors import InputError, RunError
 from samestep.loading.splits import Sets, check_dataset, sets_of
 from samestep.randomness import borrowing_generators

@@ -21,14 +21,14 @@ from samestep.configuration.config_file import saved_config, to_yaml
 from samestep.configuration.layers import explained, with_absolute_paths
 from samestep.configuration.values import computed_changes
 from samestep.data.messages import some
+from samestep.derivation import Stream, derive
 from samestep.durations import to_steps
 from samestep.engine.runtime import note_auto_choices
 from samestep.errors import InputError
 from samestep.loading.order import steps_per_epoch
 from samestep.optim.schedules import total_steps
-from samestep.randomness import Stream, derive, seed_host
+from samestep.randomness import seed_host
 from samestep.reporting.terminal import FILE_ONLY
-from samestep.run import snapshot
 from samestep.run.files import staging, write_text, writing
 from samestep.run.folder import Record, RunFolder, Summary
 from samestep.run.lock import Lock
@@ -138,8 +138,7 @@ def _create(request: Request) -> Config:
     config = resolved(request)
     requested = resuming.requested(request.config, config)
     folder.write_record(Record(task=target.reference, requested=requested, definitions=defined))
-    if target.file is not None:
-        snapshot.take(target.file, target.root, folder.code)
+    target.copy_source(folder.code)
     folder.write_summary(Summary())
     folder.config.unlink(missing_ok=True)
     save_settings(request, config)

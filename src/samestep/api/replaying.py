@@ -29,7 +29,7 @@ from samestep.reporting.terminal import messages
 from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint
 from samestep.run.folder import RunFolder
 from samestep.run.metrics import read_metrics
-from samestep.run.steps import saved_steps, step_path
+from samestep.run.steps import saved_steps
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -140,7 +140,7 @@ def _with_rows_of(passes: list[Any], whole: Any) -> Any:
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Checkpoint | None:
     for earlier in reversed([s for s in saved_steps(folder.checkpoints) if s < step]):
         try:
-            return Checkpoint(step_path(folder.checkpoints, earlier)).verify()
+            return Checkpoint.of(folder, earlier).verify()
         except DamagedCheckpoint as error:
             log.warning(str(error))
     return None
@@ -150,7 +150,7 @@ def _plateaus(folder: RunFolder) -> list[int]:
     """A run saves when it finds one, so its newest checkpoint has them all."""
     for step in reversed(saved_steps(folder.checkpoints)):
         with suppress(DamagedCheckpoint):
-            saved = Checkpoint(step_path(folder.checkpoints, step)).progress
+            saved = Checkpoint.of(folder, step).progress
             return Progress.model_validate(saved).plateau.milestones
     return []
 

@@ -12,7 +12,6 @@ from samestep.errors import InputError
 from samestep.loading.division import require_a_pass_for_each
 from samestep.randomness import borrowing_generators
 from samestep.reporting.terminal import messages
-from samestep.run import snapshot
 from samestep.run.files import write_text
 from samestep.run.lock import Lock
 
@@ -69,5 +68,4 @@ def _prepare(asked: Request) -> None:
         if folder.exists() and folder.has_trained():
             open_run(asked)  # Refuses other settings now, not after hours in the queue.
         write_text(folder.path / sbatch.SETTINGS_FILE, to_yaml(asked.config, target.reference))
-        assert target.file is not None
-        snapshot.take(target.file, target.root, folder.code)
+        target.copy_source(folder.code)

@@ -18,6 +18,7 @@ from typing import Any
 
 from samestep.cluster.slurm import SUBMITTED_VARIABLE
 from samestep.errors import InputError, missing_extra
+from samestep.run.snapshot import take_snapshot
 from samestep.settings import Config
 from samestep.task import Task
 
@@ -77,6 +78,10 @@ class Target:
         """The folder from which `file` is imported."""
         assert self.file is not None
         return _root(self.file)
+
+    def copy_source(self, code: Path) -> None:
+        if self.file is not None:
+            take_snapshot(self.file, self.root, code)
 
 
 def name_of(reference: str) -> str:

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -57,6 +58,13 @@ class Result:
         return load(self.run, "best" if self.status == "finished" else "last")
 
 
+@contextmanager
+def training_call() -> Iterator[StopToken]:
+    """Around each public function that trains."""
+    with borrowing_generators(), listening() as stop, messages(is_main_process()):
+        yield stop
+
+
 def train(target: TargetLike, /, *words: str, fresh: bool = False, **settings: Any) -> Result:
     """Start a run, or continue it. A finished run is left as it is.
 
@@ -64,7 +72,7 @@ def train(target: TargetLike, /, *words: str, fresh: bool = False, **settings: A
     words, settings: "optimizer.lr=0.1", or `optimizer={"lr": 0.1}`.
     fresh: move the existing run aside and start again.
     """
-    with borrowing_generators(), listening() as stop, messages(is_main_process()):
+    with training_call() as stop:
         return train_request(
             request(target, layers_of(words, settings)), fresh, isinstance(target, type), stop
         )
@@ -79,7 +87,7 @@ def sweep(
     an `InputError` that only its start could find is raised after them. A signal or `time_limit`
     ends the sweep, and the same call continues it.
     """
-    with borrowing_generators(), listening() as stop, messages(is_main_process()):
+    with training_call() as stop:
         requests, results = expand(target, grid, layers_of(words, settings)), []
         for each in requests:
             if not fresh and each.folder.exists() and each.folder.has_trained():
@@ -109,7 +117,7 @@ def sweep(
 
 def demo(recipe: TargetLike = "audio", /, *words: str, **settings: Any) -> Result:
     """Train on data that the task generates. The data stays in the run folder."""
-    with borrowing_generators(), listening() as stop, messages(is_main_process()):
+    with training_call() as stop:
         layers = layers_of(words, settings)
         first = request(recipe, layers, complete=False)
         if "data" not in type(first.config).model_fields:

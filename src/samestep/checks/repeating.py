@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from samestep.checks.finding import Verdict, explain
 from samestep.checks.samples import labelled, name_of, scattered
 from samestep.checks.sandbox import with_data
+from samestep.derivation import Stream, derive
 from samestep.engine.probing import FOLLOWS_CLOCK, content, follows_clock
 from samestep.engine.runtime import single_process_runtime
 from samestep.errors import RunError
 from samestep.loading.loader import collate_of, load
 from samestep.loading.reading import Collate, EvaluationReader, LocalBatch, Unreadable
 from samestep.loading.splits import dataset_of, is_stream
-from samestep.randomness import Stream, derive
 from samestep.task import Task, overrides
 
 _BATCHES, _SECONDS = 16, 1.0  # For one split.

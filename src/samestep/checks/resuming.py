@@ -1,27 +1,24 @@
 """Stops a few steps half way and resumes them as a real start does, without a run folder."""
 
 import json
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from samestep.checks.finding import Verdict, explain
-from samestep.checks.sandbox import StepSandbox, differing, holdings, with_data
+from samestep.checks.sandbox import StepSandbox, holdings, with_data
 from samestep.data.messages import some
 from samestep.engine.probing import content
 from samestep.engine.runtime import Runtime
-from samestep.engine.step.attributes import attributes, digest
+from samestep.engine.step.attributes import attributes, changed, digest
 from samestep.engine.weights import give_first_weights
+from samestep.loading.seeding import GENERATORS
 from samestep.nested import tensors_in
 from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
 from samestep.task import Task
 
 _STOP, _END = 2, 4
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
 
 def examine_resume(kind: type[Task], config: Config, runtime: Runtime) -> Verdict:
@@ -41,7 +38,7 @@ def examine_resume(kind: type[Task], config: Config, runtime: Runtime) -> Verdic
     try:
         resumed = StepSandbox(task, train, runtime)
         resumed.state.load_state_dict(saved)
-        lost = differing(halfway, holdings(task))
+        lost = changed(halfway, holdings(task))
         if _take(resumed, _STOP + 1, _END) == end:
             return _after_the_same_bits(straight.task, task)
     except Exception as error:
@@ -52,8 +49,8 @@ def examine_resume(kind: type[Task], config: Config, runtime: Runtime) -> Verdic
             f"initialize() or load_weights() sets {some(never_set)} outside the state_dict that "
             f"a new task has, and a resume calls neither. {_how_to_keep(straight.task, never_set)}"
         )
-    changed = [name for name in differing(first, halfway) if name in lost]
-    fix = _how_to_keep(straight.task, changed)
+    drifting = [name for name in changed(first, halfway) if name in lost]
+    fix = _how_to_keep(straight.task, drifting)
     if failure is not None:
         return "fault", f"A resume fails. {explain(failure, fix)}"
     if _take(_first_start(kind, config, runtime)[0], 1, _END) != end:
@@ -63,7 +60,7 @@ def examine_resume(kind: type[Task], config: Config, runtime: Runtime) -> Verdic
             "is not repeatable."
         )
     return "fault", (
-        f"A resumed run ends with other weights. {some(changed) or 'Something'} changes outside "
+        f"A resumed run ends with other weights. {some(drifting) or 'Something'} changes outside "
         f"the state_dict. {fix}"
     )
 
@@ -75,7 +72,7 @@ def _first_start(
     task, train, _ = with_data(kind, config)
     before = holdings(task)
     give_first_weights(task)
-    initialized = differing(before, holdings(task))
+    initialized = changed(before, holdings(task))
     return StepSandbox(task, train, runtime), initialized
 
 
@@ -101,7 +98,7 @@ def as_read_back(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _after_the_same_bits(straight: Task, resumed: Task) -> Verdict:
-    if lost := differing(holdings(straight), holdings(resumed)):
+    if lost := changed(holdings(straight), holdings(resumed)):
         return "warning", (
             f"A resume loses {some(lost)}, which is outside the state_dict. That made no "
             f"difference in {_END} steps, but may later. {_how_to_keep(straight, lost)}"
@@ -118,7 +115,7 @@ def _how_to_keep(task: Task, names: list[str]) -> str:
             return "Make it in __init__, and leave it in what state_dict() returns."
         if name in buffers:
             return "Register it without persistent=False."
-        if isinstance(plain.get(name), _GENERATORS):
+        if isinstance(plain.get(name), GENERATORS):
             return "Draw from the global generators instead, which are seeded for each step."
         return "Keep it in a tensor that __init__ gives to self.register_buffer(name, tensor)."
 

@@ -11,16 +11,15 @@ import numpy as np
 from samestep.checks.diagnosis import non_finite_rows
 from samestep.checks.finding import Verdict
 from samestep.data.messages import some
-from samestep.data.sampling.views import source_of
+from samestep.data.sampling.views import source_of, unaugmented
+from samestep.derivation import shuffle
 from samestep.engine.probing import (
     GENERATED_ALIKE,
     arrays_in,
     begin_alike,
     input_digest,
-    unaugmented,
 )
 from samestep.errors import InputError
-from samestep.loading.order import shuffle
 from samestep.loading.reading import SampleReader, Unreadable
 from samestep.loading.splits import Sets, dataset_and_draws, dataset_of, is_stream
 from samestep.loading.stream_feed import feed_of

@@ -10,7 +10,7 @@ from samestep.cluster.world import World
 from samestep.engine.progress import Progress
 from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
-from samestep.engine.step.attributes import attributes, digest, snapshot
+from samestep.engine.step.attributes import attributes, changed, digest, snapshot
 from samestep.engine.step.choosing import parallel_of
 from samestep.engine.step.result import StepResult
 from samestep.engine.step.step import Step
@@ -81,7 +81,7 @@ class FirstStarts:
         self._weights, first = copy.deepcopy(task.state_dict()), holdings(task)
         del task, built
         try:
-            self._copies_serve = not differing(first, holdings(self._copy(config)))
+            self._copies_serve = not changed(first, holdings(self._copy(config)))
         except RuntimeError:  # `initialize` adds to the state_dict.
             self._copies_serve = False
 
@@ -108,7 +108,3 @@ def holdings(task: Task) -> dict[str, Any]:
         if not (nn.parameter.is_lazy(tensor) or tensor.is_meta or name in ("step", "progress"))
     }
     return found | {name: (value is None, summaries[name]) for name, value in attributes(task)}
-
-
-def differing(these: dict[str, Any], those: dict[str, Any]) -> list[str]:
-    return [name for name in these | those if these.get(name) != those.get(name)]

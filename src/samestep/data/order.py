@@ -1,4 +1,4 @@
-"""The path by which the tests of stored runs import the data order. Nothing else may use it."""
+"""Where samestep 0.1 had `Order`. Nothing in the package imports it from here."""
 
 from samestep.loading.order import Order
 

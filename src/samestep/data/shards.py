@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data.cache import prepare
+from samestep.data.cache.prepared import prepare_quietly
 from samestep.data.messages import some
 from samestep.data.sampling.samplers import Epochs
 from samestep.data.strings import Indices, Strings, StrPath, fingerprint
@@ -44,7 +44,7 @@ class Shards:
         the places of its samples are kept in the cache.
         """
         paths = find_tars(path)
-        self._tables = prepare(paths, _table, name="shards", settings={"format": 1})
+        self._tables = prepare_quietly(paths, _table, "shards", {"format": 1})
         if failures := self._tables.failures:
             raise InputError(some(failures.values(), 3, "\n"))
         facts = [self._tables.meta(shard) for shard in range(len(paths))]

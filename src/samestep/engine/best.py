@@ -18,7 +18,6 @@ from samestep.errors import InputError, RunError
 from samestep.run.checkpoints import Checkpoint
 from samestep.run.folder import RunFolder
 from samestep.run.scores import save_scores
-from samestep.run.steps import step_path
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -120,8 +119,8 @@ def _draw_without_data(task: Task, folder: RunFolder) -> None:
 
 def _best_checkpoint(folder: RunFolder, progress: Progress) -> Checkpoint:
     try:
-        best = Checkpoint(step_path(folder.checkpoints, progress.best_step))
+        best = Checkpoint.of(folder, progress.best_step)
         return best.verify(["model", "ema"])
     except InputError as error:
         log.warning(f"{error} The last weights stand in for the best.")
-        return Checkpoint(step_path(folder.checkpoints, progress.step))
+        return Checkpoint.of(folder, progress.step)

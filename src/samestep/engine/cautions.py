@@ -1,16 +1,23 @@
 """Warnings about a run that does what it was told, which is probably not what was meant."""
 
 import inspect
+import logging
 from collections.abc import Iterator
+
+import torch
 
 from samestep._torch import BatchNorm
 from samestep.data.messages import some
+from samestep.durations import describe_seconds
 from samestep.engine.step.step import Step
 from samestep.loading.feed import Feed
 from samestep.settings import ScheduleSettings
-from samestep.task import Task, implements, overrides
+from samestep.task import Task, implements, overrides, small_presets
+
+log = logging.getLogger(__name__)
 
 _INITIAL_SHARE = 0.1
+_LONG_ON_A_CPU_SECONDS = 30 * 60
 
 
 def cautions(step: Step, feed: Feed) -> Iterator[str]:
@@ -48,3 +55,18 @@ def cautions(step: Step, feed: Feed) -> Iterator[str]:
             f"{split.batch_size}."
             + (" sync_batch_norm cannot apply." if split.passes and task.sync_batch_norm else "")
         )
+
+
+def point_to_a_small_preset(task: Task, device: torch.device, seconds: float | None) -> None:
+    """Once before the rehearsal, which may itself be slow, and once with its estimate."""
+    small = small_presets(type(task))
+    if device.type != "cpu" or not small or task.config.preset in (*small, "demo"):
+        return
+    if seconds is None:
+        log.info(f"There is no GPU; preset={small[0]} is the one sized for a CPU. Timing a step.")
+        return
+    estimate = f"Without a GPU this will take about {describe_seconds(seconds)}."
+    if seconds > _LONG_ON_A_CPU_SECONDS:
+        log.warning(f"{estimate} Try preset={small[0]}.")
+    else:
+        log.info(estimate)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.sampling.views import holder_of
+from samestep.data.sampling.views import holder_of, unaugmented
 from samestep.engine.runtime import Runtime
 from samestep.engine.step.attributes import digest
 from samestep.errors import InputError
@@ -100,10 +100,6 @@ def follows_clock(task: Task, dataset: Any, workers: int) -> bool:
     finally:
         task.step.zero_()
         task.progress.zero_()
-
-
-def unaugmented(dataset: Any) -> Any:
-    return dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
 
 
 def arrays_in(sample: Any) -> list[Tensor]:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from samestep.cluster.world import World
-from samestep.durations import describe_seconds, to_steps
+from samestep.durations import to_steps
+from samestep.engine.cautions import point_to_a_small_preset
 from samestep.engine.evaluation.rehearsal import rehearse_validation
 from samestep.engine.evaluation.sets import Evaluators
 from samestep.engine.identity import note_training_data, validation_identity
@@ -34,11 +35,9 @@ from samestep.optim.schedules import schedule_of
 from samestep.run.checkpoints import Checkpoint, newest_sound
 from samestep.run.folder import Record, RunFolder, Summary
 from samestep.settings import Unasked
-from samestep.task import Task, small_presets
+from samestep.task import Task
 
 log = logging.getLogger(__name__)
-
-_LONG_ON_A_CPU_SECONDS = 30 * 60
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
                 world.from_main(lambda: give_first_weights(task))  # Perhaps a download.
                 share_first_weights(task, world, device)
             runtime = replace(runtime, workers=_take_up(feed, checkpoint, runtime.workers, world))
-            _point_to_a_small_preset(task, device, None)
+            point_to_a_small_preset(task, device, None)
             model, lender = _shard(task, world, device) if runtime.sharded else (None, None)
             attempt = partial(_rehearsed, task, model, feed, val, checkpoint, folder, world)
             try:
@@ -97,7 +96,7 @@ def set_up(task: Task, folder: RunFolder, world: World, device: torch.device) ->
         state, criterion = step.state, _criterion(task, *record.validation)
         state.progress.adapt(step.schedule.total, criterion.text)
         set_clock(task, state.progress)
-        _point_to_a_small_preset(task, device, seconds * (step.schedule.total - state.step))
+        point_to_a_small_preset(task, device, seconds * (step.schedule.total - state.step))
         yield Setup(
             state, feed, step, evaluators, runtime, criterion, seconds, record, summary, lender
         )
@@ -199,18 +198,3 @@ def _criterion(task: Task, count: int, fingerprint: str | None) -> Criterion:
         return replace(criterion, text="last")
     log.info(f"There is no validation data, so {criterion.stand_in}")
     return criterion
-
-
-def _point_to_a_small_preset(task: Task, device: torch.device, seconds: float | None) -> None:
-    """Once before the rehearsal, which may itself be slow, and once with its estimate."""
-    small = small_presets(type(task))
-    if device.type != "cpu" or not small or task.config.preset in (*small, "demo"):
-        return
-    if seconds is None:
-        log.info(f"There is no GPU; preset={small[0]} is the one sized for a CPU. Timing a step.")
-        return
-    estimate = f"Without a GPU this will take about {describe_seconds(seconds)}."
-    if seconds > _LONG_ON_A_CPU_SECONDS:
-        log.warning(f"{estimate} Try preset={small[0]}.")
-    else:
-        log.info(estimate)

@@ -1,6 +1,5 @@
 """Building a task and giving it weights: its first ones, or those of a checkpoint."""
 
-import logging
 from pathlib import Path
 
 import torch
@@ -8,21 +7,18 @@ from torch import Tensor
 
 from samestep._torch import as_if_alone
 from samestep.cluster.world import World
+from samestep.derivation import Stream, derive
 from samestep.engine.names import check_members, check_nothing_is_hidden, explaining_clashes
 from samestep.engine.progress import Progress
+from samestep.engine.stored_weights import read_weights
 from samestep.errors import InputError
 from samestep.optim.freezing import Freezing
-from samestep.randomness import Stream, derive, seed_host
-from samestep.run.checkpoints import Checkpoint, DamagedCheckpoint, is_incomplete
-from samestep.run.folder import RunFolder
-from samestep.run.foreign import read_state_dict
-from samestep.run.steps import saved_steps, step_path
+from samestep.randomness import seed_host
+from samestep.run.checkpoints import Checkpoint
 from samestep.run.trees import put_together, take_apart
 from samestep.settings import Config
 from samestep.state_dicts import load_own
 from samestep.task import Task, has_original
-
-log = logging.getLogger(__name__)
 
 
 def build(kind: type[Task], config: Config) -> Task:
@@ -100,64 +96,3 @@ def misfit(checkpoint: Checkpoint, error: Exception) -> InputError:
         f"{checkpoint.path} does not fit the model: {error}\nThe model's code or settings must be "
         "as they were; the run's code/ folder and config.yaml hold both."
     )
-
-
-def find_checkpoint(folder: RunFolder, weights: str | int) -> Checkpoint:
-    """`weights` is "best", "last" or a step."""
-    steps = saved_steps(folder.checkpoints)
-    if not steps:
-        raise InputError(
-            f"{folder.path} has no checkpoint yet. `samestep train {folder.path}` trains it."
-        )
-    if weights in ("best", "last"):
-        newest = _newest_readable(folder, steps, weights_too=weights == "last")
-        best = Progress.model_validate(newest.progress).best_step
-        if weights == "last":
-            return newest
-        # A validation made up for after a resume is in the summary before any checkpoint has it.
-        if (summary := folder.read_summary()).status == "finished" and summary.best_step in steps:
-            best = summary.best_step or best
-        weights = best
-    if not str(weights).isdecimal() or int(weights) not in steps:
-        raise InputError(
-            f"{folder.path} has no weights {weights!r}. Choose best, last, or one of the saved "
-            f"steps: {', '.join(map(str, steps))}."
-        )
-    try:
-        return Checkpoint(step_path(folder.checkpoints, int(weights))).verify(["model", "ema"])
-    except DamagedCheckpoint as error:
-        raise DamagedCheckpoint(
-            f"{error} Choose other weights; the saved steps are {steps}."
-        ) from None
-
-
-def _newest_readable(folder: RunFolder, steps: list[int], weights_too: bool) -> Checkpoint:
-    for step in reversed(steps):
-        try:
-            checkpoint = Checkpoint(step_path(folder.checkpoints, step))
-            return checkpoint.verify(["model", "ema"] if weights_too else [])
-        except DamagedCheckpoint as error:
-            if step == steps[0]:
-                raise
-            log.warning(f"{error} Trying the one before.")
-    raise AssertionError("there is at least one step")
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """From a run folder (its best), a checkpoint, safetensors, or a PyTorch file."""
-    if (path / "manifest.json").is_file():
-        return Checkpoint(path).weights()
-    if path.is_dir():
-        return find_checkpoint(RunFolder(path).require(), "best").weights()
-    if not path.is_file():
-        raise InputError(f"init_from={path} does not exist. Name a run, a checkpoint or a file.")
-    if (path.parent / "manifest.json").is_file() and path.parent.name.startswith("step-"):
-        checkpoint = Checkpoint(path.parent).verify([part := path.name.partition(".")[0]])
-        if part == "model" and is_incomplete(path):
-            return checkpoint.weights(raw=True)
-    if path.suffix.lower() == ".safetensors" and is_incomplete(path):
-        raise InputError(
-            f"init_from={path} lacks the frozen weights or the other shards that are stored beside "
-            "it. Name the checkpoint in its run, or a file from `samestep export`."
-        )
-    return read_state_dict(path)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from samestep.data.sampling.views import has_packs, holders_in, holders_of, source_of
+from samestep.derivation import GOLDEN, Stream, derive
 from samestep.errors import InputError
 from samestep.loading.batched import BatchedReads
 from samestep.loading.division import Span, split
 from samestep.loading.order import Order
 from samestep.loading.references import WIDTH
 from samestep.loading.seeding import Seeder, lent
-from samestep.randomness import GOLDEN, Stream, derive, seed_host
+from samestep.randomness import seed_host
 
 Collate = Callable[[list[Any]], Any]
 

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from samestep.derivation import Stream, derive
 from samestep.loading.references import WIDTH, reachable
-from samestep.randomness import Stream, derive, seed_python_and_numpy
+from samestep.randomness import seed_python_and_numpy
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _DEPTH = 6  # Generators this near are numbered as they are found, which is part of the run format.
 _DRAWS_AFTER_ZERO = random.Random(0).random(), np.random.RandomState(0).random()
 
@@ -92,7 +93,7 @@ def lent(generators: list[Any], key: int) -> Iterator[None]:
 def _has_host_state(value: Any) -> bool:
     if isinstance(value, torch.Generator):
         return value.device.type == "cpu"
-    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def _state(generator: Any) -> Any:
@@ -128,7 +129,7 @@ def _find_generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     if id(value) in seen or isinstance(value, type | ModuleType):
         return
     seen.add(id(value))
-    if isinstance(value, _GENERATORS):
+    if isinstance(value, GENERATORS):
         yield value
     elif depth:
         members = (

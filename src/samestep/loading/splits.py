@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from samestep.derivation import Stream, derive
 from samestep.errors import InputError
-from samestep.randomness import Stream, derive, host_state, seed_host
+from samestep.randomness import host_state, seed_host
 from samestep.task import Task, overrides
 
 _FEW = 8  # A longer list is taken to hold samples, where that is in doubt.

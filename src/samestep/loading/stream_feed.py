@@ -5,13 +5,13 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from samestep.derivation import Stream, derive
 from samestep.errors import InputError
 from samestep.loading.feed import Feed, Gather
 from samestep.loading.loader import collate_of
 from samestep.loading.reading import LocalBatch
 from samestep.loading.splits import dataset_of, is_stream
 from samestep.loading.streams import BEGINNING, Place, StreamReader
-from samestep.randomness import Stream, derive
 from samestep.settings import Config, flatten
 from samestep.task import Task, overrides
 

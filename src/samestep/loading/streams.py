@@ -10,12 +10,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from samestep.derivation import Stream, derive
 from samestep.errors import InputError, RunError, require
 from samestep.loading.division import Span
 from samestep.loading.handover import Outbox, Undelivered
 from samestep.loading.loader import end_workers, next_batch, on_one_thread, start, worker_options
 from samestep.loading.reading import Collate, LocalBatch
-from samestep.randomness import Stream, derive, seed_host
+from samestep.randomness import seed_host
 
 Place = dict[str, Any]
 """The number of the epoch, and the loader's state within it."""

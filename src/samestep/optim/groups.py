@@ -1,6 +1,5 @@
 """Reads a task's `parameter_groups`: what each optimiser gets, and the phases of a step."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from samestep.errors import InputError
 from samestep.optim.built_in import NAMES
-from samestep.task import Task
+from samestep.task import Task, accepts
 
 Group = dict[str, Any]
 
@@ -87,7 +86,7 @@ def phases_of(task: Task) -> list[Phase]:
 
 
 def takes_phases(task: Task) -> bool:
-    return _accepts(task.loss, 3)
+    return accepts(task.loss, 3)
 
 
 def _phase_of(group: Group) -> Phase:
@@ -105,21 +104,13 @@ def _phase_of(group: Group) -> Phase:
 def _check_methods(task: Task, phase: Phase) -> None:
     for name, usual in (("forward", ["batch"]), ("loss", ["output", "batch"])):
         method = getattr(task, name)
-        if phase.name is not None and not _accepts(method, len(usual) + 1):
+        if phase.name is not None and not accepts(method, len(usual) + 1):
             raise InputError(
                 f"parameter_groups() names phases, but {name}() does not take one. Write "
                 f"{name}(self, {', '.join(usual)}, phase)."
             )
-        if phase.name is None and not _accepts(method, len(usual)) and takes_phases(task):
+        if phase.name is None and not accepts(method, len(usual)) and takes_phases(task):
             raise InputError(
                 f'{name}() takes a phase, but no group of parameter_groups() has a "phase". Give '
                 "each group the name of the phase that updates it."
             )
-
-
-def _accepts(method: Any, count: int) -> bool:
-    try:
-        inspect.signature(method).bind(*range(count))
-    except (TypeError, ValueError):
-        return False
-    return True

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samestep.errors import InputError
 from samestep.run.files import read_json, unused_name
-from samestep.run.folder import check_format
+from samestep.run.folder import RunFolder, check_format
 from samestep.run.frozen import FOLDERS, copies_of, is_sound, read_copy
 from samestep.run.steps import saved_steps, step_path
 from samestep.run.trees import put_together
@@ -66,6 +66,10 @@ class Checkpoint:
         self.frozen: dict[str, str] = manifest.get("frozen", {})
         """The digests of the model's tensors that are stored beside the checkpoint, by name."""
         self._sound_copies: dict[str, Path] = {}
+
+    @classmethod
+    def of(cls, run: RunFolder, step: int) -> "Checkpoint":
+        return cls(step_path(run.checkpoints, step))
 
     def verify(self, parts: Iterable[str] | None = None) -> "Checkpoint":
         """Neither safetensors nor `torch.load` would notice a flipped bit."""

@@ -46,7 +46,7 @@ def _imported_names(file: Path) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def take(entry: Path, root: Path, code: Path) -> None:
+def take_snapshot(entry: Path, root: Path, code: Path) -> None:
     """Copy the source into `code`. An earlier, different copy is kept as `code.old`."""
     if entry.is_relative_to(code) or (code.exists() and not changed(entry, root, code)):
         return

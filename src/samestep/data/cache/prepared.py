@@ -139,6 +139,24 @@ def prepare(
     A file on which `function` raises is named in a warning, and tried again at the next call.
     If that is every file, an `InputError` is raised.
     """
+    prepared = prepare_quietly(files, function, name, settings, workers, companions)
+    if causes := prepared.failures.values():
+        listed = some(causes, 20, "\n  ")
+        if not len(prepared.readable):
+            raise InputError(listed if len(causes) == 1 else f"No file could be read:\n  {listed}")
+        log.warning("%d of %d files cannot be read:\n  %s", len(causes), len(prepared), listed)
+    return prepared
+
+
+def prepare_quietly(
+    files: Sequence[StrPath],
+    function: Callable[[Path], PreparedValue],
+    name: str,
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    companions: Callable[[Path], Iterable[Path]] | None = None,
+) -> Prepared:
+    """`prepare`, for a caller that reports the `failures` itself."""
     version = fingerprint(FORMAT, name, dict(settings or {}))[:16]
     keys = [_key(Path(path), companions) for path in files]
     index = _look_up(keys, Path("prepared", f"{re.sub(r'[^A-Za-z0-9.]', '-', name)}-{version}"))
@@ -163,11 +181,6 @@ def prepare(
         for number, spans in enumerate(index.found.values())
         for key, span in spans.items()
     }
-    if causes:
-        listed = some(causes.values(), 20, "\n  ")
-        if not places:
-            raise InputError(listed if len(causes) == 1 else f"No file could be read:\n  {listed}")
-        log.warning("%d of %d files cannot be read:\n  %s", len(causes), len(keys), listed)
     found = np.array([places.get(key, (-1, 0, 0, 0)) for key in keys], np.int64).reshape(-1, 4)
     return Prepared(list(index.found), found, Strings(causes.get(key, "") for key in keys), uses)
 

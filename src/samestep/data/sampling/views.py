@@ -52,7 +52,7 @@ class View(ABC):
 
     def for_evaluation(self) -> "View":
         view = copy.copy(self)
-        view.parts = [x.for_evaluation() if hasattr(x, "for_evaluation") else x for x in self.parts]
+        view.parts = list(map(unaugmented, self.parts))
         for part, plain in zip(self.parts, view.parts, strict=True):
             if len(plain) != len(part):
                 raise InputError(
@@ -105,6 +105,10 @@ def holders_of(dataset: Any, index: int) -> list[Any]:
 def has_packs(dataset: Any) -> bool:
     is_packed = isinstance(dataset, View) and dataset.is_packed
     return is_packed or any(map(has_packs, parts_of(dataset)))
+
+
+def unaugmented(dataset: Any) -> Any:
+    return dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
 
 
 def identity_of(dataset: Any) -> tuple[int, str | None]:

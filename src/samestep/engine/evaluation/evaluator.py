@@ -12,6 +12,8 @@ from torch.utils.data import Subset
 
 from samestep._torch import as_if_alone
 from samestep.cluster.world import World
+from samestep.data.sampling.views import unaugmented
+from samestep.derivation import Stream, derive
 from samestep.engine.batches import to_device
 from samestep.engine.evaluation.rows import checked_rows, join_rows
 from samestep.engine.joining import BatchJoiner
@@ -25,7 +27,7 @@ from samestep.loading.references import Condition
 from samestep.nested import copied
 from samestep.optim.groups import Phase, phases_of, takes_phases
 from samestep.processes import WaitEnded
-from samestep.randomness import Stream, derive, seed_all
+from samestep.randomness import seed_all
 from samestep.task import Task, overrides
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,7 @@ class Evaluator:
         batch_size: int | None = None,
     ) -> None:
         self._task, self._runtime, self._world, self._scored = task, runtime, world, scored
-        self.dataset = dataset.for_evaluation() if hasattr(dataset, "for_evaluation") else dataset
+        self.dataset = unaugmented(dataset)
         self.batch_size = batch_size or task.config.evaluate.batch_size or task.config.batch_size
         self._microbatch = runtime.microbatch or self.batch_size
         self._predicts = overrides(task, "predict")

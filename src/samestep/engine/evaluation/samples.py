@@ -4,10 +4,11 @@ import shutil
 from pathlib import Path
 
 from samestep._torch import as_if_alone
-from samestep.atomic import partial_name
+from samestep.atomic import partial_name, remove_partial_files
+from samestep.derivation import Stream, derive
 from samestep.engine.progress import Progress
 from samestep.engine.step.losses import NoGradUnlessNeeded
-from samestep.randomness import Stream, derive, seed_all
+from samestep.randomness import seed_all
 from samestep.run.files import staging, writing
 from samestep.run.steps import saved_steps, step_path
 from samestep.task import Task
@@ -31,7 +32,7 @@ def write_samples(task: Task, out: Path) -> None:
 def drop_lost_samples(folder: Path, progress: Progress) -> None:
     """Those that a start wrote after its last checkpoint, which will be written again."""
     first = progress.step + progress.is_validated
-    lost = [step_path(folder, step) for step in saved_steps(folder) if step >= first]
-    for path in (*lost, *folder.glob(".partial-*")):
+    for path in (step_path(folder, step) for step in saved_steps(folder) if step >= first):
         with writing(path):
             shutil.rmtree(path)
+    remove_partial_files(folder)

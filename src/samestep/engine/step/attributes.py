@@ -44,7 +44,7 @@ def snapshot(model: nn.Module, tensors: bool = True) -> dict[str, Any]:
 
 
 def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    return [name for name in after if before.get(name) != after[name]]
+    return [name for name in before | after if before.get(name) != after.get(name)]
 
 
 def digest(tensor: Tensor) -> int:

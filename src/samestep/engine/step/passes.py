@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from samestep._torch import as_if_alone
 from samestep.cluster.world import World
+from samestep.derivation import Stream
 from samestep.engine.state import State
 from samestep.engine.step.ordered_sum import OrderedSum, ordered_sum
 from samestep.engine.step.parallel import Parallel, PassLoss, Totals
@@ -16,7 +17,6 @@ from samestep.engine.step.seeds import Seeds
 from samestep.errors import InputError
 from samestep.loading.division import BatchSplit, Span
 from samestep.loading.reading import LocalBatch
-from samestep.randomness import Stream
 
 
 class FixedPasses(Parallel):

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from samestep._torch import register_generator
-from samestep.randomness import Stream, derive, seed_all
+from samestep.derivation import Stream, derive
+from samestep.randomness import seed_all
 
 
 class Seeds:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep._torch import own_rows
+from samestep.derivation import Stream, derive
 from samestep.engine.batches import to_device
 from samestep.engine.buffers import SavedBuffers, TensorGroups
 from samestep.engine.runtime import Runtime
@@ -24,7 +25,7 @@ from samestep.loading.reading import LocalBatch
 from samestep.optim.groups import Phase
 from samestep.optim.sam import perturbed
 from samestep.optim.schedules import Schedule
-from samestep.randomness import Rng, Stream, derive
+from samestep.randomness import Rng
 from samestep.task import overrides
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ _LEFT_OUT = {name for name, field in Config.model_fields.items() if Free in fiel
 _LEFT_OUT = _LEFT_OUT - {"evaluate"} | {"task", "init_from"}
 
 
-class Label(pydantic.BaseModel):
+class Metadata(pydantic.BaseModel):
     """samestep 0.1 wrote only the step, and other programs write none of it."""
 
     task: str | None = None
@@ -40,29 +40,29 @@ def metadata_of(folder: RunFolder, progress: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def read(path: Path) -> Label:
+def read(path: Path) -> Metadata:
     if path.suffix.lower() != ".safetensors":
-        return Label()
+        return Metadata()
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
     try:
-        label = Label.model_validate({"steps": metadata.get("step", 1)} | metadata)
+        stored = Metadata.model_validate({"steps": metadata.get("step", 1)} | metadata)
     except pydantic.ValidationError as error:
         raise InputError(
             f"{path} has {error.errors()[0]['loc'][0]!r} in its metadata, but not as samestep "
             "writes it. Export it again, or save its tensors without metadata."
         ) from error
-    return label.model_copy(update={"settings": _shared(label.settings)})
+    return stored.model_copy(update={"settings": _shared(stored.settings)})
 
 
 def _shared(settings: dict[str, Any]) -> dict[str, Any]:
-    return _without_paths({key: value for key, value in settings.items() if key not in _LEFT_OUT})
+    return without_paths({key: value for key, value in settings.items() if key not in _LEFT_OUT})
 
 
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """They say nothing about the model, and too much about its owner."""
     return {
-        key: _without_paths(value) if isinstance(value, dict) else value
+        key: without_paths(value) if isinstance(value, dict) else value
         for key, value in settings.items()
         if not _names_a_path(value)
     }
