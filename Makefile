@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Each worker takes a run of neighbouring tests, which share fixtures, and then helps the others.
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo quick test torch-oldest torch-newest lint acceptance chaos bench gpu docs
+.PHONY: demo quick test torch-oldest torch-newest lint acceptance chaos bench gpu docs site
 
 demo: .venv/audio.installed  ## Train the audio recipe on generated sounds
 	$(BIN)/samestep demo
@@ -46,6 +46,15 @@ gpu: .venv/dev.installed .venv/bench.installed  ## Run the GPU tests, then measu
 docs: .venv/dev.installed  ## Write docs/settings.md and docs/api.md from the code
 	$(BIN)/python docs/generate_settings.py > docs/settings.md
 	$(BIN)/python docs/generate_api.py > docs/api.md
+
+site: $(BIN)/zensical  ## Build the manual into build/site
+	rm -rf build/site
+	$(BIN)/python docs/build_site.py build/site
+	@echo "To read it at http://127.0.0.1:8000, run: $(PYTHON) -m http.server -b 127.0.0.1 -d build/site"
+
+# The site needs nothing else, and so no PyTorch.
+$(BIN)/zensical: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet zensical
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -38,9 +38,11 @@ def test_links_and_images_resolve(page):
     assert broken == []
 
 
-def test_the_readme_leads_to_every_page_and_every_image_is_shown():
+def test_the_readme_leads_to_every_page_by_the_front_page_and_every_image_is_shown():
     linked = {page: {path for path, _ in local_targets(page)} for page in PAGES}
-    assert set(PAGES[1:]) <= linked[PAGES[0]]
+    front = ROOT / "docs" / "index.md"
+    assert front in linked[ROOT / "README.md"]
+    assert set(PAGES) - {front} <= linked[front]
     assert set((ROOT / "docs" / "images").iterdir()) <= set().union(*linked.values())
 
 
