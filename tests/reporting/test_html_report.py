@@ -32,6 +32,9 @@ onload = () => {
     drawn: all("img").map(e => [e.width, e.height, getComputedStyle(e).imageRendering]),
     seconds: all("audio").map(e => e.duration),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    cut: all("td, .bar").filter(e => e.getBoundingClientRect().right > WIDTH).length,
+    bars: all(".bar").map(e => e.getBoundingClientRect().width),
+    labels: all("td").map(e => getComputedStyle(e, "::before").content),
     curves: all(".curve polyline").map(e => [e.getBBox().width, getComputedStyle(e).stroke]),
   });
 };</script>"""
@@ -133,6 +136,17 @@ def test_a_browser_shows_a_sweep_with_one_colour_for_each_setting(make_run, in_b
 
 
 @pytest.mark.slow
+def test_a_phone_shows_every_cell_of_a_table_and_whole_bars(make_run, in_browser):
+    for seed in (0, 1):
+        facts = {"val": {"accuracy": seed}, "starts": [START], "seconds": {"step": 9, "setup": 3}}
+        make_run(f"a-run-with-a-long-name-{seed}", settings={"seed": seed}, **facts)
+    seen = in_browser("runs", width="390")
+    assert (seen["overflow"], seen["cut"]) == (0, 0)
+    assert any("accuracy" in label for label in seen["labels"])
+    assert seen["bars"][0] == pytest.approx(3 * seen["bars"][4], rel=0.01) and seen["bars"][0] > 30
+
+
+@pytest.mark.slow
 def test_a_browser_shows_pictures_sounds_and_texts(make_run, make_samples, in_browser):
     run = make_run("a").path
     sounds = {f"{kind}.Wav": kind for kind in ("PCM_16", "FLOAT", "DOUBLE")}
@@ -224,6 +238,29 @@ def test_a_curve_is_drawn_to_the_scale_of_its_axis(make_run):
     page = page_of(make_run("a", records=losses([4, 0, 3, 1])).path)
     ticks = {text: float(y) for y, text in re.findall(r'y="([\d.]+)" dy[^>]*>([^<]*)', page)}
     assert [y for _, y in points(page)] == [ticks[label] for label in "4031"]
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [([994, 1014], "995 1000 1005 1010 1015"), ([0, 2000], "0 500 1k 1.5k 2k")],
+)
+def test_close_ticks_are_not_written_in_thousands(make_run, values, labels):
+    page = page_of(make_run("a", records=losses(values)).path)
+    assert re.findall(r'dy="4"[^>]*>([^<]*)', page) == labels.split()
+
+
+@pytest.mark.parametrize(("best", "is_named"), [("max:accuracy", True), ("last", False)])
+def test_weights_that_no_score_chose_are_not_called_the_best(make_run, best, is_named):
+    run = make_run("a", settings={"evaluate": {"best": best}}, best_step=10)
+    assert ("best at step 10" in text_of(run.path)) == is_named
+
+
+def test_a_picture_that_cannot_be_shown_is_named(make_run):
+    (pictures := make_run("a").pictures).mkdir()
+    Image.new("RGB", (8, 8)).save(pictures / "good.png")
+    (pictures / "cut.png").write_bytes((pictures / "good.png").read_bytes()[:-20])
+    page = page_of("runs")
+    assert page.count("<img") == 1 and "Left out: cut.png (damaged)." in page
 
 
 def test_curves_that_add_nothing_are_left_out(make_run):

@@ -47,14 +47,17 @@ class _Axis:
         share = (scale(values) - scale(self.low)) / (scale(self.high) - scale(self.low))
         return np.asarray(self.start + share * (self.end - self.start))
 
-    def ticks(self, smallest_gap: float = 0) -> list[float]:
+    def labelled(self, smallest_gap: float = 0) -> list[tuple[float, str]]:
+        """The ticks, each with its text."""
         if self.logarithmic:
             powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
-            return [10.0**power for power in powers[:: math.ceil(len(powers) / 6)]]
+            ticks = [10.0**power for power in powers[:: math.ceil(len(powers) / 6)]]
+            return [(tick, _label(tick, gap=tick)) for tick in ticks]
         rough = max((self.high - self.low) / 6, smallest_gap)
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        return [gap * n for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+        ticks = [gap * n for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+        return [(tick, _label(tick, gap)) for tick in ticks]
 
 
 def chart(title: str, curves: Sequence[Curve], marks: Sequence[tuple[int, str]] = ()) -> Markup:
@@ -116,19 +119,20 @@ def _vertical(values: Floats, title: str) -> _Axis:
 
 def _grid(x: _Axis, y: _Axis) -> Markup:
     parts = []
-    for value in y.ticks():
+    for value, label in y.labelled():
         at = f"{y.place(value):.1f}"
         parts.append(tag("path", d=f"M{LEFT},{at}H{RIGHT}"))
-        parts.append(tag("text", _label(value), x=LEFT - 6, y=at, dy=4, text_anchor="end"))
-    for value in x.ticks(smallest_gap=1):
+        parts.append(tag("text", label, x=LEFT - 6, y=at, dy=4, text_anchor="end"))
+    for value, label in x.labelled(smallest_gap=1):
         at = f"{x.place(value):.1f}"
-        parts.append(tag("text", _label(value), x=at, y=HEIGHT - 5, text_anchor="middle"))
+        parts.append(tag("text", label, x=at, y=HEIGHT - 5, text_anchor="middle"))
     return tag("g", parts, class_="grid")
 
 
-def _label(value: float) -> str:
+def _label(value: float, gap: float) -> str:
+    """1.5k among ticks that are 500 apart, but 1005 among those that are 5 apart."""
     for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < 1000 * size:
+        if size <= abs(value) < 1e9 and 10 * gap >= size:
             return f"{value / size:g}{suffix}"
     return f"{value:g}".replace("e-0", "e-")
 

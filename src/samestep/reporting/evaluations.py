@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from samestep.data.messages import shorten
 from samestep.data.tables import read_table
@@ -13,7 +14,7 @@ from samestep.reporting.markup import Child, Markup, tag
 from samestep.reporting.overview import number, setting_text
 from samestep.reporting.scores import foremost, without_bounds
 from samestep.run.folder import RunFolder
-from samestep.run.samples import read_sample
+from samestep.run.samples import Picture, read_sample
 from samestep.run.scores import SavedScores, read_scores
 
 MAX_PICTURE_BYTES = 20 * 2**20
@@ -79,12 +80,13 @@ def cards(shown: Shown) -> Iterator[Child]:
 def pictures(folder: Path) -> Iterator[Markup]:
     room = MAX_PICTURE_BYTES
     for path in sorted(folder.glob("[!.]*.png")):
-        with suppress(OSError):
-            if (size := path.stat().st_size) > room:
-                yield tag("p", f"pictures/{path.name} is too large to include.", class_="note")
-                continue
-            room -= size
-            picture = tag("img", src=data_address("image/png", path.read_bytes()), alt=path.stem)
+        try:
+            png = cast(Picture, read_sample(path, room)).png
+        except ValueError as cause:
+            yield tag("p", f"Left out: {path.name} ({cause}).", class_="note")
+        else:
+            room -= len(png)
+            picture = tag("img", src=data_address("image/png", png), alt=path.stem)
             yield tag("figure", picture, tag("figcaption", path.stem), class_="picture")
 
 

@@ -144,7 +144,7 @@ def _status(run: _Run) -> Child:
         facts.append(f"branched from {origin['run']} at step {origin['step']:,}")
     if run.imported:
         facts.append(f"imported from {run.imported}")
-    elif row["best_step"] is not None:
+    elif row["best_step"] is not None and run.settings.get("evaluate.best") != "last":
         facts.append(f"best at step {row['best_step']:,}")
     if seconds := sum(run.summary.seconds.values()):
         facts.append(describe_seconds(seconds, decimals=1))
@@ -169,12 +169,12 @@ def _comparison(runs: list[_Run]) -> Iterator[Markup]:
 
     def line(row: Row | None, cells: list[str]) -> list[Child]:
         if row is None:
-            return [tag("b", cell) for cell in cells]
+            return [cell and tag("b", cell) for cell in cells]
         return [_key(by_name[row["name"]]), _badge(row["status"]), *cells[2:]]
 
     for one in overview.compare([run.row for run in runs]):
         yield tag("h2", one.task)
-        yield tag("div", table(one.header, (line(*pair) for pair in one.lines)), class_="wide")
+        yield table(one.header, (line(*pair) for pair in one.lines))
         yield tag("p", "Validation scores. Each run below has its sample count.", class_="note")
         if one.more_scores:
             yield tag("p", f"Under each run below: {some(one.more_scores)}.", class_="note")
@@ -231,11 +231,8 @@ def _story(run: _Run, level: str, sample_bytes: int) -> Iterator[Child]:
 def _pictures(run: _Run, room: int) -> Iterator[tuple[str, list[Markup]]]:
     for shown in run.evaluations:
         if shown.is_own and shown.pictures:
-            of = (
-                ""
-                if shown.pictures == run.folder.pictures
-                else f" of the {shown.pictures.name} split"
-            )
+            is_val = shown.pictures == run.folder.pictures
+            of = "" if is_val else f" of the {shown.pictures.name} split"
             yield f"Pictures{of}", list(evaluations.pictures(shown.pictures))
             yield f"The worst mistakes{of}", list(evaluations.mistakes(shown.pictures, room // 2))
 
@@ -259,11 +256,11 @@ def _time(run: _Run) -> Iterator[Markup]:
     def line(phase: str) -> list[Child]:
         share = seconds[phase] / total
         style = "bar slowest" if phase == slowest else "bar"
-        bar = tag("div", class_=style, style=f"width: {share * 320:.0f}px")
+        bar = tag("div", class_=style, style=f"width: {share:.1%}")
         time = describe_seconds(seconds[phase], decimals=1)
         return [timing.PHASES[phase], time, f"{share:.0%}", bar]
 
-    yield tag("div", table(["phase", "time", "share", ""], map(line, seconds)), class_="wide")
+    yield table(["phase", "time", "share", ""], map(line, seconds), style="times")
 
 
 def _starts(run: _Run) -> Iterator[Markup]:
@@ -274,8 +271,7 @@ def _starts(run: _Run) -> Iterator[Markup]:
             [start.time, f"{start.step:,}", start.hardware, start.processes, start.workers]
             for start in starts[-MAX_LISTED:]
         )
-        header = ["time", "from step", "hardware", "processes", "workers"]
-        yield tag("div", table(header, lines), class_="wide")
+        yield table(["time", "from step", "hardware", "processes", "workers"], lines)
 
 
 def _faults(run: _Run) -> Iterator[Markup]:
@@ -297,7 +293,7 @@ def _listed(heading: str, samples: list[BadSample]) -> Iterator[Markup]:
         rest = " summary.json lists them all." if len(samples) > MAX_LISTED else ""
         yield tag("p", f"{heading}: {len(samples):,}.{rest}")
         lines = ([s.index, s.source, shorten(s.cause, 500)] for s in samples[:MAX_LISTED])
-        yield table(["index", "source", "cause"], lines)
+        yield table(["index", "source", "cause"], lines, style="faults")
 
 
 def _settings(runs: list[_Run]) -> Iterator[Markup]:
@@ -310,7 +306,7 @@ def _settings(runs: list[_Run]) -> Iterator[Markup]:
     varied = overview.differing([run.settings for run in runs])
     if columns := [key for key in varied if key != "run"]:
         lines = ([run.name, *(text(run, key) for key in columns)] for run in runs)
-        yield tag("div", table(["run", *columns], lines), class_="wide")
+        yield table(["run", *columns], lines)
         yield tag("p", "The same in every run:")
     shared = (
         tag("div", tag("dt", key), tag("dd", text(runs[0], key)))

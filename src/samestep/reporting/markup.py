@@ -1,6 +1,6 @@
 """HTML from function calls. Every string is escaped unless `tag` made it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 
 
@@ -23,9 +23,15 @@ def tag(name: str, /, *children: Child, **attributes: object) -> Markup:
     return Markup(f"<{name}{pairs}>" + ("" if name in _VOID else f"{_join(children)}</{name}>"))
 
 
-def table(header: Iterable[Child], rows: Iterable[Iterable[Child]]) -> Markup:
-    head = tag("tr", (tag("th", cell) for cell in header))
-    return tag("table", head, (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
+def table(header: Sequence[str], rows: Iterable[Iterable[Child]], style: str = "records") -> Markup:
+    """Each cell knows its column's name, with which a narrow page lists the `records`."""
+
+    def line(cells: Iterable[Child]) -> Markup:
+        named = zip(header, cells, strict=True)
+        return tag("tr", (tag("td", cell, data_name=name) for name, cell in named))
+
+    head = tag("tr", (tag("th", name) for name in header))
+    return tag("div", tag("table", head, map(line, rows)), class_=style)
 
 
 def _join(child: Child) -> str:

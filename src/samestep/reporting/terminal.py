@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -90,10 +89,20 @@ def describe_scores(scores: Mapping[str, float], details: bool = False) -> list[
 
     Breakdowns, named `NAME/PART`, are left out unless `details` are asked for.
     """
-    texts, folded = {}, set()
-    for name, value in scores.items():
+    return [f"{name} {scores[name]:.4g}{aside}" for name, aside in _folded(scores, details).items()]
+
+
+def describe_validation(scores: Mapping[str, float]) -> str:
+    """One short line: the intervals and baselines wait for the end of the run."""
+    defined = {name: value for name, value in scores.items() if math.isfinite(value)}
+    return ", ".join(f"{name} {defined[name]:.4g}" for name in _folded(defined, details=False))
+
+
+def _folded(scores: Mapping[str, float], details: bool) -> dict[str, str]:
+    """The scores that stand by themselves, each with the text of its interval and its rivals."""
+    texts, folded = dict.fromkeys(scores, ""), set()
+    for name in scores:
         low, high = f"{name}_low", f"{name}_high"
-        texts[name] = f"{name} {value:.4g}"
         if low in scores and high in scores:
             texts[name] += f" [{scores[low]:.3g}, {scores[high]:.3g}]"
             folded |= {low, high}
@@ -101,13 +110,7 @@ def describe_scores(scores: Mapping[str, float], details: bool = False) -> list[
             texts[name] += f" ({', '.join(f'{key} {scores[key]:.4g}' for key in rivals)})"
             folded.update(rivals)
     shown = scores if details else without_breakdowns(scores)
-    return [texts[name] for name in shown if name not in folded]
-
-
-def describe_validation(scores: Mapping[str, float]) -> str:
-    """One short line: the intervals and baselines wait for the end of the run."""
-    defined = {name: value for name, value in scores.items() if math.isfinite(value)}
-    return ", ".join(re.sub(r" [\[(].*[\])]$", "", text) for text in describe_scores(defined))
+    return {name: texts[name] for name in shown if name not in folded}
 
 
 class ProgressDisplay:
