@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import assert_same_run, listing, summary
 from manual import stand_ins
-from manual.pages import ROOT
+from manual.pages import ROOT, blocks
 
 import samestep
 
@@ -47,6 +47,12 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel, repos
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == files
     assert {"samestep/py.typed", "samestep/reporting/report.css"} <= files
+
+
+def test_the_readme_names_the_wheel_and_trains_no_file_that_only_a_clone_has(wheel):
+    readme = ROOT / "README.md"
+    assert f'pip install "{wheel.name}[audio]"' in readme.read_text("utf-8")
+    assert [block.place for block in blocks(readme) if "examples/" in block.text] == []
 
 
 def test_the_demo_runs_and_writes_nothing_into_the_package(install):

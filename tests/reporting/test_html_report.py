@@ -249,6 +249,12 @@ def test_close_ticks_are_not_written_in_thousands(make_run, values, labels):
     assert re.findall(r'dy="4"[^>]*>([^<]*)', page) == labels.split()
 
 
+def test_one_more_megabyte_looks_like_one(make_run):
+    records = [{"step": step, "split": "train", "memory_mb": 1000 + step} for step in (1, 2)]
+    (_, before), (_, after) = points(page_of(make_run("a", records=records).path))
+    assert 0 < before - after < 1
+
+
 @pytest.mark.parametrize(("best", "is_named"), [("max:accuracy", True), ("last", False)])
 def test_weights_that_no_score_chose_are_not_called_the_best(make_run, best, is_named):
     run = make_run("a", settings={"evaluate": {"best": best}}, best_step=10)

@@ -16,9 +16,9 @@ WIDTH, HEIGHT = 360, 200
 LEFT, RIGHT, TOP, BOTTOM = 54, 346, 8, 178
 MAX_POINTS = 150
 MAX_MARKS = 50
-# Positive values that span more than this factor get a logarithmic axis, except these two.
-LOGARITHMIC_SPAN = 100
-LINEAR = ("lr", "data_wait")
+LOGARITHMIC_SPAN = 100  # Positive values that span more than this factor get a logarithmic axis.
+SPEED = ("samples_per_second", "weight_per_second", "data_wait", "memory_mb")
+FROM_ZERO = ("lr", *SPEED)  # Or one more megabyte of memory would fill its chart.
 
 
 @dataclass
@@ -109,7 +109,9 @@ def _thin(curve: Curve) -> tuple[Floats, Floats, Floats, Floats]:
 
 def _vertical(values: Floats, title: str) -> _Axis:
     low, high = float(values.min()), float(values.max())
-    if low > 1e-300 and high > LOGARITHMIC_SPAN * low and title.partition("/")[0] not in LINEAR:
+    if title.partition("/")[0] in FROM_ZERO:
+        low = min(low, 0)
+    if low > 1e-300 and high > LOGARITHMIC_SPAN * low:
         return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, logarithmic=True)
     size = max(abs(low), abs(high))
     flat = high - low <= max(1e-4 * size, 1e-300)

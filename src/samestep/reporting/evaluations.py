@@ -87,7 +87,7 @@ def pictures(folder: Path) -> Iterator[Markup]:
         else:
             room -= len(png)
             picture = tag("img", src=data_address("image/png", png), alt=path.stem)
-            yield tag("figure", picture, tag("figcaption", path.stem), class_="picture")
+            yield tag("figure", tag("figcaption", tag("b", path.stem)), picture, class_="picture")
 
 
 def mistakes(folder: Path, room: int) -> Iterator[Markup]:

@@ -17,7 +17,7 @@ from samestep.data.messages import shorten, some
 from samestep.durations import describe_seconds
 from samestep.errors import InputError
 from samestep.reporting import evaluations, overview, timing
-from samestep.reporting.charts import Curve, chart
+from samestep.reporting.charts import SPEED, Curve, chart
 from samestep.reporting.gallery import gallery
 from samestep.reporting.markup import Child, Markup, table, tag
 from samestep.reporting.overview import Row, setting_text
@@ -33,7 +33,6 @@ COLOURS, DASHES = 8, 4
 
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _LOSSES = ("loss", "mean_loss")
-_SPEED = ("samples_per_second", "weight_per_second", "data_wait", "memory_mb")
 
 
 class _Run:
@@ -188,14 +187,14 @@ def _key(run: _Run) -> Markup:
 
 def _curves(runs: list[_Run]) -> Iterator[Markup]:
     found = dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
-    train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
+    train = [key for split, key in found if split == "train" and key not in ("epoch", *SPEED)]
     scores = set(without_bounds(k for run in runs for s, k in run.series if s == "val"))
     val = [key for split, key in found if split == "val" and key in scores]
     first = [run.main_score for run in runs if run.main_score][:1]
     sections = [
         ("Validation", "val", sorted(val, key=lambda key: key not in first)),
         ("Training", "train", sorted(train, key=lambda key: key.rpartition("/")[2] not in _LOSSES)),
-        ("Speed", "train", [key for key in _SPEED if ("train", key) in found]),
+        ("Speed", "train", [key for key in SPEED if ("train", key) in found]),
     ]
     marks = runs[0].marks() if len(runs) == 1 else []
     for heading, split, keys in sections:
