@@ -31,6 +31,7 @@ STEPS = 2
 INSTALLS = re.compile(r"(make|pip|cd|source|git clone|python3? -m (venv|pip))\b")
 FILE_NAME = re.compile(r"# ([\w/-]+\.\w+)\n")
 EXAMPLES = [path.read_text("utf-8") for path in (ROOT / "examples").glob("*.py")]
+UNCUT = re.compile("keep_every=|runs/straight|runs/resumed")  # A later line names one of its steps.
 SMALLER = {"grounding prepare": ["--frames", "2", "--image-size", "64"]}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,7 +43,7 @@ def few_steps(monkeypatch):
 
     def cut(function):
         def call(*arguments, **settings):
-            if any("keep_every=" in str(a) for a in arguments):  # A later line names such a step.
+            if UNCUT.search(str(arguments)):
                 return function(*arguments, **settings)
             stops = "stop_after" in settings or any("stop_after=" in str(a) for a in arguments)
             short = {"steps": STEPS, "schedule.warmup": 0, "evaluate.every": None}
