@@ -17,7 +17,7 @@ from samestep.data.messages import shorten, some
 from samestep.durations import describe_seconds
 from samestep.errors import InputError
 from samestep.reporting import evaluations, overview, timing
-from samestep.reporting.charts import Curve, chart
+from samestep.reporting.charts import SPEED, Curve, chart
 from samestep.reporting.gallery import gallery
 from samestep.reporting.markup import Child, Markup, table, tag
 from samestep.reporting.overview import Row, setting_text
@@ -33,7 +33,6 @@ COLOURS, DASHES = 8, 4
 
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _LOSSES = ("loss", "mean_loss")
-_SPEED = ("samples_per_second", "weight_per_second", "data_wait", "memory_mb")
 
 
 class _Run:
@@ -144,7 +143,7 @@ def _status(run: _Run) -> Child:
         facts.append(f"branched from {origin['run']} at step {origin['step']:,}")
     if run.imported:
         facts.append(f"imported from {run.imported}")
-    elif row["best_step"] is not None:
+    elif row["best_step"] is not None and run.settings.get("evaluate.best") != "last":
         facts.append(f"best at step {row['best_step']:,}")
     if seconds := sum(run.summary.seconds.values()):
         facts.append(describe_seconds(seconds, decimals=1))
@@ -169,12 +168,12 @@ def _comparison(runs: list[_Run]) -> Iterator[Markup]:
 
     def line(row: Row | None, cells: list[str]) -> list[Child]:
         if row is None:
-            return [tag("b", cell) for cell in cells]
+            return [cell and tag("b", cell) for cell in cells]
         return [_key(by_name[row["name"]]), _badge(row["status"]), *cells[2:]]
 
     for one in overview.compare([run.row for run in runs]):
         yield tag("h2", one.task)
-        yield tag("div", table(one.header, (line(*pair) for pair in one.lines)), class_="wide")
+        yield table(one.header, (line(*pair) for pair in one.lines))
         yield tag("p", "Validation scores. Each run below has its sample count.", class_="note")
         if one.more_scores:
             yield tag("p", f"Under each run below: {some(one.more_scores)}.", class_="note")
@@ -188,14 +187,14 @@ def _key(run: _Run) -> Markup:
 
 def _curves(runs: list[_Run]) -> Iterator[Markup]:
     found = dict.fromkeys(pair for run in runs for pair in run.series if run.is_telling(*pair))
-    train = [key for split, key in found if split == "train" and key not in ("epoch", *_SPEED)]
+    train = [key for split, key in found if split == "train" and key not in ("epoch", *SPEED)]
     scores = set(without_bounds(k for run in runs for s, k in run.series if s == "val"))
     val = [key for split, key in found if split == "val" and key in scores]
     first = [run.main_score for run in runs if run.main_score][:1]
     sections = [
         ("Validation", "val", sorted(val, key=lambda key: key not in first)),
         ("Training", "train", sorted(train, key=lambda key: key.rpartition("/")[2] not in _LOSSES)),
-        ("Speed", "train", [key for key in _SPEED if ("train", key) in found]),
+        ("Speed", "train", [key for key in SPEED if ("train", key) in found]),
     ]
     marks = runs[0].marks() if len(runs) == 1 else []
     for heading, split, keys in sections:
@@ -231,11 +230,8 @@ def _story(run: _Run, level: str, sample_bytes: int) -> Iterator[Child]:
 def _pictures(run: _Run, room: int) -> Iterator[tuple[str, list[Markup]]]:
     for shown in run.evaluations:
         if shown.is_own and shown.pictures:
-            of = (
-                ""
-                if shown.pictures == run.folder.pictures
-                else f" of the {shown.pictures.name} split"
-            )
+            is_val = shown.pictures == run.folder.pictures
+            of = "" if is_val else f" of the {shown.pictures.name} split"
             yield f"Pictures{of}", list(evaluations.pictures(shown.pictures))
             yield f"The worst mistakes{of}", list(evaluations.mistakes(shown.pictures, room // 2))
 
@@ -259,11 +255,11 @@ def _time(run: _Run) -> Iterator[Markup]:
     def line(phase: str) -> list[Child]:
         share = seconds[phase] / total
         style = "bar slowest" if phase == slowest else "bar"
-        bar = tag("div", class_=style, style=f"width: {share * 320:.0f}px")
+        bar = tag("div", class_=style, style=f"width: {share:.1%}")
         time = describe_seconds(seconds[phase], decimals=1)
         return [timing.PHASES[phase], time, f"{share:.0%}", bar]
 
-    yield tag("div", table(["phase", "time", "share", ""], map(line, seconds)), class_="wide")
+    yield table(["phase", "time", "share", ""], map(line, seconds), style="times")
 
 
 def _starts(run: _Run) -> Iterator[Markup]:
@@ -274,8 +270,7 @@ def _starts(run: _Run) -> Iterator[Markup]:
             [start.time, f"{start.step:,}", start.hardware, start.processes, start.workers]
             for start in starts[-MAX_LISTED:]
         )
-        header = ["time", "from step", "hardware", "processes", "workers"]
-        yield tag("div", table(header, lines), class_="wide")
+        yield table(["time", "from step", "hardware", "processes", "workers"], lines)
 
 
 def _faults(run: _Run) -> Iterator[Markup]:
@@ -297,7 +292,7 @@ def _listed(heading: str, samples: list[BadSample]) -> Iterator[Markup]:
         rest = " summary.json lists them all." if len(samples) > MAX_LISTED else ""
         yield tag("p", f"{heading}: {len(samples):,}.{rest}")
         lines = ([s.index, s.source, shorten(s.cause, 500)] for s in samples[:MAX_LISTED])
-        yield table(["index", "source", "cause"], lines)
+        yield table(["index", "source", "cause"], lines, style="faults")
 
 
 def _settings(runs: list[_Run]) -> Iterator[Markup]:
@@ -310,7 +305,7 @@ def _settings(runs: list[_Run]) -> Iterator[Markup]:
     varied = overview.differing([run.settings for run in runs])
     if columns := [key for key in varied if key != "run"]:
         lines = ([run.name, *(text(run, key) for key in columns)] for run in runs)
-        yield tag("div", table(["run", *columns], lines), class_="wide")
+        yield table(["run", *columns], lines)
         yield tag("p", "The same in every run:")
     shared = (
         tag("div", tag("dt", key), tag("dd", text(runs[0], key)))
