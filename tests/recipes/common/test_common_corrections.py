@@ -11,7 +11,7 @@ from PIL import Image
 import samestep
 from samestep.recipes.audio import data as audio_data
 from samestep.recipes.audio import decoding
-from samestep.recipes.common import images
+from samestep.recipes.common.media import images
 from samestep.recipes.hand.demo import write_hands
 
 AUDIO = {"preset": "small", "channels": 2, "width": 8, "projector_width": 8, "batch_size": 4}

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 import samestep
 from samestep.data import find_files
-from samestep.recipes.common.images import grey_scales, read_image, read_picture
+from samestep.recipes.common.media.images import grey_scales, read_image, read_picture
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 

@@ -4,9 +4,10 @@ import sklearn.calibration
 import sklearn.metrics
 from scipy.stats import binomtest
 
-from samestep.recipes.common import detection, intervals, metrics
-from samestep.recipes.common.calibration import calibration_error
-from samestep.recipes.common.events import coverage
+from samestep.recipes.common.events import detection
+from samestep.recipes.common.events.tables import coverage
+from samestep.recipes.common.results import intervals, metrics
+from samestep.recipes.common.results.calibration import calibration_error
 
 
 @pytest.mark.parametrize("names", [[""] * 40, ["one speaker"] * 40, list(map(str, range(40)))])

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import samestep
-from samestep.recipes.common.pretrained import create_backbone, load_pretrained
+from samestep.recipes.common.weights.pretrained import create_backbone, load_pretrained
 
 
 @pytest.mark.slow

@@ -12,11 +12,11 @@ from pytest import approx
 from torch import nn
 
 import samestep
-from samestep.recipes.common import metrics, outputs, pictures
 from samestep.recipes.common.errors import as_input_error
-from samestep.recipes.common.label_kinds import OneLabel
+from samestep.recipes.common.labels.kinds import OneLabel
 from samestep.recipes.common.pretraining import Pretraining, RandomEncoder
-from samestep.recipes.common.transfer import inherit, load_part, with_new_layers
+from samestep.recipes.common.results import metrics, outputs, pictures
+from samestep.recipes.common.weights.transfer import inherit, load_part, with_new_layers
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import samestep
-from samestep.recipes.common.splits import Division
+from samestep.recipes.common.splits.division import Division
 from samestep.recipes.hand.demo import write_hands
 from samestep.recipes.video import demo as video_demo
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import samestep
 from samestep import InputError
-from samestep.recipes.common.video import probe
+from samestep.recipes.common.media.video import probe
 from samestep.recipes.grounding import extraction
 from samestep.recipes.grounding.corpus import DataFolder
 from samestep.recipes.grounding.extraction import Extractor, choose_frames

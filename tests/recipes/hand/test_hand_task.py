@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import samestep
-from samestep.recipes.common.images import read_image
+from samestep.recipes.common.media.images import read_image
 from samestep.recipes.hand.geometry import project
 
 RANDOM = {"dropout": 0.1, "drop_path": 0.1, "augment": {"mirror": True, "rotation": 180}}

@@ -3,7 +3,7 @@ import pytest
 import sklearn.metrics
 from scipy.stats import binomtest, norm
 
-from samestep.recipes.common import intervals
+from samestep.recipes.common.results import intervals
 from samestep.recipes.mri import metrics
 
 LABELS = np.array([0, 0, 0, 0, 0, 1, 1, 1])

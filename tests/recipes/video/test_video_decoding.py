@@ -11,8 +11,8 @@ import pytest
 from av.video.reformatter import VideoReformatter
 
 import samestep
-from samestep.recipes.common import video as module
-from samestep.recipes.common.video import Video, probe
+from samestep.recipes.common.media import video as module
+from samestep.recipes.common.media.video import Video, probe
 
 X264 = {"g": "12", "x264-params": "bframes=3:b-adapt=0:scenecut=0"}
 OPEN_GOP = {"g": "12", "x264-params": "bframes=3:b-adapt=0:scenecut=0:open-gop=1"}

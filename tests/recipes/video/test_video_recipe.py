@@ -9,7 +9,7 @@ import torch
 from helpers import assert_passes_check, assert_resumes_exactly, assert_trains_on_two_processes, cli
 
 import samestep
-from samestep.recipes.common.video import probe
+from samestep.recipes.common.media.video import probe
 from samestep.recipes.video import Classify, Pretrain, augment, datasets, demo, frame_store
 from samestep.recipes.video.retrieval import search
 

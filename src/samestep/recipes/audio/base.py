@@ -17,10 +17,10 @@ from samestep.recipes.audio.data import Framing
 from samestep.recipes.audio.decoding import survey
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, Hearing, LogMel
 from samestep.recipes.audio.model import make_encoder
-from samestep.recipes.common.account import noting
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne
-from samestep.recipes.common.transfer import load_part
+from samestep.recipes.common.splits.account import noting
+from samestep.recipes.common.weights.transfer import load_part
 
 log = logging.getLogger(__name__)
 

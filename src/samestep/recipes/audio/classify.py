@@ -15,8 +15,8 @@ from samestep.recipes.audio.model import NormalisedLinear, StandardisedLinear, T
 from samestep.recipes.audio.tracks import CachedTracks, DecodedTracks, Sliding
 from samestep.recipes.common import crossval
 from samestep.recipes.common.classifier import Classifier, ClassifierConfig
-from samestep.recipes.common.original import misfit
-from samestep.recipes.common.transfer import inherit, with_new_layers
+from samestep.recipes.common.weights.original import misfit
+from samestep.recipes.common.weights.transfer import inherit, with_new_layers
 
 _HOPS_IN_A_STEP = 8
 _EVENT_STEPS = 12

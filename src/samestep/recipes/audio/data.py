@@ -17,7 +17,7 @@ from samestep.recipes.audio.decoding import needs_joining, read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, Hearing
 from samestep.recipes.common.corrections import with_new_keys
 from samestep.recipes.common.datasets import Encode, FileDataset, LabelledFiles
-from samestep.recipes.common.mistakes import Span
+from samestep.recipes.common.results.mistakes import Span
 
 MAX_WINDOWS = 1024
 """A recording longer than this many windows is sampled evenly instead of covered."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from samestep.recipes.audio.features import BANDS
-from samestep.recipes.common.pretrained import create_backbone
+from samestep.recipes.common.weights.pretrained import create_backbone
 
 _CONTEXT_WIDTH, _CONTEXT_STEPS = 128, 7
 

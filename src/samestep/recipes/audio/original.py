@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from samestep.recipes.audio.features import Hearing
-from samestep.recipes.common.original import (
+from samestep.recipes.common.weights.original import (
     Layout,
     Rename,
     Unused,

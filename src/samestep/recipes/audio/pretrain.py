@@ -9,9 +9,10 @@ from torch import Tensor
 import samestep
 from samestep.recipes.audio import base, original, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
-from samestep.recipes.common import metrics, pretraining
+from samestep.recipes.common import pretraining
+from samestep.recipes.common.results import metrics
 from samestep.recipes.common.settings import FractionBelowOne
-from samestep.recipes.common.transfer import differences, inherit, load_part
+from samestep.recipes.common.weights.transfer import differences, inherit, load_part
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import samestep
 from samestep.data import fingerprint
 from samestep.recipes.audio.features import SAMPLE_RATE, as_floats, mel_filters
 from samestep.recipes.common.errors import as_input_error
-from samestep.recipes.common.pretrained import quiet_transformers
+from samestep.recipes.common.weights.pretrained import quiet_transformers
 
 OWN_ENCODERS = ("cnn", "efficientnet")
 WHISPER_SECONDS = 30

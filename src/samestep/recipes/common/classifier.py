@@ -14,23 +14,25 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import Collection, Strings
-from samestep.recipes.common import crossval, detection, outputs, timeline_files
-from samestep.recipes.common.account import silently
-from samestep.recipes.common.detection import Answers, Rows
+from samestep.recipes.common import crossval
 from samestep.recipes.common.encoder import EncoderTask
-from samestep.recipes.common.events import marks_events
-from samestep.recipes.common.folds import (
+from samestep.recipes.common.events import detection, timelines
+from samestep.recipes.common.events.detection import Answers, Rows
+from samestep.recipes.common.events.pieces import EventWindows, MarkedPieces, Pieces, Tracks
+from samestep.recipes.common.events.tables import marks_events
+from samestep.recipes.common.labels.kinds import OneLabel, kind_of
+from samestep.recipes.common.names import Names
+from samestep.recipes.common.results import outputs
+from samestep.recipes.common.results.mistakes import write_mistakes
+from samestep.recipes.common.splits.account import silently
+from samestep.recipes.common.splits.folds import (
     Folds,
     fold_names,
     fold_splits,
     given_splits,
     with_named_folds,
 )
-from samestep.recipes.common.label_kinds import OneLabel, kind_of
-from samestep.recipes.common.mistakes import write_mistakes
-from samestep.recipes.common.names import Names
-from samestep.recipes.common.timeline import EventWindows, MarkedPieces, Pieces, Tracks
-from samestep.recipes.common.transfer import differences, load_part
+from samestep.recipes.common.weights.transfer import differences, load_part
 
 log = logging.getLogger(__name__)
 
@@ -318,9 +320,9 @@ class Classifier(EncoderTask):
                 more |= outputs.table_columns(samples.dataset.collection.take(samples.indices))
             self.kind.write(out, rows["path"], self._logits(rows), more)
         elif self.config.timeline:
-            timeline_files.write_timelines(out, rows, self.config.classes, self.band)
+            timelines.write_timelines(out, rows, self.config.classes, self.band)
         elif is_scored:
-            timeline_files.write_events(out, rows, self.config.classes)
+            timelines.write_events(out, rows, self.config.classes)
         else:
             files = detection.rows_by_file(rows)
             peaks = [np.max([rows["peaks"][row] for row in own], 0) for own in files.values()]
@@ -330,7 +332,7 @@ class Classifier(EncoderTask):
         self.draw_answers(answers := self.answers(rows), folder)
         write_mistakes(folder, self.kind.mistakes(answers), samples)
         if self.config.events:
-            timeline_files.draw_example(folder / "timeline.png", rows, self.config.classes)
+            timelines.draw_example(folder / "timeline.png", rows, self.config.classes)
 
     def inference_network(self) -> samestep.InferenceNetwork:
         return self.network(*self.kind.exported(self.head))

@@ -13,7 +13,7 @@ from typing import Any
 import samestep
 from samestep.data import fingerprint, read_json
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.splits import unsaved_training_set
+from samestep.recipes.common.splits.division import unsaved_training_set
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import typer
 
 import samestep
 from samestep.data import fingerprint, printable, write_csv
-from samestep.recipes.common.detection import Answers
+from samestep.recipes.common.events.detection import Answers
 
 _STOPPED = 75
 _FIRST_SETTINGS = """

@@ -11,14 +11,19 @@ from torch.utils.data import default_collate
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common.account import noting, one_class
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.datasets import Encode, TrainingFiles
-from samestep.recipes.common.labels import why_not_classes
+from samestep.recipes.common.labels.checks import why_not_classes
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.splits import Division, content_digests, is_other_data, trained_run
-from samestep.recipes.common.transfer import load_part
-from samestep.recipes.common.unsaved import files_as_started
+from samestep.recipes.common.splits.account import noting, one_class
+from samestep.recipes.common.splits.division import (
+    Division,
+    content_digests,
+    is_other_data,
+    trained_run,
+)
+from samestep.recipes.common.splits.unsaved import files_as_started
+from samestep.recipes.common.weights.transfer import load_part
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 
 import samestep
 from samestep.data import Files, Strings, find_files, fingerprint, prepare
-from samestep.recipes.common.splits import Division, content_digests
-from samestep.recipes.common.video import probe
+from samestep.recipes.common.media.video import probe
+from samestep.recipes.common.splits.division import Division, content_digests
 from samestep.recipes.grounding.clips import Clip, clip_names, clip_path, read_clip
 from samestep.recipes.grounding.extraction import Extractor, choose_frames
 from samestep.recipes.grounding.queries import (

@@ -9,8 +9,12 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.errors import as_input_error
-from samestep.recipes.common.pretrained import create_backbone, load_pretrained, quiet_transformers
-from samestep.recipes.common.video import Video
+from samestep.recipes.common.media.video import Video
+from samestep.recipes.common.weights.pretrained import (
+    create_backbone,
+    load_pretrained,
+    quiet_transformers,
+)
 from samestep.recipes.grounding.clips import Clip
 from samestep.recipes.grounding.settings import Extraction
 

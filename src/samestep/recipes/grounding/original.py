@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from torch import nn
 
-from samestep.recipes.common.original import (
+from samestep.recipes.common.weights.original import (
     Layout,
     Rename,
     Unused,
@@ -15,7 +15,7 @@ from samestep.recipes.common.original import (
     misfit,
     name_differences,
 )
-from samestep.recipes.common.transfer import State
+from samestep.recipes.common.weights.transfer import State
 from samestep.recipes.grounding.model import Transformer, linear_relu, mlp
 from samestep.recipes.grounding.settings import Config, Fault
 

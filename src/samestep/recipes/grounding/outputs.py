@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import samestep
-from samestep.recipes.common.video import probe
+from samestep.recipes.common.media.video import probe
 from samestep.recipes.grounding.clips import Clip
 from samestep.recipes.grounding.corpus import Corpus
 from samestep.recipes.grounding.dataset import NO_QUERY

@@ -16,7 +16,7 @@ import typer
 
 import samestep
 from samestep.data import Collection, Table, fingerprint, printable, progress, read_table
-from samestep.recipes.common.video import Video, probe
+from samestep.recipes.common.media.video import Video, probe
 from samestep.recipes.grounding import clips
 from samestep.recipes.grounding.arrays import read_arrays
 from samestep.recipes.grounding.boxes import MATCH, fits, iou

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 import samestep
-from samestep.recipes.common.account import noting
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.splits import trained_run
-from samestep.recipes.common.transfer import inherit, with_new_layers
+from samestep.recipes.common.splits.account import noting
+from samestep.recipes.common.splits.division import trained_run
+from samestep.recipes.common.weights.transfer import inherit, with_new_layers
 from samestep.recipes.grounding import official, original, outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet
 from samestep.recipes.grounding.corpus import Corpus, DataFolder, RawVideos

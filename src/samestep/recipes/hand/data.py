@@ -13,8 +13,8 @@ import samestep
 from samestep.data import Files, fingerprint, read_json
 from samestep.recipes.common.corrections import Corrections
 from samestep.recipes.common.datasets import FileDataset
-from samestep.recipes.common.images import grey_scales, read_picture
-from samestep.recipes.common.splits import Division
+from samestep.recipes.common.media.images import grey_scales, read_picture
+from samestep.recipes.common.splits.division import Division
 from samestep.recipes.hand import warping
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
 from samestep.recipes.hand.groups import read_groups

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.common.pretrained import create_backbone, load_pretrained
+from samestep.recipes.common.weights.pretrained import create_backbone, load_pretrained
 from samestep.recipes.hand.geometry import JOINTS
 
 MANO_VERTICES = 778

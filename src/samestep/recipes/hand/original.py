@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from samestep.recipes.common.original import (
+from samestep.recipes.common.weights.original import (
     Layout,
     Rename,
     Unused,
@@ -11,7 +11,7 @@ from samestep.recipes.common.original import (
     name_differences,
     no_equivalent,
 )
-from samestep.recipes.common.transfer import State
+from samestep.recipes.common.weights.transfer import State
 from samestep.recipes.hand.model import MANO_VERTICES, NORM_EPS
 
 _RENAMES: list[Rename] = [

@@ -14,9 +14,9 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import read_json, replacing, write_csv
-from samestep.recipes.common.images import read_image
-from samestep.recipes.common.mistakes import worst
-from samestep.recipes.common.outputs import output_names
+from samestep.recipes.common.media.images import read_image
+from samestep.recipes.common.results.mistakes import worst
+from samestep.recipes.common.results.outputs import output_names
 from samestep.recipes.hand.data import evenly_spaced
 from samestep.recipes.hand.drawing import draw_skeleton, mesh_picture
 from samestep.recipes.hand.geometry import warp_pixels

@@ -14,12 +14,12 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.data import find_files
-from samestep.recipes.common.account import noting
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.splits import is_other_data, trained_run
-from samestep.recipes.common.transfer import inherit, with_new_layers
+from samestep.recipes.common.splits.account import noting
+from samestep.recipes.common.splits.division import is_other_data, trained_run
+from samestep.recipes.common.weights.transfer import inherit, with_new_layers
 from samestep.recipes.hand import data, demo, original, outputs, settings
 from samestep.recipes.hand.data import MARGIN, change_colours
 from samestep.recipes.hand.geometry import ROOT, pinhole

@@ -8,7 +8,7 @@ from pathlib import Path
 import samestep
 from samestep.data import Collection, read_collection
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.folds import with_named_folds
+from samestep.recipes.common.splits.folds import with_named_folds
 from samestep.recipes.mri import bids
 from samestep.recipes.mri.scans import one_per_scan
 from samestep.recipes.mri.settings import Config

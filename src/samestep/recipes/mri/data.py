@@ -13,7 +13,7 @@ import samestep
 from samestep.data import Collection, Prepared, find_files, fingerprint
 from samestep.recipes.common.corrections import Corrections, mark
 from samestep.recipes.common.datasets import FileDataset
-from samestep.recipes.common.splits import Division, is_other_data, trained_run
+from samestep.recipes.common.splits.division import Division, is_other_data, trained_run
 from samestep.recipes.mri import baseline, bids, grid, labels, splits
 from samestep.recipes.mri.baseline import Linear, coarse_voxels
 from samestep.recipes.mri.cohort import read_cohort

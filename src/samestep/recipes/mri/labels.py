@@ -11,7 +11,7 @@ from torch import Tensor
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.labels import describe_quantity
+from samestep.recipes.common.labels.checks import describe_quantity
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 import samestep
-from samestep.recipes.common import intervals
-from samestep.recipes.common.calibration import calibration_error
-from samestep.recipes.common.detection import Answers, part
-from samestep.recipes.common.intervals import UNDEFINED, Estimate, flat, score_interval, wilson
+from samestep.recipes.common.events.detection import Answers, part
+from samestep.recipes.common.results import intervals
+from samestep.recipes.common.results.calibration import calibration_error
+from samestep.recipes.common.results.intervals import (
+    UNDEFINED,
+    Estimate,
+    flat,
+    score_interval,
+    wilson,
+)
 
 RIVALS = ("baseline", "covariates", "site")
 """What else answers for each scan. Its headline scores are given as RIVAL_SCORE."""

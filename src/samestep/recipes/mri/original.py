@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.recipes.common.original import (
+from samestep.recipes.common.weights.original import (
     Layout,
     Rename,
     Unused,

@@ -9,12 +9,16 @@ from torch import Tensor
 
 import samestep
 from samestep.data import progress, write_csv
-from samestep.recipes.common.calibration import draw_calibration
-from samestep.recipes.common.detection import Answers
-from samestep.recipes.common.metrics import confusion_rows
-from samestep.recipes.common.mistakes import Mistake, worst
-from samestep.recipes.common.outputs import output_names, table_columns, write_labels
-from samestep.recipes.common.pictures import draw_against_truth, draw_confusion_matrix, figure
+from samestep.recipes.common.events.detection import Answers
+from samestep.recipes.common.results.calibration import draw_calibration
+from samestep.recipes.common.results.metrics import confusion_rows
+from samestep.recipes.common.results.mistakes import Mistake, worst
+from samestep.recipes.common.results.outputs import output_names, table_columns, write_labels
+from samestep.recipes.common.results.pictures import (
+    draw_against_truth,
+    draw_confusion_matrix,
+    figure,
+)
 from samestep.recipes.mri import labels, metrics
 from samestep.recipes.mri.scans import Scan, stem
 from samestep.recipes.mri.settings import Config

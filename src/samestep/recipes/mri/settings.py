@@ -7,9 +7,9 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 import samestep
-from samestep.recipes.common.folds import Folds
 from samestep.recipes.common.names import ColumnNames, Names
 from samestep.recipes.common.settings import Fraction, FractionBelowOne
+from samestep.recipes.common.splits.folds import Folds
 
 
 class Model(samestep.Group):

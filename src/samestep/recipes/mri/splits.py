@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import samestep
 from samestep.data import Collection, Strings, fingerprint
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.folds import fold_splits, given_splits
+from samestep.recipes.common.splits.folds import fold_splits, given_splits
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)

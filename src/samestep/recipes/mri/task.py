@@ -14,13 +14,13 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common import crossval
-from samestep.recipes.common.account import noting, one_class
 from samestep.recipes.common.corrections import check_continuation
-from samestep.recipes.common.detection import Answers
-from samestep.recipes.common.folds import fold_names
-from samestep.recipes.common.mistakes import write_mistakes
+from samestep.recipes.common.events.detection import Answers
+from samestep.recipes.common.results.mistakes import write_mistakes
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.transfer import inherit, load_part, part_of, with_new_layers
+from samestep.recipes.common.splits.account import noting, one_class
+from samestep.recipes.common.splits.folds import fold_names
+from samestep.recipes.common.weights.transfer import inherit, load_part, part_of, with_new_layers
 from samestep.recipes.mri import (
     bids,
     covariates,

@@ -14,7 +14,7 @@ import samestep
 from samestep.data import Collection
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.settings import CollectionConfig, FractionBelowOne
-from samestep.recipes.common.transfer import inherit
+from samestep.recipes.common.weights.transfer import inherit
 from samestep.recipes.video import augment, backbones, datasets, demo, layouts, original
 from samestep.recipes.video.frame_store import PackedStore, VideoCatalog, open_store, open_video
 from samestep.recipes.video.layers import MaxPool, Stem

@@ -13,8 +13,8 @@ import torch
 import samestep
 from samestep.data import Files
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
-from samestep.recipes.common.mistakes import Span
 from samestep.recipes.common.pretraining import QueriesAndGallery
+from samestep.recipes.common.results.mistakes import Span
 from samestep.recipes.video import windows
 from samestep.recipes.video.frame_store import (
     FrameReader,

@@ -13,7 +13,7 @@ import numpy as np
 
 import samestep
 from samestep.data import Files
-from samestep.recipes.common.images import grey_scale, read_picture
+from samestep.recipes.common.media.images import grey_scale, read_picture
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _FLOW = re.compile(r"flow|^[xyuv]_", re.IGNORECASE)
 
 
 class FrameFolder:
-    """A folder of frames, read like a `common.video.Video` that has no frame rate."""
+    """A folder of frames, read like a `Video` that has no frame rate."""
 
     fps = None
 

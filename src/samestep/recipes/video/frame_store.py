@@ -16,8 +16,8 @@ import samestep
 from samestep.data import Collection, Prepared, prepare
 from samestep.recipes.common.corrections import MISTAGGED, with_new_keys
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.images import grey_scales
-from samestep.recipes.common.video import Video, probe
+from samestep.recipes.common.media.images import grey_scales
+from samestep.recipes.common.media.video import Video, probe
 from samestep.recipes.video import packing
 from samestep.recipes.video.frame_folders import FrameFolder, frames_in
 from samestep.recipes.video.windows import at_rate, at_times

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.recipes.common.original import (
+from samestep.recipes.common.weights.original import (
     Layout,
     Rename,
     Unused,

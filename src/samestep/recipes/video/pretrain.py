@@ -12,7 +12,7 @@ from torch import Tensor
 import samestep
 from samestep.recipes.common import pretraining
 from samestep.recipes.common.settings import Fraction
-from samestep.recipes.common.transfer import differences
+from samestep.recipes.common.weights.transfer import differences
 from samestep.recipes.video import augment, base, datasets, objective, original, retrieval, windows
 from samestep.recipes.video.backbones import build_backbone
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.recipes.common import intervals
-from samestep.recipes.common.calibration import calibration_error
-from samestep.recipes.common.intervals import f1_of
+from samestep.recipes.common.results import intervals
+from samestep.recipes.common.results.calibration import calibration_error
+from samestep.recipes.common.results.intervals import f1_of
 
 Rows = Mapping[str, Any]
 Answers = dict[str, np.ndarray]

@@ -16,8 +16,8 @@ import numpy as np
 
 import samestep
 from samestep.data import Files, fingerprint, prepare, read_json, read_table, write_csv
-from samestep.recipes.common.account import give_account, one_class
 from samestep.recipes.common.errors import some_of
+from samestep.recipes.common.splits.account import give_account, one_class
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import samestep
-from samestep.recipes.common.metrics import confusion_rows
+from samestep.recipes.common.results.metrics import confusion_rows
 
 _MAX_CELLS = 400
 _MAX_NAMES = 40

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from samestep.data import Files, fingerprint
-from samestep.recipes.common.events import Events, coverage, events_of
-from samestep.recipes.common.mistakes import Span
+from samestep.recipes.common.events.tables import Events, coverage, events_of
+from samestep.recipes.common.results.mistakes import Span
 
 
 class Tracks(Protocol):

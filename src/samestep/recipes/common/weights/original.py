@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.common.transfer import State
+from samestep.recipes.common.weights.transfer import State
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from samestep.data import write_csv
-from samestep.recipes.common.detection import Found, Rows, found_in, rows_by_file
-from samestep.recipes.common.outputs import output_names
-from samestep.recipes.common.pictures import figure, shorten
+from samestep.recipes.common.events.detection import Found, Rows, found_in, rows_by_file
+from samestep.recipes.common.results.outputs import output_names
+from samestep.recipes.common.results.pictures import figure, shorten
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,14 @@ from torch.nn import functional as F
 
 import samestep
 from samestep.data import Collection, write_csv
-from samestep.recipes.common import detection, intervals, metrics, outputs, pictures
-from samestep.recipes.common.calibration import calibration_error, draw_calibration
-from samestep.recipes.common.detection import Answers, Rows
-from samestep.recipes.common.events import with_events
-from samestep.recipes.common.label_lists import SEPARATOR, read_label_lists, single_labels
-from samestep.recipes.common.labels import describe_quantity, why_not_classes
-from samestep.recipes.common.mistakes import Mistake, worst
+from samestep.recipes.common.events import detection
+from samestep.recipes.common.events.detection import Answers, Rows
+from samestep.recipes.common.events.tables import with_events
+from samestep.recipes.common.labels.checks import describe_quantity, why_not_classes
+from samestep.recipes.common.labels.lists import SEPARATOR, read_label_lists, single_labels
+from samestep.recipes.common.results import intervals, metrics, outputs, pictures
+from samestep.recipes.common.results.calibration import calibration_error, draw_calibration
+from samestep.recipes.common.results.mistakes import Mistake, worst
 
 log = logging.getLogger(__name__)
 

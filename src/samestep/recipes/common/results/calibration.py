@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.recipes.common.intervals import wilson
-from samestep.recipes.common.pictures import figure
+from samestep.recipes.common.results.intervals import wilson
+from samestep.recipes.common.results.pictures import figure
 
 _BINS = 10
 

@@ -11,7 +11,7 @@ import numpy as np
 import samestep
 from samestep.data import Collection, Table, is_missing
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.label_lists import joined, with_a_row
+from samestep.recipes.common.labels.lists import joined, with_a_row
 
 log = logging.getLogger(__name__)
 

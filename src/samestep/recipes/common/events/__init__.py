@@ -1,0 +1,1 @@
+"""Events in long files: from a table of their times to a timeline."""

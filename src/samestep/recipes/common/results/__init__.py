@@ -1,0 +1,1 @@
+"""What is made of an evaluation: scores with intervals, tables and pictures."""

@@ -1,0 +1,1 @@
+"""Which files a run trains on and which it scores, and how it remembers that."""

@@ -1,0 +1,1 @@
+"""Weights from elsewhere: another run, a model hub, or an original program."""
