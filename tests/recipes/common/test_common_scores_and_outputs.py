@@ -13,7 +13,7 @@ from torch import nn
 
 import samestep
 from samestep.recipes.common.errors import as_input_error
-from samestep.recipes.common.labels.kinds import OneLabel
+from samestep.recipes.common.labels.one_label import OneLabel
 from samestep.recipes.common.pretraining import Pretraining, RandomEncoder
 from samestep.recipes.common.results import metrics, outputs, pictures
 from samestep.recipes.common.weights.transfer import inherit, load_part, with_new_layers

@@ -14,7 +14,8 @@ from samestep.recipes.audio.features import Hearing, as_floats
 from samestep.recipes.audio.model import NormalisedLinear, StandardisedLinear, TimeHead
 from samestep.recipes.audio.tracks import CachedTracks, DecodedTracks, Sliding
 from samestep.recipes.common import crossval
-from samestep.recipes.common.classifier import Classifier, ClassifierConfig
+from samestep.recipes.common.detector import Detector
+from samestep.recipes.common.labels.settings import ClassifierConfig
 from samestep.recipes.common.weights.original import misfit
 from samestep.recipes.common.weights.transfer import inherit, with_new_layers
 
@@ -24,7 +25,7 @@ _PRETRAINED_LR_SCALE = 0.03
 _POSITIONS = "encoder.net.embed_positions.weight"
 
 
-class Classify(Classifier, base.AudioTask):
+class Classify(Detector, base.AudioTask):
     """A classifier of recordings: from `init_from=RUN`, a published encoder or scratch."""
 
     class Config(ClassifierConfig, base.AudioConfig):

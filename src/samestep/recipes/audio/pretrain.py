@@ -11,6 +11,7 @@ from samestep.recipes.audio import base, original, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
 from samestep.recipes.common import pretraining
 from samestep.recipes.common.results import metrics
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.settings import FractionBelowOne
 from samestep.recipes.common.weights.transfer import differences, inherit, load_part
 
@@ -169,7 +170,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
             rows["random_embedding"] = self._baseline.embed(batch, self)
         return rows
 
-    def score(self, rows: pretraining.Rows) -> dict[str, float]:
+    def score(self, rows: Rows) -> dict[str, float]:
         inputs = pretraining.retrieval_inputs(rows)
         answers = {
             prefix + method: (classify(queries, gallery, gallery_labels), labels)

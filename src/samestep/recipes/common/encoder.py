@@ -13,9 +13,10 @@ import samestep
 from samestep.data import Collection
 from samestep.recipes.common.corrections import check_continuation, mark
 from samestep.recipes.common.datasets import Encode, TrainingFiles
-from samestep.recipes.common.labels.checks import why_not_classes
+from samestep.recipes.common.labels.kind import Kind
+from samestep.recipes.common.labels.one_label import OneLabel
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.splits.account import noting, one_class
+from samestep.recipes.common.splits.account import noting
 from samestep.recipes.common.splits.division import (
     Division,
     content_digests,
@@ -43,6 +44,10 @@ class EncoderTask(samestep.Task):
     classes: Sequence[str] | None = None
     encode: Encode | None = None
     validation_loss = False
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.kind: Kind = OneLabel(config)
 
     @classmethod
     def list_files(cls, config: Any) -> Collection:
@@ -144,25 +149,15 @@ class EncoderTask(samestep.Task):
         if self.config.run is not None:
             files, splits = self._divided
             with noting(self._notes):
-                classes_in = self.describe_labels(files)
-            counted = {"groups": files.groups, "classes_in": classes_in}
+                if why := self.kind.doubt(files):
+                    log.warning(f"{why}. Until then, scores that use the labels mean little.")
+            counted: Any = {"groups": files.groups, "classes_in": self.kind.classes_in}
             _division(files, splits).save(self.config.run, self._notes, f"{self.noun}s", **counted)
-
-    def describe_labels(self, files: Collection) -> Any:
-        """Warn of labels that are no classes. Returns the account's `classes_in`."""
-        if why := why_not_classes(files):
-            log.warning(f"{why}. Until then, scores that use the labels mean little.")
-        return one_class
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        """Whole files, which have a "path", differ in their number of windows: those stay lists.
-
-        So does all of a piece, which has "steps".
-        """
+        """Whole files, which have a "path", differ in their number of windows: those stay lists."""
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-        if "steps" in columns:
-            return columns
         ragged = ("windows", "frames") if "path" in columns else ()
         return {k: v if k in ragged else default_collate(v) for k, v in columns.items()}
 

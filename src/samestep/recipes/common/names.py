@@ -89,7 +89,7 @@ def _between_commas(value: Any) -> Any:
 
 
 def _spelled_out(value: Any) -> Any:
-    """No run has just one class or word, so one item is a path, or names between commas."""
+    """One item is a path, or names between commas."""
     if (text := _only_item(value)) is not None:
         path = Path(text).expanduser()
         if text.lower().endswith(_FILE_ENDINGS) or "/" in text or path.exists():

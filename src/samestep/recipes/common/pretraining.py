@@ -1,7 +1,7 @@
 """Scoring a pre-trained encoder: queries are compared with a gallery of labelled training files."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,11 @@ from torch.utils.data import Subset
 
 import samestep
 from samestep.recipes.common.encoder import EncoderTask
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.results.metrics import number_labels
 from samestep.recipes.common.results.pictures import draw_embedding_maps
 
 log = logging.getLogger(__name__)
-
-Rows = Mapping[str, Any]
 
 
 class Pretraining(EncoderTask):

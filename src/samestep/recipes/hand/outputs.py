@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch.utils.data import Subset
 import samestep
 from samestep.data import read_json, replacing, write_csv
 from samestep.recipes.common.media.images import read_image
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.results.mistakes import worst
 from samestep.recipes.common.results.outputs import output_names
 from samestep.recipes.hand.data import evenly_spaced
@@ -25,7 +25,6 @@ from samestep.recipes.hand.metrics import errors_mm
 
 log = logging.getLogger(__name__)
 
-Rows = Mapping[str, Any]
 
 _ENDINGS = (".json", ".obj", ".overlay.jpg")
 _TILE = 400

@@ -56,7 +56,7 @@ class Linear(NamedTuple):
     def answer(self, features: np.ndarray, config: Config) -> np.ndarray:
         """As the network's."""
         outputs = torch.from_numpy(features @ self.weights + self.bias)
-        return labels.decode(outputs, config).float().numpy()
+        return labels.kind_of(config).decode(outputs).float().numpy()
 
     def save(self, run: Path) -> None:
         with replacing(run / FILE) as temporary, temporary.open("wb") as file:

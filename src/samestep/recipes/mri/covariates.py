@@ -7,8 +7,8 @@ import numpy as np
 
 import samestep
 from samestep.data import Collection, TableRows
-from samestep.recipes.common.events.detection import Answers
 from samestep.recipes.common.results import intervals
+from samestep.recipes.common.results.answers import Answers
 from samestep.recipes.mri import labels, metrics
 from samestep.recipes.mri.baseline import Linear
 from samestep.recipes.mri.settings import Config

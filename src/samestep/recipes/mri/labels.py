@@ -11,7 +11,9 @@ from torch import Tensor
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.labels.checks import describe_quantity
+from samestep.recipes.common.labels.kind import Kind
+from samestep.recipes.common.labels.one_label import OneLabel
+from samestep.recipes.common.labels.quantity import Quantity
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -24,10 +26,14 @@ _QUANTITY = re.compile(
 )
 
 
+def kind_of(config: Config) -> Kind:
+    return (Quantity if config.regression else OneLabel)(config)
+
+
 def describe(cohort: Collection, train: Collection, config: Config) -> dict[str, Any]:
     """The settings that come from the labels."""
     if config.regression:
-        return describe_quantity(cohort, train, "scan")
+        return Quantity(config).describe(cohort, train, "scan")
 
     classes = cohort.classes
     if config.regression is None:
@@ -63,13 +69,6 @@ def as_target(encoded: Any, config: Config) -> Tensor:
     """float32 (outputs,): what the network should give for one scan. A class is one-hot."""
     target = [encoded] if config.regression else np.arange(len(config.classes)) == encoded
     return torch.from_numpy(np.array(target, np.float32))
-
-
-def decode(outputs: Tensor, config: Config) -> Tensor:
-    """Probabilities (batch, classes), or the quantity (batch,) in the label's own unit."""
-    if config.regression:
-        return outputs[:, 0] * config.label_deviation + config.label_mean
-    return outputs.softmax(1)
 
 
 def _refuse_what_are_no_classes(cohort: Collection) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 import samestep
-from samestep.recipes.common.events.detection import Answers, part
 from samestep.recipes.common.results import intervals
+from samestep.recipes.common.results.answers import Answers
 from samestep.recipes.common.results.calibration import calibration_error
 from samestep.recipes.common.results.intervals import (
     UNDEFINED,
     Estimate,
     flat,
     score_interval,
+    suffix,
     wilson,
 )
 
@@ -48,28 +49,22 @@ def scores(answers: Answers, positive: int) -> dict[str, float]:
             return intervals.regression(values[kept], truth[kept], subjects[kept])
         return classification(values[kept], truth[kept], positive)
 
-    def headline(found: dict[str, float], form: str) -> dict[str, float]:
+    def headline(found: dict[str, float], before: str = "", after: str = "") -> dict[str, float]:
         ends = ((name, end) for name in _HEADLINE for end in ("", "_low", "_high"))
-        return {
-            form.replace("{}", n, 1) + end: found[n + end] for n, end in ends if n + end in found
-        }
+        return {before + n + after + end: found[n + end] for n, end in ends if n + end in found}
 
     found = of(network)
     if network.ndim > 1 and np.isfinite(network).all():
-        found["calibration_error"] = calibration_error(*confidences(answers))
+        are_right = answers["predicted"] == truth
+        found["calibration_error"] = calibration_error(answers["probability"], are_right)
     for rival in filter(answers.__contains__, RIVALS):
-        found |= headline(of(answers[rival]), rival + "_{}")
+        found |= headline(of(answers[rival]), before=f"{rival}_")
     sites = answers.get("site_name", np.array([]))
     if len(names := sorted(set(sites) - {""})) > 1 and network.ndim > 1:
         found |= flat({"within_site_auc": _within_sites(network, truth, sites, subjects)})
     for name in names:
-        found |= headline(of(network, sites == name), "{}/" + part(name))
+        found |= headline(of(network, sites == name), after=suffix(name))
     return found
-
-
-def confidences(answers: Answers) -> tuple[np.ndarray, np.ndarray]:
-    """The probability of each likeliest class, and whether it is right."""
-    return answers["answer"].max(1), answers["answer"].argmax(1) == answers["truth"]
 
 
 def error(answers: np.ndarray, truth: np.ndarray) -> float:

@@ -1,6 +1,5 @@
 """Files made from `Mri.predict`'s rows: the CSV, the confusion matrix, attention maps, pictures."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,12 @@ from torch import Tensor
 
 import samestep
 from samestep.data import progress, write_csv
-from samestep.recipes.common.events.detection import Answers
-from samestep.recipes.common.results.calibration import draw_calibration
+from samestep.recipes.common.labels.quantity import Quantity
+from samestep.recipes.common.results.answers import Answers, Rows
 from samestep.recipes.common.results.metrics import confusion_rows
-from samestep.recipes.common.results.mistakes import Mistake, worst
 from samestep.recipes.common.results.outputs import output_names, table_columns, write_labels
-from samestep.recipes.common.results.pictures import (
-    draw_against_truth,
-    draw_confusion_matrix,
-    figure,
-)
-from samestep.recipes.mri import labels, metrics
+from samestep.recipes.common.results.pictures import figure
+from samestep.recipes.mri import metrics
 from samestep.recipes.mri.scans import Scan, stem
 from samestep.recipes.mri.settings import Config
 
@@ -29,13 +23,11 @@ _PLACEMENT = (
     *("qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z"),
 )
 
-Rows = Mapping[str, Tensor]
 
-
-def answers_of(rows: Mapping[str, Any], config: Config) -> Answers:
+def answers_of(rows: Rows, config: Config) -> Answers:
     """With each subject's scans averaged. "row" is that of its first scan."""
     targets, subjects = rows["target"], rows["subject"].numpy()
-    truth = labels.decode(targets.double(), config) if config.regression else targets.argmax(1)
+    truth = Quantity(config).decode(targets.double()) if config.regression else targets.argmax(1)
     kept, average = metrics.by_subject(truth.numpy(), subjects)
     answers = {"row": kept, "truth": truth.numpy()[kept], "subject": subjects[kept]}
     for name, column in rows.items():
@@ -43,18 +35,15 @@ def answers_of(rows: Mapping[str, Any], config: Config) -> Answers:
             answers[name] = average(column.numpy())
         elif isinstance(column, list):
             answers[name] = np.array(column)[kept]
-    return answers
+    return answers | _judged(answers["answer"], answers["truth"])
 
 
-def worst_mistakes(answers: Answers, config: Config) -> list[Mistake]:
-    rows, said, truth, names = answers["row"], answers["answer"], answers["truth"], config.classes
-    if config.regression:
-        chosen = worst(np.abs(said - truth))
-        return [Mistake(rows[i], f"{truth[i]:.4g}", f"{said[i]:.4g}") for i in chosen]
-    chosen = worst(-said[np.arange(len(truth)), truth], said.argmax(1) != truth)
-    return [
-        Mistake(rows[i], names[truth[i]], names[said[i].argmax()], said[i].max()) for i in chosen
-    ]
+def _judged(said: np.ndarray, truth: np.ndarray) -> Answers:
+    """What the `Kind` draws, and finds the worst mistakes by."""
+    if said.ndim == 1:
+        return {"predicted": said, "loss": (said - truth) ** 2}
+    own = said[np.arange(len(truth)), truth].clip(min=np.finfo(float).tiny)
+    return {"predicted": said.argmax(1), "probability": said.max(1), "loss": -np.log(own)}
 
 
 def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> None:
@@ -70,7 +59,7 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
         more["baseline"] = (
             linear if config.regression else np.take(config.classes, linear.argmax(1))
         )
-    more |= table_columns(scans, "group")
+    more |= table_columns(scans, has_subjects=True)
     if config.regression:
         values = (f"{value:.6g}" for value in rows["answer"].tolist())
         write_csv(out, ["path", "label", *more], zip(paths, values, *more.values(), strict=True))
@@ -78,21 +67,12 @@ def write_predictions(rows: Rows, samples: Any, out: Path, config: Config) -> No
     write_labels(out, paths, rows["answer"], config.classes, more)
     if scans.labels:
         answers = answers_of(rows, config)
-        counts = confusion_rows(answers["answer"].argmax(1), answers["truth"], len(config.classes))
+        counts = confusion_rows(answers["predicted"], answers["truth"], len(config.classes))
         write_csv(
             out.with_name(f"{out.stem}-confusion.csv"),
             ["true_label", *(f"predicted {name}" for name in config.classes)],
             ([name, *row.tolist()] for name, row in zip(config.classes, counts, strict=True)),
         )
-
-
-def draw_agreement(answers: Answers, folder: Path, config: Config) -> None:
-    said, truth = answers["answer"], answers["truth"]
-    if config.regression:
-        draw_against_truth(folder, said, truth)
-    else:
-        draw_confusion_matrix(folder / "confusion.png", said.argmax(1), truth, config.classes)
-        draw_calibration(folder / "calibration.png", *metrics.confidences(answers))
 
 
 def draw_middles(out: Path, volume: np.ndarray) -> None:

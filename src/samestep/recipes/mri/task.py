@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Subset
 
 import samestep
+from samestep.data import Collection
 from samestep.recipes.common import crossval
 from samestep.recipes.common.corrections import check_continuation
-from samestep.recipes.common.events.detection import Answers
+from samestep.recipes.common.labels.kind import Decoded
+from samestep.recipes.common.results.answers import Answers
 from samestep.recipes.common.results.mistakes import write_mistakes
+from samestep.recipes.common.results.pooling import save_answers
 from samestep.recipes.common.settings import fit_batch
-from samestep.recipes.common.splits.account import noting, one_class
-from samestep.recipes.common.splits.folds import fold_names
+from samestep.recipes.common.splits.account import noting
 from samestep.recipes.common.weights.transfer import inherit, load_part, part_of, with_new_layers
 from samestep.recipes.mri import (
     bids,
@@ -63,8 +65,9 @@ class Mri(samestep.Task):
 
     def __init__(self, config: settings.Config) -> None:
         super().__init__(config)
+        self.kind = labels.kind_of(config)
         # Before `resolve` has seen the data there are no classes; two is the published size.
-        count = 1 if config.regression else len(config.classes) or 2
+        count = self.kind.outputs or 2
         self.net: Any
         if config.model.name == "cnn":
             self.net, self.sync_batch_norm = Cnn(config, count), True
@@ -101,20 +104,14 @@ class Mri(samestep.Task):
         study, config = self._study, self.config
         with noting(study.notes):
             splits.name_unused(study.cohort, config)
-        study.division.save(
-            config.run,
-            study.notes,
-            "scans",
-            groups=study.cohort.groups,
-            classes_in=(lambda label: []) if config.regression else one_class,
-        )
+        groups, classes_in = study.cohort.groups, self.kind.classes_in
+        study.division.save(config.run, study.notes, "scans", groups=groups, classes_in=classes_in)
         if config.run and study.baseline is not None and not any(config.run.glob("checkpoints/*")):
             study.baseline.save(config.run)
 
     @staticmethod
-    def survey_folds(config: settings.Config) -> crossval.Survey:
-        cohort = read_cohort(config)
-        return crossval.Survey(fold_names(cohort), splits.cohort_fingerprint(cohort))
+    def files_to_fold(config: settings.Config) -> tuple[Collection, str]:
+        return (cohort := read_cohort(config)), splits.cohort_fingerprint(cohort)
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take another run's network, but not a head for another number of outputs."""
@@ -172,7 +169,7 @@ class Mri(samestep.Task):
     # Evaluating and predicting
 
     def predict(self, batch: Batch) -> Batch:
-        rows = {"answer": labels.decode(self(batch), self.config)}
+        rows = {"answer": self.kind.decode(self(batch))}
         rows |= {name: column for name, column in batch.items() if name != "volume"}
         if self.config.attention:
             rows["attention"] = self._attention(batch["volume"])
@@ -197,7 +194,7 @@ class Mri(samestep.Task):
             log.warning(caution)
         if "covariates" in answers:
             (folder / "caution.txt").write_text("\n".join(cautions), "utf-8")
-        outputs.draw_agreement(answers, folder, self.config)
+        self.kind.draw(answers, folder)
 
     def predict_dataset(self, inputs: list[Path]) -> Scans:
         return new_scans(inputs, self.config)
@@ -207,12 +204,12 @@ class Mri(samestep.Task):
 
     def write_predictions(self, rows: Mapping[str, Tensor], samples: Subset, out: Path) -> None:
         if "target" in rows and self.config.fold is not None:
-            crossval.save_answers(out, outputs.answers_of(rows, self.config))
+            save_answers(out, outputs.answers_of(rows, self.config))
         outputs.write_predictions(rows, samples, out, self.config)
 
     def write_pictures(self, rows: Mapping[str, Tensor], samples: Any, folder: Path) -> None:
         self.draw_answers(subjects := outputs.answers_of(rows, self.config), folder)
-        write_mistakes(folder, outputs.worst_mistakes(subjects, self.config), samples)
+        write_mistakes(folder, self.kind.mistakes(subjects), samples)
         # The scan with the highest answer, where there is most to point at.
         answers = rows["answer"] if self.config.regression else rows["answer"][:, self._positive]
         row = int(answers.argmax())
@@ -228,7 +225,7 @@ class Mri(samestep.Task):
         meaning = "in the label's unit" if config.regression else f"of {list(config.classes)}"
         arrays = "" if config.prepare_arrays else "A prepared array goes in as it is stored. "
         return samestep.InferenceNetwork(
-            _Decoded(self.net, config),
+            Decoded(self.net, self.kind),
             {"volume": torch.zeros(2, *self.reference.shape)},
             [answer],
             f"volume is float32 (batch, {shape}), its first three axes "
@@ -238,14 +235,3 @@ class Mri(samestep.Task):
             f"above the cube's mean, then standardise. {arrays}The output is the {answer} "
             f"{meaning}.",
         )
-
-
-class _Decoded(nn.Module):
-    """The exported network, which gives probabilities, or a value in the label's unit."""
-
-    def __init__(self, net: nn.Module, config: settings.Config) -> None:
-        super().__init__()
-        self.net, self.config = net, config
-
-    def forward(self, volume: Tensor) -> Tensor:
-        return labels.decode(self.net(volume), self.config)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 import samestep
 from samestep.data import Collection
 from samestep.recipes.common import crossval
-from samestep.recipes.common.classifier import Classifier, ClassifierConfig
+from samestep.recipes.common.detector import Detector
+from samestep.recipes.common.labels.settings import ClassifierConfig
 from samestep.recipes.video import augment, base, layouts, original
 from samestep.recipes.video.frame_store import VideoCatalog
 from samestep.recipes.video.tracks import Tracks
@@ -23,7 +24,7 @@ def _published(batch_size: int, lr: float, epochs: int, **settings: Any) -> dict
     return {"batch_size": batch_size, "optimizer": {"lr": lr}, "epochs": epochs, **settings}
 
 
-class Classify(Classifier, base.VideoTask):
+class Classify(Detector, base.VideoTask):
     """A classifier of videos, trained from `init_from=RUN` or from scratch."""
 
     class Config(ClassifierConfig, base.VideoConfig):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import samestep
 from samestep.recipes.common import pretraining
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.settings import Fraction
 from samestep.recipes.common.weights.transfer import differences
 from samestep.recipes.video import augment, base, datasets, objective, original, retrieval, windows
@@ -195,7 +196,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             "appearance_ranks": objective.appearance_ranks(own | keys, self.queue.keys),
         }
 
-    def score(self, rows: pretraining.Rows) -> dict[str, float]:
+    def score(self, rows: Rows) -> dict[str, float]:
         triples = pretraining.has_role(rows, "triple")
 
         def share(hits: Tensor) -> float:

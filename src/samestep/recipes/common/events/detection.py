@@ -4,17 +4,15 @@ An event lasts from the first step at the threshold to the last. In between it m
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from samestep.recipes.common.results import intervals
+from samestep.recipes.common.results.answers import Answers, Rows
 from samestep.recipes.common.results.calibration import calibration_error
-from samestep.recipes.common.results.intervals import f1_of
-
-Rows = Mapping[str, Any]
-Answers = dict[str, np.ndarray]
+from samestep.recipes.common.results.intervals import f1_of, suffix
 
 _HELD = 0.5  # Of the threshold.
 
@@ -126,10 +124,5 @@ def event_scores(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
         "false_alarms_per_hour": (~is_true).sum() * 3600 / answers["seconds"].sum(),
         "onset_error": np.median(np.abs(answers["shift"][hits])) if hits.any() else np.nan,
         "calibration_error": calibration_error(answers["score"], is_true),
-        **{f"event_f1/{part(c)}": f1_of(hits[own].mean()) for c, own in each.items() if own.any()},
+        **{"event_f1" + suffix(c): f1_of(hits[own].mean()) for c, own in each.items() if own.any()},
     }
-
-
-def part(name: str) -> str:
-    """A class or a site in the name of a score, where a slash has a meaning."""
-    return name.replace("/", "∕")

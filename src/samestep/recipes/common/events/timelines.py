@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from samestep.data import write_csv
-from samestep.recipes.common.events.detection import Found, Rows, found_in, rows_by_file
+from samestep.recipes.common.events.detection import Found, found_in, rows_by_file
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.results.outputs import output_names
 from samestep.recipes.common.results.pictures import figure, shorten
 

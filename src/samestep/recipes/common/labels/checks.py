@@ -3,9 +3,7 @@
 import logging
 import re
 from collections import Counter
-from typing import Any
 
-import samestep
 from samestep.data import Collection
 from samestep.recipes.common.errors import some_of
 
@@ -51,17 +49,6 @@ def why_not_classes(files: Collection) -> str | None:
             "taken as classes, so a near miss counts like any other."
         )
     return None
-
-
-def describe_quantity(files: Collection, training: Collection, noun: str) -> dict[str, Any]:
-    """The settings of a regression that come from its labels."""
-    files.numbers()  # refuses a label that is no number, in any split
-    values = training.numbers()
-    if values.min() == values.max():
-        raise samestep.InputError(
-            f"Every training {noun} has the label {values[0]:g}. Choose another with label=NAME."
-        )
-    return {"classes": (), "label_mean": values.mean(), "label_deviation": values.std()}
 
 
 def _held_out_labels_recur(files: Collection) -> bool:

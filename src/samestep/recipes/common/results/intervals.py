@@ -33,6 +33,11 @@ def flat(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     }
 
 
+def suffix(part: str) -> str:
+    """What follows a score's name for one class or site. A second slash would have a meaning."""
+    return "/" + part.replace("/", "∕")
+
+
 def score_interval(value: float, variance: Callable[[float], float]) -> Estimate:
     """Every true value in [0, 1] that lies within z of its own standard errors of `value`."""
     ends = []

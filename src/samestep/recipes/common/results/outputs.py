@@ -40,21 +40,20 @@ def write_labels(
     write_csv(out, header, rows)
 
 
-def table_columns(files: Collection, *without: str) -> dict[str, list[str]]:
+def table_columns(files: Collection, has_subjects: bool = False) -> dict[str, list[str]]:
     """The table's columns that predictions keep: all but those of paths, labels, splits and folds.
 
-    One that has the name of a column of predictions gets `table_` in front. without: more roles.
+    One that has the name of a column of predictions gets `table_` in front.
+    has_subjects: the predictions have their own column of groups, called subject.
     """
     if (rows := files.rows) is None:
         return {}
-    kept = [
-        rows.used[role] for role in ("group", "start", "end") if role in rows.used.keys() - without
-    ]
+    roles = ("start", "end") if has_subjects else ("group", "start", "end")
+    taken = _OWN_COLUMNS | {"subject"} if has_subjects else _OWN_COLUMNS
     columns = {}
-    for name in kept + rows.others:
-        is_taken = name.casefold() in _OWN_COLUMNS or (without and name.casefold() == "subject")
+    for name in [rows.used[role] for role in roles if role in rows.used] + rows.others:
         with suppress(samestep.InputError):  # Two columns of that name, say.
-            columns[f"table_{name}" if is_taken else name] = rows[name]
+            columns[f"table_{name}" if name.casefold() in taken else name] = rows[name]
     return columns
 
 

@@ -51,10 +51,6 @@ def silently() -> Iterator[None]:
         yield
 
 
-def one_class(label: str) -> list[str]:
-    return [label]
-
-
 def give_account(
     run: Path,
     notes: Sequence[str],

@@ -17,7 +17,7 @@ import numpy as np
 import samestep
 from samestep.data import Files, fingerprint, prepare, read_json, read_table, write_csv
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.splits.account import give_account, one_class
+from samestep.recipes.common.splits.account import give_account
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Division:
         nouns: str = "files",
         *,
         groups: Sequence[str] | None = None,
-        classes_in: Callable[[str], list[str]] = one_class,
+        classes_in: Callable[[str], list[str]] = lambda label: [label],
     ) -> None:
         """Keep the split in a new run's folder, and give the account of its data.
 
