@@ -152,3 +152,17 @@ def test_the_tables_of_several_splits_keep_each_files_rows():
     )
     assert [rows.table["label"][row] for row in rows.of(1) + rows.of(0)] == ["dog", "owl", "dog"]
     assert rows.table.source(rows.of(0)[0]).endswith("val.csv, line 2")
+
+
+@pytest.mark.parametrize("name", ["data", "Owl, barn", "call/song", "notes.txt"])
+@pytest.mark.parametrize(
+    ("text", "asked"),
+    [
+        ('path,start,end,label\na.wav,0.5,1,"{}"\nb.wav\nc.wav\n', {}),
+        ('path,"{}"\na.wav,1\nb.wav,0\nc.wav,0\n', {"multilabel": True}),
+    ],
+)
+def test_a_single_class_is_not_taken_for_a_path_or_a_list(name, text, asked):
+    config = task_of(text.format(name), **asked).config
+    assert config.classes == (name,)
+    assert Classify.Config.model_validate_json(config.model_dump_json()).classes == (name,)

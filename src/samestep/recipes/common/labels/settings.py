@@ -48,6 +48,15 @@ class ClassifierConfig(samestep.Group):
     keep_head: bool | None = None
     """Take the head of init_from too. null does so from a run with the same classes."""
 
+    @pydantic.field_validator("classes", mode="wrap")
+    @classmethod
+    def _keep_the_only_class(cls, value: Any, read: Any, info: pydantic.ValidationInfo) -> Any:
+        """Data of events or several labels may have one class, which is no path and no list."""
+        earlier = info.data.get
+        is_from_data = earlier("trained_on") and (earlier("events") or earlier("multilabel"))
+        is_one = isinstance(value, list | tuple) and len(value) == 1
+        return (str(value[0]),) if is_from_data and is_one else read(value)
+
     @pydantic.model_validator(mode="after")
     def _asks_one_thing(self) -> Self:
         if self.regression and (self.multilabel or self.events or self.timeline):
