@@ -9,8 +9,9 @@ from PIL import Image
 
 import samestep
 from samestep.recipes.hand import Hand, labels
-from samestep.recipes.hand.data import Crops, NewPhotos, divide
+from samestep.recipes.hand.data import Crops, NewPhotos
 from samestep.recipes.hand.layouts import find_splits
+from samestep.recipes.hand.splits import divide
 
 
 def read(data, split="train"):

@@ -128,7 +128,8 @@ class Recordings(LabelledFiles):
         played = rate if rate <= _PLAYABLE_HZ else rate // 10
         sound = self.sounds[index][round(start * rate) : round(end * rate)]
         if played < SAMPLE_RATE // 2:  # Browsers refuse low rates.
-            sound = samestep.require("soxr", "audio").resample(sound, played, played := SAMPLE_RATE)
+            sound = samestep.require("soxr", "audio").resample(sound, played, SAMPLE_RATE)
+            played = SAMPLE_RATE
         with wave.open(os.fspath(out := stem.with_suffix(".wav")), "wb") as file:
             file.setparams((1, 2, played, 0, "NONE", ""))
             file.writeframes(sound[: _EXCERPT_SECONDS * played].tobytes())

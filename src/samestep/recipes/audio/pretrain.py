@@ -10,7 +10,7 @@ import samestep
 from samestep.recipes.audio import base, original, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
 from samestep.recipes.common import pretraining
-from samestep.recipes.common.results import metrics
+from samestep.recipes.common.results import metrics, probes
 from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.settings import FractionBelowOne
 from samestep.recipes.common.weights.transfer import differences, inherit, load_part
@@ -174,7 +174,7 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
         inputs = pretraining.retrieval_inputs(rows)
         answers = {
             prefix + method: (classify(queries, gallery, gallery_labels), labels)
-            for method, classify in (("knn", metrics.knn_predict), ("probe", metrics.probe_predict))
+            for method, classify in (("knn", probes.knn_predict), ("probe", probes.probe_predict))
             for prefix, (queries, labels, gallery, gallery_labels) in inputs.items()
         }
         return {

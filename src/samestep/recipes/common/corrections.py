@@ -13,7 +13,7 @@ from typing import Any
 import samestep
 from samestep.data import fingerprint, read_json
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.common.splits.division import unsaved_training_set
+from samestep.recipes.common.splits.record import has_begun, record_of, unsaved_training_set
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +43,12 @@ def mark(dataset: Any, corrections: Corrections) -> None:
 def check_continuation(task: samestep.Task, training: Any, corrections: Corrections) -> None:
     """Refuse to resume on other samples, with the reasons that the engine cannot know."""
     run = task.config.run
-    if run is None or task.step or not any(run.glob("checkpoints/step-*")):
+    if run is None or task.step or not has_begun(run):
         return
     summary = read_json(run / "summary.json") if (run / "summary.json").exists() else {}
     if summary.get("status") == "finished":
         return
-    record = read_json(run / "run.json")
+    record = record_of(run)
     if record["fingerprint"] == training.fingerprint:
         _name_recovered(training, summary.get("bad_samples", ()))
         return

@@ -17,12 +17,8 @@ from samestep.recipes.common.labels.kind import Kind
 from samestep.recipes.common.labels.one_label import OneLabel
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits.account import noting
-from samestep.recipes.common.splits.division import (
-    Division,
-    content_digests,
-    is_other_data,
-    trained_run,
-)
+from samestep.recipes.common.splits.division import Division, content_digests
+from samestep.recipes.common.splits.record import is_other_data, trained_run
 from samestep.recipes.common.splits.unsaved import files_as_started
 from samestep.recipes.common.weights.transfer import load_part
 

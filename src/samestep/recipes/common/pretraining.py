@@ -14,8 +14,8 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.common.encoder import EncoderTask
 from samestep.recipes.common.results.answers import Rows
-from samestep.recipes.common.results.metrics import number_labels
 from samestep.recipes.common.results.pictures import draw_embedding_maps
+from samestep.recipes.common.results.probes import number_labels
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 import samestep
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits.account import noting
-from samestep.recipes.common.splits.division import trained_run
+from samestep.recipes.common.splits.record import trained_run
 from samestep.recipes.common.weights.transfer import inherit, with_new_layers
 from samestep.recipes.grounding import official, original, outputs, settings
 from samestep.recipes.grounding.activitynet import import_activitynet

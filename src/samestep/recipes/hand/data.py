@@ -10,16 +10,15 @@ from pydantic import Field
 from torch import Tensor
 
 import samestep
-from samestep.data import Files, fingerprint, read_json
+from samestep.data import Files, read_json
 from samestep.recipes.common.corrections import Corrections
 from samestep.recipes.common.datasets import FileDataset
 from samestep.recipes.common.media.images import grey_scales, read_picture
-from samestep.recipes.common.splits.division import Division
 from samestep.recipes.hand import warping
 from samestep.recipes.hand.geometry import ROOT, WRIST, Box, Crop, inside, pinhole, project
-from samestep.recipes.hand.groups import read_groups
 from samestep.recipes.hand.labels import as_label
-from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
+from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES
+from samestep.recipes.hand.photos import Photos
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -73,30 +72,6 @@ class Crops(FileDataset):
             crop = random_crop(camera, box, size, self.side, self.augment)
         labels = targets(crop, inside(pixels, size), joints, vertices if self.mesh else None)
         return inputs(photo, crop, self._warp) | labels
-
-
-def divide(photos: Photos, config: Any) -> Division:
-    """Hold a share out as "val". A sample is known by its joints, so its versions stay together."""
-    assert photos.joints is not None
-    groups, share = groups_of(photos, config), config.holdout
-    unit_of = np.unique(groups, return_inverse=True)[1] if groups else photos.sample_numbers()
-    numbers = np.unique(unit_of)
-    count = min(max(round(share * len(numbers)), 1), len(numbers) - 1) if share else 0
-    # The same for every seed, so that runs can be compared.
-    held = np.isin(unit_of, np.random.RandomState(0).permutation(numbers)[:count])
-    splits = ["val" if is_held else "train" for is_held in held]
-    digests = [fingerprint(joints)[:16] for joints in photos.joints[photos.rows]]
-    return Division(photos.files, groups or photos.files.names, None, splits, digests)
-
-
-def groups_of(photos: Photos, config: Any) -> list[str] | None:
-    """Other data than the run's need not have any."""
-    try:
-        return read_groups(photos, config.groups) if config.groups else None
-    except samestep.InputError:
-        if config.trained_on in (None, photos.fingerprint):
-            raise
-        return None
 
 
 def check_grey(files: Files) -> Corrections:

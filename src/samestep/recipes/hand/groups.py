@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 import samestep
 from samestep.data import is_missing, read_collection, read_json
 from samestep.recipes.common.errors import some_of
-from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES, Photos
+from samestep.recipes.hand.layouts import MAX_SIDECAR_BYTES
+from samestep.recipes.hand.photos import Photos
 
 _TABLES = (".csv", ".tsv", ".xlsx")
 

@@ -41,10 +41,8 @@ def f_scores(predicted: np.ndarray, true: np.ndarray, limits_mm: tuple[int, ...]
 def errors_mm(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
     """(2, samples): each one's mean error, before and after aligning it, or NaN."""
     finite = np.isfinite(predicted).all((1, 2))
-    predicted, true = (
-        np.where(finite[:, None, None], predicted, 0).astype(float),
-        true.astype(float),
-    )
+    predicted = np.where(finite[:, None, None], predicted, 0).astype(float)
+    true = true.astype(float)
     fits = np.stack([predicted, align(predicted, true, reflection=True)])
     return np.where(finite, 1000 * np.linalg.norm(fits - true, axis=-1).mean(-1), np.nan)
 

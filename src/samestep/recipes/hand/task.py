@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +14,21 @@ from torch.utils.data import Subset
 import samestep
 from samestep.data import find_files
 from samestep.recipes.common.corrections import check_continuation, mark
-from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits.account import noting
-from samestep.recipes.common.splits.division import is_other_data, trained_run
 from samestep.recipes.common.weights.transfer import inherit, with_new_layers
 from samestep.recipes.hand import data, demo, original, outputs, settings
 from samestep.recipes.hand.data import MARGIN, change_colours
 from samestep.recipes.hand.geometry import ROOT, pinhole
 from samestep.recipes.hand.groups import is_table
-from samestep.recipes.hand.layouts import Photos, find_splits
+from samestep.recipes.hand.layouts import find_splits
 from samestep.recipes.hand.mano import read_regressor
 from samestep.recipes.hand.meshes import FACES_FILE, read_faces
 from samestep.recipes.hand.metrics import score_points
 from samestep.recipes.hand.model import MANO_VERTICES, NORM_EPS, SimpleHand, TimmBackbone
+from samestep.recipes.hand.photos import Photos
 from samestep.recipes.hand.regressor import fit_regressor
+from samestep.recipes.hand.splits import divide, photos_of, training_photos
 from samestep.recipes.hand.unused import name_unused
 
 log = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ class Hand(samestep.Task):
         if config.norm_eps is None:
             usual = _TIMM_EPS if config.preset in _PRESETS_WITH_TIMM_EPS else NORM_EPS
             config = config.replace(norm_eps=(source.norm_eps or _TIMM_EPS) if source else usual)
-        photos, splits = _training_photos(config.data), find_splits(config.data)
+        photos, splits = training_photos(config.data), find_splits(config.data)
         data.check_joints_are_in_view(photos)
         if config.vertices not in (None, 0, photos.vertex_count):
             raise samestep.InputError(
@@ -94,7 +93,7 @@ class Hand(samestep.Task):
         config = config.replace(vertices=vertices, holdout=share, trained_on=photos.fingerprint)
         if config.groups and is_table(config.groups):
             config = config.replace(groups=str(Path(config.groups).expanduser().absolute()))
-        held = data.divide(photos, config).splits.count("val")
+        held = divide(photos, config).splits.count("val")
         _faces(config)
         return config if config.with_replacement else fit_batch(config, len(photos) - held, "photo")
 
@@ -119,13 +118,13 @@ class Hand(samestep.Task):
     def _keep_split(self) -> None:
         config, splits = self.config, find_splits(self.config.data)
         with noting([]) as notes:
-            photos = _training_photos(config.data)
+            photos = training_photos(config.data)
             for name, split in splits.items():
                 with suppress(samestep.InputError):  # It is refused if it is ever read.
                     count = "" if name == "train" else f", of {len(split.files()):,} more photos"
                     log.info(f"{split.source}: the data's {name} split{count}.")
             name_unused(config.data, splits, config.holdout)
-        division = data.divide(photos, config)
+        division = divide(photos, config)
         groups = division.subjects if config.groups else None
         division.save(config.run, notes, "photos", groups=groups)
 
@@ -169,7 +168,7 @@ class Hand(samestep.Task):
     # Data
 
     def dataset(self, split: str) -> Any:
-        photos = self._photos(split)
+        photos = photos_of(self, split)
         if not photos:
             return None
         self._take_joints_from_mano()
@@ -189,40 +188,6 @@ class Hand(samestep.Task):
             skipped = {"photos whose labels are no hand are left out": photos.without_hand}
             check_continuation(self, crops, {**rescaled, **skipped})
         return crops
-
-    def _photos(self, split: str) -> Photos | None:
-        config = self.config
-        if split == "train":
-            return self._part(_training_photos(config.data), "train")
-        splits = find_splits(config.data)
-        if split == "test":
-            read = splits.get("test") or splits.get("val")
-            return read() if read else None
-        if "val" in splits and not config.holdout:
-            return splits["val"]()
-        photos = splits["train"]() if "train" in splits else None
-        held = self._part(photos, "val") if photos and photos.joints is not None else photos
-        # Where the run never saw this data, its evaluation set comes first.
-        read = splits.get("val") or splits.get("test")
-        if read and len(held or ()) == len(photos or ()):
-            return read()
-        if photos and not held and trained_run(self) and is_other_data(self, photos.fingerprint):
-            skipped = f" Skipped for their labels: {some_of(photos.without_hand)}."
-            raise samestep.InputError(
-                f"The run trained on all {len(photos):,} hands in {config.data}."
-                f"{skipped * bool(photos.without_hand)} Name other data, or give --split train."
-            )
-        return held
-
-    def _part(self, photos: Photos, split: str) -> Photos:
-        """The training photos that are in "train", or held out as "val"."""
-        division = data.divide(photos, self.config)
-        training = photos.take(np.flatnonzero([own == "train" for own in division.splits]))
-        if is_other_data(self, photos.fingerprint):
-            division = replace(division, splits=[None] * len(photos))
-        run = trained_run(self)
-        splits = division.kept(run, training.fingerprint, "photos") if run else division.splits
-        return photos.take(np.flatnonzero([own in (split, None) for own in splits]))
 
     def sample_weights(self) -> np.ndarray | None:
         return np.ones(len(self.dataset("train"))) if self.config.with_replacement else None
@@ -345,17 +310,6 @@ class _RootRelative(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         uv, *points = self.net(image).values()
         return uv * image.shape[-1], *(p - points[0][:, ROOT, None] for p in points)
-
-
-def _training_photos(folder: Path) -> Photos:
-    read = find_splits(folder).get("train")
-    photos = read() if read else None
-    if photos is None or photos.joints is None:
-        raise samestep.InputError(
-            f"{folder} has no training photos with joints. FreiHAND keeps them in training/rgb/, "
-            "training_K.json and training_xyz.json; a JSON file beside a photo, as K and xyz."
-        )
-    return photos
 
 
 def _faces(config: Any) -> np.ndarray | None:

@@ -25,9 +25,8 @@ def change(
         shift = 2 * settings.shift_mm / span_mm * rng.uniform(-1, 1, 3)
         x = resample(x, rotation(angles) / zoom, shift, mode)
     if settings.intensity:
-        gain, offset = settings.intensity * rng.uniform(-1, 1, (2, 1, 1, 1, x.shape[4])).movedim(
-            1, 0
-        )
+        draws = rng.uniform(-1, 1, (2, 1, 1, 1, x.shape[4]))
+        gain, offset = settings.intensity * draws.movedim(1, 0)
         x = x * (1 + gain) + offset
     return x.reshape(volumes.shape)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import samestep
-from samestep.recipes.mri.scans import MAX_VOXELS, MM_PER_UNIT, UNUSABLE, Scan
+from samestep.recipes.mri.scans import MAX_VOXELS, MM_PER_UNIT, UNUSABLE, Scan, finite
 
 _MAX_SIGMA = 16
 """In voxels. Enough for a grid 33 times coarser than the scan; it bounds the work for any file."""
@@ -32,7 +32,7 @@ def to_grid(scan: Scan, size: int, span_mm: float) -> tuple[np.ndarray, np.ndarr
 
 def as_it_is(scan: Scan) -> tuple[np.ndarray, np.ndarray]:
     """As `to_grid`, for an array that is a grid already."""
-    return np.nan_to_num(_joined(scan.channels), nan=0, posinf=0, neginf=0), np.eye(4)
+    return finite(_joined(scan.channels)), np.eye(4)
 
 
 def _joined(channels: list[np.ndarray]) -> np.ndarray:
@@ -40,7 +40,7 @@ def _joined(channels: list[np.ndarray]) -> np.ndarray:
 
 
 def _from_black(voxels: np.ndarray) -> np.ndarray:
-    voxels = np.nan_to_num(voxels, nan=0, posinf=0, neginf=0)
+    voxels = finite(voxels)
     if bounds := tame_range(voxels):
         voxels.clip(*bounds, out=voxels)
     voxels /= np.abs(voxels).max() or 1

@@ -14,7 +14,7 @@ from samestep.recipes.common.results.metrics import confusion_rows
 from samestep.recipes.common.results.outputs import output_names, table_columns, write_labels
 from samestep.recipes.common.results.pictures import figure
 from samestep.recipes.mri import metrics
-from samestep.recipes.mri.scans import Scan, stem
+from samestep.recipes.mri.scans import Scan, finite, stem
 from samestep.recipes.mri.settings import Config
 
 _VIEWS = (("Sagittal", "P", "A"), ("Coronal", "L", "R"), ("Axial", "L", "R"))
@@ -85,7 +85,7 @@ def draw_slices(out: Path, scan: Scan, attention: np.ndarray, title: str) -> Non
     """Three slices through the strongest attention."""
     orientations = samestep.require("nibabel.orientations", "mri")
     to_ras = orientations.io_orientation(scan.to_world)
-    voxels = np.nan_to_num(scan.voxels, nan=0, posinf=0, neginf=0)
+    voxels = finite(scan.voxels)
     voxels, attention = (orientations.apply_orientation(v, to_ras) for v in (voxels, attention))
     spacing = np.linalg.norm(scan.to_world[:3, :3], axis=0)[np.argsort(to_ras[:, 0])]
     peak = np.unravel_index(attention.argmax(), attention.shape)

@@ -12,7 +12,7 @@ from samestep.data import Files, Prepared, fingerprint, prepare
 from samestep.recipes.common.corrections import Corrections, with_new_keys
 from samestep.recipes.common.errors import some_of
 from samestep.recipes.mri import grid
-from samestep.recipes.mri.scans import UNUSABLE, Scan, files_of, is_array, read_scan
+from samestep.recipes.mri.scans import UNUSABLE, Scan, files_of, finite, is_array, read_scan
 from samestep.recipes.mri.settings import Config
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def _as_stored(path: Path, scan: Scan, config: Config) -> tuple[np.ndarray, np.n
 
 
 def _notes(scan: Scan) -> Notes:
-    channels = (np.nan_to_num(voxels, nan=0, posinf=0, neginf=0) for voxels in scan.channels)
+    channels = map(finite, scan.channels)
     return {"is_wild": any(map(grid.tame_range, channels)), "is_guessed": scan.is_guessed}
 
 

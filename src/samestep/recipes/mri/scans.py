@@ -78,6 +78,11 @@ def read_scan(path: Path, span_mm: float | None = None, channels: int = 1) -> Sc
         )
 
 
+def finite(voxels: np.ndarray) -> np.ndarray:
+    """A copy with 0 in the place of NaN and infinity."""
+    return np.nan_to_num(voxels, nan=0, posinf=0, neginf=0)
+
+
 def is_array(path: Path) -> bool:
     return path.suffix.lower() == ".npy"
 

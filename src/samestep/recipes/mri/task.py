@@ -22,6 +22,7 @@ from samestep.recipes.common.results.mistakes import write_mistakes
 from samestep.recipes.common.results.pooling import save_answers
 from samestep.recipes.common.settings import fit_batch
 from samestep.recipes.common.splits.account import noting
+from samestep.recipes.common.splits.record import has_begun
 from samestep.recipes.common.weights.transfer import inherit, load_part, part_of, with_new_layers
 from samestep.recipes.mri import (
     bids,
@@ -37,10 +38,11 @@ from samestep.recipes.mri import (
 from samestep.recipes.mri.augment import change
 from samestep.recipes.mri.cnn import Cnn
 from samestep.recipes.mri.cohort import read_cohort
-from samestep.recipes.mri.data import Scans, Study, new_scans
+from samestep.recipes.mri.data import Scans, new_scans
 from samestep.recipes.mri.mixing import mix
 from samestep.recipes.mri.model import build
 from samestep.recipes.mri.rollout import attention_maps
+from samestep.recipes.mri.study import Study
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,7 @@ class Mri(samestep.Task):
             splits.name_unused(study.cohort, config)
         groups, classes_in = study.cohort.groups, self.kind.classes_in
         study.division.save(config.run, study.notes, "scans", groups=groups, classes_in=classes_in)
-        if config.run and study.baseline is not None and not any(config.run.glob("checkpoints/*")):
+        if config.run and study.baseline is not None and not has_begun(config.run):
             study.baseline.save(config.run)
 
     @staticmethod

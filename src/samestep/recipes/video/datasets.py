@@ -83,9 +83,8 @@ class Videos(LabelledFiles):
         first, last = catalog.edges(place).searchsorted(span) if span else (0, reader.frames)
         chosen = np.linspace(first, last - 1, _EXCERPT_FRAMES).clip(0, reader.frames - 1)
         strip = np.concatenate(reader.read(chosen.round().astype(int)), axis=1)
-        samestep.require("PIL.Image", "video").fromarray(strip).save(
-            out := stem.with_suffix(".png")
-        )
+        out = stem.with_suffix(".png")
+        samestep.require("PIL.Image", "video").fromarray(strip).save(out)
         return out
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import samestep
 from samestep.data import printable
-from samestep.recipes.common.results.metrics import nearest
+from samestep.recipes.common.results.probes import nearest
 
 log = logging.getLogger(__name__)
 

@@ -15,14 +15,20 @@ from typing import Any
 import numpy as np
 
 import samestep
-from samestep.data import Files, fingerprint, prepare, read_json, read_table, write_csv
+from samestep.data import Files, fingerprint, prepare, read_table, write_csv
 from samestep.recipes.common.errors import some_of
 from samestep.recipes.common.splits.account import give_account
+from samestep.recipes.common.splits.record import (
+    SPLIT_COLUMNS,
+    SPLIT_FILE,
+    has_begun,
+    has_split,
+    is_imported,
+    record_of,
+)
 
 log = logging.getLogger(__name__)
 
-SPLIT_FILE = "split.csv"
-_COLUMNS = ("path", "subject", "label", "split", "digest")
 _BLOCK_BYTES = 2**16
 
 
@@ -54,15 +60,15 @@ class Division:
         notes: what `noting` kept while the data was read.
         classes_in: the classes that a label stands for.
         """
-        if run is None or any(run.glob("checkpoints/step-*")):
+        if run is None or has_begun(run):
             return
-        if (path := run / SPLIT_FILE).exists() and not _has_split(run):
+        if (path := run / SPLIT_FILE).exists() and not has_split(run):
             raise samestep.InputError(
                 f"The run would overwrite {path}. Name another folder with run=."
             )
         labels = self.labels or [""] * len(self.splits)
         rows = zip(self.paths, self.subjects, labels, self.splits, self.digests, strict=True)
-        write_csv(path, _COLUMNS, (row for row in rows if row[3]))
+        write_csv(path, SPLIT_COLUMNS, (row for row in rows if row[3]))
         sides = zip(labels, self.splits, strict=True)
         classes = Counter((name, split) for label, split in sides for name in classes_in(label))
         give_account(run, notes, nouns, self.splits, classes, groups)
@@ -73,19 +79,19 @@ class Division:
         training: the fingerprint of the training set that `splits` gives. nouns: the subjects.
         """
         path = run / SPLIT_FILE
-        if not _has_split(run):
-            if _is_imported(run):
+        if not has_split(run):
+            if is_imported(run):
                 log.warning(
                     "These weights were imported, so it is not known what they were trained on. If "
                     "that includes scored files, these scores are too high."
                 )
-            elif _record(run).get("fingerprint") != training:
+            elif record_of(run).get("fingerprint") != training:
                 log.warning(
                     f"The run has no {path}, and this data may not be what it started with. If "
                     "the scored files include some that it trained on, these scores are too high."
                 )
             return self.splits
-        table = read_table(path, _COLUMNS)
+        table = read_table(path, SPLIT_COLUMNS)
         saved = list(zip(table["subject"], table["digest"], table["split"], strict=True))
         if saved == [r for r in zip(self.subjects, self.digests, self.splits, strict=True) if r[2]]:
             return self.splits
@@ -107,38 +113,6 @@ class Division:
             f"split; {known.count('train')} of them are training files."
         )
         return [old or new for old, new in zip(known, self.splits, strict=True)]
-
-
-def trained_run(task: samestep.Task) -> Path | None:
-    """The run whose weights `task` has. None for a task that is about to train or resume."""
-    return task.config.run if task.step else None
-
-
-def is_other_data(task: samestep.Task, fingerprint: str) -> bool:
-    """Whether data is not the run's own, and so needs nothing held out, if the recipe can tell.
-
-    Data to train on is always divided. So is the changed folder of a run without a saved split.
-    """
-    config, run = task.config, task.config.run
-    if hasattr(config, "trained_on") and run and task.step and _is_imported(run):
-        return bool(config.trained_on != fingerprint)
-    if getattr(config, "trained_on", None) in (None, fingerprint):
-        return False
-    if run is None or not task.step:
-        return run is None
-    return _has_split(run) or not is_own_path(config)
-
-
-def unsaved_training_set(run: Path | None) -> tuple[int, str] | None:
-    """The size and fingerprint of its training set, for a run that has begun without a split."""
-    if run is None or _has_split(run) or not any(run.glob("checkpoints/step-*")):
-        return None
-    record = _record(run)
-    return (record["samples"], record["fingerprint"]) if record.get("fingerprint") else None
-
-
-def is_own_path(config: Any) -> bool:
-    return bool(_record(config.run)["requested"].get("data") == str(config.data))
 
 
 def content_digests(files: Files) -> list[str]:
@@ -186,18 +160,3 @@ def _look_up(
         for subject, splits in zip(subjects, own, strict=True)
     )
     return [next((s for s in ("train", "val", "test") if s in side), None) for side in sides]
-
-
-def _has_split(run: Path) -> bool:
-    """A file of that name with another header is the user's."""
-    with suppress(FileNotFoundError), (run / SPLIT_FILE).open("rb") as file:
-        return file.readline().strip() == ",".join(_COLUMNS).encode()
-    return False
-
-
-def _is_imported(run: Path) -> bool:
-    return bool(_record(run).get("imported"))
-
-
-def _record(run: Path) -> Any:
-    return read_json(run / "run.json")

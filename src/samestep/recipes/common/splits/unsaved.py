@@ -6,7 +6,7 @@ from typing import Any
 
 import samestep
 from samestep.data import Collection
-from samestep.recipes.common.splits.division import is_own_path, unsaved_training_set
+from samestep.recipes.common.splits.record import is_own_path, unsaved_training_set
 
 log = logging.getLogger(__name__)
 
