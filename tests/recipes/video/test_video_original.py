@@ -128,3 +128,17 @@ def test_validation_has_the_originals_accuracies_from_the_key_encoder(
         == (motion[0] > motion[1]).double().mean()
         != scores["speed_accuracy"]
     )
+
+
+@pytest.mark.parametrize(("backbone", "times"), [("resnet18", 1), ("tiny", 0)])
+def test_scoring_a_large_encoder_on_a_cpu_says_once_that_it_is_slow(
+    write_video, tmp_path, caplog, backbone, times
+):
+    write_video(tmp_path / "data/val/0.mp4", np.zeros((12, 16, 16, 3), np.uint8))
+    sizes = {"frames": 4, "image_size": 16, "queue_size": 12, "clips": 1}
+    task = Pretrain(Pretrain.Config(data=tmp_path / "data", backbone=backbone, **sizes)).eval()
+    samples = task.dataset("val")
+    with torch.no_grad(), caplog.at_level("INFO", "samestep"):
+        for index in range(2):
+            task.predict(task.collate([samples[index]]))
+    assert caplog.text.count("1,000 triples") == times

@@ -75,6 +75,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
     draw_unlabelled = False  # the random encoder may not have embedded them
 
     clip_frames: Tensor
+    _has_said_slow = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config, config.norm_groups)
@@ -167,6 +168,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         frames, aspect = batch["frames"], batch["aspect"]
         if "role" not in batch:
             return {"path": batch["path"], "embedding": self.embed(batch)}
+        self._say_if_slow()
         rows = {key: batch[key] for key in ("path", "label", "role")}
         for name in ("embedding", "random_embedding"):
             rows[name] = torch.zeros(len(frames), self.backbone.channels)
@@ -185,6 +187,15 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             for name, values in self._compare(clips).items():
                 rows[name][at] = values.cpu()
         return rows
+
+    def _say_if_slow(self) -> None:
+        if self.step.is_cpu and self.config.backbone != "tiny" and not self._has_said_slow:
+            self._has_said_slow = True
+            log.info(
+                f"A full scoring takes at least {datasets.MIN_TRIPLES:,} triples of clips through "
+                f"{self.config.backbone}, which can last an hour on a CPU. A GPU is much quicker, "
+                "and samestep predict gives the embeddings alone."
+            )
 
     def _compare(self, clips: dict[str, Tensor]) -> dict[str, Tensor]:
         """A query with its keys: from the encoder itself, and as in training from the key one."""
