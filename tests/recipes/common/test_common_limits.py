@@ -18,7 +18,7 @@ READ_UNDER_A_CAP = """
 import json, resource
 from pathlib import Path
 import av, nibabel, psutil, PIL.ImageOps, samestep
-from samestep.recipes.common import images, video
+from samestep.recipes.common.media import images, video
 from samestep.recipes.grounding import clips
 from samestep.recipes.hand import labels, meshes
 from samestep.recipes.mri import scans
