@@ -17,7 +17,7 @@ from samestep.recipes.audio.decoding import needs_joining, read_audio
 from samestep.recipes.audio.features import SAMPLE_RATE, WINDOW_SAMPLES, Hearing
 from samestep.recipes.common.corrections import with_new_keys
 from samestep.recipes.common.datasets import Encode, FileDataset, LabelledFiles
-from samestep.recipes.common.mistakes import Span
+from samestep.recipes.common.results.mistakes import Span
 
 MAX_WINDOWS = 1024
 """A recording longer than this many windows is sampled evenly instead of covered."""
@@ -128,7 +128,8 @@ class Recordings(LabelledFiles):
         played = rate if rate <= _PLAYABLE_HZ else rate // 10
         sound = self.sounds[index][round(start * rate) : round(end * rate)]
         if played < SAMPLE_RATE // 2:  # Browsers refuse low rates.
-            sound = samestep.require("soxr", "audio").resample(sound, played, played := SAMPLE_RATE)
+            sound = samestep.require("soxr", "audio").resample(sound, played, SAMPLE_RATE)
+            played = SAMPLE_RATE
         with wave.open(os.fspath(out := stem.with_suffix(".wav")), "wb") as file:
             file.setparams((1, 2, played, 0, "NONE", ""))
             file.writeframes(sound[: _EXCERPT_SECONDS * played].tobytes())

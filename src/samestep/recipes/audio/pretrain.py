@@ -9,9 +9,11 @@ from torch import Tensor
 import samestep
 from samestep.recipes.audio import base, original, views
 from samestep.recipes.audio.model import barlow_twins, make_encoder, make_projector
-from samestep.recipes.common import metrics, pretraining
+from samestep.recipes.common import pretraining
+from samestep.recipes.common.results import metrics, probes
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.settings import FractionBelowOne
-from samestep.recipes.common.transfer import differences, inherit, load_part
+from samestep.recipes.common.weights.transfer import differences, inherit, load_part
 
 log = logging.getLogger(__name__)
 
@@ -168,11 +170,11 @@ class Pretrain(base.AudioTask, pretraining.Pretraining):
             rows["random_embedding"] = self._baseline.embed(batch, self)
         return rows
 
-    def score(self, rows: pretraining.Rows) -> dict[str, float]:
+    def score(self, rows: Rows) -> dict[str, float]:
         inputs = pretraining.retrieval_inputs(rows)
         answers = {
             prefix + method: (classify(queries, gallery, gallery_labels), labels)
-            for method, classify in (("knn", metrics.knn_predict), ("probe", metrics.probe_predict))
+            for method, classify in (("knn", probes.knn_predict), ("probe", probes.probe_predict))
             for prefix, (queries, labels, gallery, gallery_labels) in inputs.items()
         }
         return {

@@ -13,8 +13,8 @@ import torch
 import samestep
 from samestep.data import Files
 from samestep.recipes.common.datasets import FileDataset, LabelledFiles
-from samestep.recipes.common.mistakes import Span
 from samestep.recipes.common.pretraining import QueriesAndGallery
+from samestep.recipes.common.results.mistakes import Span
 from samestep.recipes.video import windows
 from samestep.recipes.video.frame_store import (
     FrameReader,
@@ -83,9 +83,8 @@ class Videos(LabelledFiles):
         first, last = catalog.edges(place).searchsorted(span) if span else (0, reader.frames)
         chosen = np.linspace(first, last - 1, _EXCERPT_FRAMES).clip(0, reader.frames - 1)
         strip = np.concatenate(reader.read(chosen.round().astype(int)), axis=1)
-        samestep.require("PIL.Image", "video").fromarray(strip).save(
-            out := stem.with_suffix(".png")
-        )
+        out = stem.with_suffix(".png")
+        samestep.require("PIL.Image", "video").fromarray(strip).save(out)
         return out
 
 

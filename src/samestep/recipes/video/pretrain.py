@@ -11,8 +11,9 @@ from torch import Tensor
 
 import samestep
 from samestep.recipes.common import pretraining
+from samestep.recipes.common.results.answers import Rows
 from samestep.recipes.common.settings import Fraction
-from samestep.recipes.common.transfer import differences
+from samestep.recipes.common.weights.transfer import differences
 from samestep.recipes.video import augment, base, datasets, objective, original, retrieval, windows
 from samestep.recipes.video.backbones import build_backbone
 
@@ -74,6 +75,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
     draw_unlabelled = False  # the random encoder may not have embedded them
 
     clip_frames: Tensor
+    _has_said_slow = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config, config.norm_groups)
@@ -166,6 +168,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
         frames, aspect = batch["frames"], batch["aspect"]
         if "role" not in batch:
             return {"path": batch["path"], "embedding": self.embed(batch)}
+        self._say_if_slow()
         rows = {key: batch[key] for key in ("path", "label", "role")}
         for name in ("embedding", "random_embedding"):
             rows[name] = torch.zeros(len(frames), self.backbone.channels)
@@ -185,6 +188,15 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
                 rows[name][at] = values.cpu()
         return rows
 
+    def _say_if_slow(self) -> None:
+        if self.step.is_cpu and self.config.backbone != "tiny" and not self._has_said_slow:
+            self._has_said_slow = True
+            log.info(
+                f"A full scoring takes at least {datasets.MIN_TRIPLES:,} triples of clips through "
+                f"{self.config.backbone}, which can last an hour on a CPU. A GPU is much quicker, "
+                "and samestep predict gives the embeddings alone."
+            )
+
     def _compare(self, clips: dict[str, Tensor]) -> dict[str, Tensor]:
         """A query with its keys: from the encoder itself, and as in training from the key one."""
         own = {name: self.heads(self.backbone.features(c)) for name, c in clips.items()}
@@ -195,7 +207,7 @@ class Pretrain(base.VideoTask, pretraining.Pretraining):
             "appearance_ranks": objective.appearance_ranks(own | keys, self.queue.keys),
         }
 
-    def score(self, rows: pretraining.Rows) -> dict[str, float]:
+    def score(self, rows: Rows) -> dict[str, float]:
         triples = pretraining.has_role(rows, "triple")
 
         def share(hits: Tensor) -> float:
