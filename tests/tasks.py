@@ -223,6 +223,15 @@ class Normed(Plain):
         )
 
 
+class Patchy(Normed, Masked):
+    """Shares statistics with processes whose samples may all be masked out."""
+
+    def loss(self, output, batch):
+        mask = batch["mask"] & (batch["index"] < 20)[:, None]
+        result = super().loss(output.float(), batch | {"mask": mask})
+        return result | {"loss": result["loss"] / 10}  # fp16 then drops no step.
+
+
 class Mixing(Plain):
     """Mixes neighbours, with numbers drawn on the device."""
 

@@ -22,6 +22,7 @@ CASES = {
     "whole-batch-in-parts": ["Contrastive", *SGD, "microbatch=2", "optimizer.sam_rho=0.1"],
     "unused": ["Gated", *SGD, "microbatch=2"],
     "batch-norm": ["Normed", *SGD, "optimizer.sam_rho=0.1"],
+    "batch-norm-and-weights": ["Patchy", *SGD, "batch_size=12"],
     "groups": ["Mixing", *SGD],
     "reentrant": ["Recomputing", *SGD, "microbatch=2"],
     "sparse": ["Embedded", *SGD],
@@ -29,6 +30,7 @@ CASES = {
     "own-collectives": ["Reducing", *SGD],
     "untrained": ["Plain", "optimizer.lr=0", "val_samples=101"],
 }
+HALF = ["Patchy", *SGD, "precision=fp16", "batch_size=12"]
 # Each of its two large layers fills a DDP bucket.
 BUCKETS = ["Busy", "width=2600", "steps=6", "optimizer.name=sgd", "optimizer.lr=0.001"]
 
@@ -40,12 +42,14 @@ def trained(tmp_path_factory):
         patch.chdir(folder)
         for name, (kind, *words) in CASES.items():
             samestep.train(f"{TASKS}:{kind}", *words, run=f"1/{name}")
+        samestep.train(f"{TASKS}:Patchy", *HALF[1:], run="1/half")
         samestep.train(f"{TASKS}:Plain", *SGD, run="moving", stop_after=3)
         two = {
             "moving": ["Plain", *SGD, "stop_after=6"],
             "nan": ["Busy", "TOY_NAN=[3]", "TOY_RANK=[1]"],
             "memory": ["Plain", *SGD, "TOY_MEMORY=2"],
             "unreadable": ["Plain", *SGD, "TOY_UNREADABLE=[3,17,30,41]", "faults.bad_samples=4"],
+            "half": HALF,
             "damaged": ["Busy", "stop_after=6", "checkpoint.every=3"],
             "sound": ["Busy"],
             "unlabelled": ["Unlabelled", "evaluate.best=last"],
@@ -158,3 +162,8 @@ def test_only_one_process_prints(trained):
 def test_gradients_are_exchanged_once_for_each_pass_over_the_batch(trained):
     # Two passes for SAM, over four microbatches each.
     assert last_state(trained / "exchanges", "model")["exchanges"].tolist() == [2, 2, 2]
+
+
+def test_in_fp16_shared_statistics_carry_each_processs_weight(trained):
+    one, two = ([r["grad_norm"] for r in records(trained / run)] for run in ("1/half", "half"))
+    assert None not in one and two == pytest.approx(one, rel=0.01)

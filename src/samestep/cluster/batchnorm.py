@@ -39,6 +39,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        # What is not finite shows in this rank's own gradient, which may be of an empty mean.
+        gradient = gradient.nan_to_num(0, 0, 0)
         # A gradient penalty differentiates this again.
         return _Sum.apply(gradient) if torch.is_grad_enabled() else _summed(gradient)
 

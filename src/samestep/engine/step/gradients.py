@@ -1,19 +1,18 @@
 """The gradient of the global batch's loss, however the batch is divided."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep._torch import stored_values
 from samestep.engine.runtime import Runtime
 from samestep.engine.state import State
 from samestep.engine.step.losses import Loss, NoGradUnlessNeeded, read_loss
 from samestep.engine.step.parallel import Parallel, PassLoss
 from samestep.engine.step.phases import unknown_phase
+from samestep.engine.step.weighting import Weighting
 from samestep.errors import InputError
 from samestep.loading.reading import LocalBatch
 from samestep.nested import copied, detached, map_tensors, tensors_in
@@ -47,8 +46,7 @@ class Gradients:
         self._uses_sam = task.config.optimizer.sam_rho > 0
         self._without_gradients = NoGradUnlessNeeded()
         self._phase = Phase()
-        self._hooks = ExitStack()
-        """On the parameters, for one backward pass."""
+        self._weighting = Weighting(state, parallel)
 
     def wrap_model(self, wrapper: Callable[[Any], Any]) -> None:
         """Call the task through `wrapper`, such as `torch.compile`, in place of any earlier one."""
@@ -102,7 +100,7 @@ class Gradients:
                 share = size * ranks / self.parallel.batch_size
                 return self._scaled(loss.value if share == 1 else loss.value * share)
             parts.append((loss.weight, loss.metrics))
-            return self._scaled(self._weighted(loss.value, loss.weight, is_whole))
+            return self._scaled(self._weighting.apply(loss.value, loss.weight, output, is_whole))
 
         self._accumulate(objective, batch, repeated=self._uses_sam)
         if is_whole:
@@ -113,20 +111,6 @@ class Gradients:
         if not any(isinstance(own, Tensor) for own, _ in parts):
             return BatchLoss(value, weight, metrics, outputs), None
         return BatchLoss(value, weight, metrics, outputs, total), (total + (total == 0)) / ranks
-
-    def _weighted(self, mean: Tensor, weight: Tensor, is_whole: bool) -> Tensor:
-        """What to differentiate, so that the parameters get `weight` times the mean's gradient.
-
-        A mean over nothing is 0/0, and must add nothing. In fp16, a weight of many pixels would
-        overflow on its way back. Both are dealt with where the gradient reaches the parameters.
-        """
-        factor = weight if self._state.loss_scale is not None and not is_whole else None
-        if factor is not None or self._state.optimizer.on_device or weight == 0:
-            hook = partial(_weighed, weight == 0, factor)
-            for parameter in self.parallel.receivers:
-                if parameter.requires_grad:
-                    self._hooks.enter_context(parameter.register_hook(hook))
-        return mean if is_whole or factor is not None else mean * weight
 
     def _whole_batch(self, batch: LocalBatch) -> BatchLoss:
         """Every rank computes the whole loss, and carries back the gradient of its own rows."""
@@ -178,7 +162,7 @@ class Gradients:
         self, objective: Callable[[int], Tensor], batch: LocalBatch, repeated: bool
     ) -> None:
         for index in self.parallel.passes(count := len(batch.sizes), repeated):
-            with self._hooks:
+            with self._weighting.hooks:
                 self.parallel.backward(partial(objective, index), last=index == count - 1)
 
     def _forward(self, batch: LocalBatch, index: int) -> Any:
@@ -208,13 +192,3 @@ def _of_whole_batch(loss: Loss, outputs: list[Any]) -> BatchLoss:
 def copy_of(batch: LocalBatch) -> LocalBatch:
     """For a pass that will be repeated, since `forward` may change its batch in place."""
     return batch._replace(microbatches=copied(batch.microbatches))
-
-
-def _weighed(is_empty: Tensor, factor: Tensor | None, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None:
-        return None
-    if gradient.is_sparse:
-        gradient = gradient.clone()
-        stored_values(gradient).copy_(_weighed(is_empty, factor, stored_values(gradient)))  # type: ignore[arg-type]
-        return gradient
-    return torch.where(is_empty, 0, gradient if factor is None else gradient * factor)
