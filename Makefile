@@ -61,5 +61,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv. With PyTorch, the first time takes some minutes."
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import COMMAND, assert_same_run, cli, records, summary
-from tasks import BUSY, PLAIN, Plain
+from tasks import BUSY, PLAIN, TYPED, Plain
 
 import samestep
 from samestep.cli.commands import application
@@ -31,6 +31,28 @@ def command(*arguments):
     """Runs the command's own code in this process, and returns its exit status."""
     words = list(map(str, arguments))
     return application(words)(words, standalone_mode=False) or 0
+
+
+def test_the_last_lines_name_the_best_step_and_the_report(toy, capsys):
+    toy(SCORES={"4": 1.0, "8": 3.0, "12": 2.0})
+    command("train", PLAIN, "run=a", "evaluate.every=4", "evaluate.best=max:scripted")
+    printed = capsys.readouterr()
+    assert printed.out.startswith("a: finished at step 12; step 8 was best\n")
+    assert "The report is a/report.html" in printed.err
+
+
+def test_an_evaluation_shows_its_progress(monkeypatch, capsys):
+    samestep.train(PLAIN, run="a")
+    monkeypatch.setattr("samestep.data.messages.SECONDS_BETWEEN_LINES", 0)
+    samestep.evaluate("a")
+    assert "Batches: 2 of 3" in capsys.readouterr().err
+
+
+def test_an_export_has_the_same_bytes_each_time():
+    samestep.train(TYPED, run="a", name='é "quoted" \\ \t')
+    files = [samestep.export("a", f"{number}.safetensors") for number in range(4)]
+    assert len({file.read_bytes() for file in files}) == 1
+    assert samestep.load(samestep.import_run(TYPED, files[0], out="b")).config.name[0] == "é"
 
 
 @pytest.mark.slow

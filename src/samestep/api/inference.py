@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from samestep.api.resolution import Request, layers_of, saved_request
 from samestep.api.targets import allowed_during_import
 from samestep.cluster.rendezvous import join
 from samestep.configuration.values import absolute, computed_changes, map_paths, plain
+from samestep.data.messages import progress
 from samestep.data.sampling.views import source_of
 from samestep.durations import to_seconds
 from samestep.engine.evaluation.evaluator import Evaluation
@@ -177,12 +179,13 @@ def _run(asked: Request, task: Task, sets: Sets, scored: bool) -> Evaluations:
     runtime = single_process_runtime(task, asked.folder.read_record().choices)
     runtime = replace(runtime, passes=None)  # On a smaller device, it may halve their size.
     timeout = to_seconds(task.config.faults.timeout)
+    options = {"scored": scored, "counted": partial(progress, description="Batches")}
     with runtime.applied(), join(None, runtime.device, asked.folder.path, timeout) as world:
         task.to(runtime.device)
         while True:
             set_memory_format(task, runtime.channels_last)
             try:
-                with closing(Evaluators.of(task, sets, runtime, world, scored=scored)) as each:
+                with closing(Evaluators.of(task, sets, runtime, world, **options)) as each:
                     results = each.run()
             except RuntimeError as error:
                 if not (runtime.channels_last and needs_plain_layout(error)):

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -146,6 +146,8 @@ def train(
         else:
             results = [samestep.train(target, *settings or [], fresh=fresh)]
         _show(results)
+    if len(results) == 1 and (page := results[0].run / "report.html").exists():
+        _say(f"The report is {_quoted(page)}", sys.stderr)
 
 
 @_command_with_settings
@@ -331,8 +333,12 @@ def submit(
 
 def _show(results: list[Any]) -> None:
     """Print how the runs ended, and exit unless all are finished."""
+    from samestep.run.folder import RunFolder
+
     for result in results:
-        _say(f"{_quoted(result.run)}: {result.status} at step {result.step}")
+        best = RunFolder(result.run).read_summary().best_step if result.metrics else None
+        which = f"; step {best} was best" if best not in (None, result.step) else ""
+        _say(f"{_quoted(result.run)}: {result.status} at step {result.step}{which}")
         for line in describe_scores(result.metrics):
             _say(f"  {line}")
     statuses = {result.status for result in results}
@@ -340,15 +346,15 @@ def _show(results: list[Any]) -> None:
         raise typer.Exit(STOPPED if "stopped" in statuses else 1)
 
 
-def _say(text: str) -> None:
+def _say(text: str, file: TextIO | None = None) -> None:
     from samestep.cluster.rendezvous import is_main_process
 
     if is_main_process():
-        _print(text)
+        _print(text, file)
 
 
-def _print(text: object) -> None:
-    print(printable(text), flush=True)
+def _print(text: object, file: TextIO | None = None) -> None:
+    print(printable(text), file=file, flush=True)
 
 
 def _quoted(path: Path) -> str:

@@ -64,6 +64,7 @@ class Evaluator:
 
     With `scored` false, it only predicts. When memory runs out, `make_room` may free some and
     return True; otherwise the microbatch is halved. The data workers stay until `close`.
+    The batches' numbers pass through `counted`, which may show progress.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Evaluator:
         scored: bool = True,
         make_room: Callable[[], bool] = lambda: False,
         batch_size: int | None = None,
+        counted: Callable[[Sequence[int]], Iterable[int]] = iter,
     ) -> None:
         self._task, self._runtime, self._world, self._scored = task, runtime, world, scored
         self.dataset = unaugmented(dataset)
@@ -83,7 +85,7 @@ class Evaluator:
         self._predicts = overrides(task, "predict")
         self._phases = phases_of(task) if scored and takes_phases(task) else [Phase()]
         self._make_room, self._without_gradients = make_room, NoGradUnlessNeeded()
-        self._said: set[str] = set()
+        self._counted, self._said = counted, set[str]()
         self._loader: Loader | None = None
         self._loaded: Any = None
         """What the loader's workers were started for."""
@@ -177,7 +179,7 @@ class Evaluator:
             batches = self._loader_of(indices).batches(left)
             try:
                 with closing(batches), suppress(WaitEnded):
-                    for number, local in zip(left, batches, strict=True):
+                    for local, number in zip(batches, self._counted(left), strict=True):
                         if interrupted():
                             break
                         parts.append(self._evaluate(number, local, with_loss))

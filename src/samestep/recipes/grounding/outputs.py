@@ -61,7 +61,7 @@ def draw(record: Mapping[str, Any], corpus: Corpus, index: int, out: Path) -> No
     pictures = _pictures(clip, width, height)
     columns = min(COLUMNS, len(clip.times))
     rows = math.ceil(len(clip.times) / columns)
-    sheet = images.new("RGB", (columns * (width + 4), LINE + rows * (height + 4)))
+    sheet = images.new("RGB", (columns * (width + 4), 2 * LINE + rows * (height + 4)))
 
     for frame, time in enumerate(clip.times):
         if pictures is None:
@@ -87,6 +87,8 @@ def draw(record: Mapping[str, Any], corpus: Corpus, index: int, out: Path) -> No
         row, column = divmod(frame, columns)
         sheet.paste(tile, (2 + column * (width + 4), LINE + 2 + row * (height + 4)))
     drawing.Draw(sheet).text((4, 2), f"{query.clip}: {record['sentence']}", "white", font)
+    key = "thick: found" + "; thin: annotated" * any(role.boxes for role in query.roles)
+    drawing.Draw(sheet).text((4, sheet.height - LINE + 1), key, "silver", font)
     out.parent.mkdir(parents=True, exist_ok=True)
     sheet.save(out)
 
