@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -39,6 +40,26 @@ def start(*arguments, command=COMMAND, **options):
     process.output = Path(file.name).read_text
     STARTED.append(process)
     return process
+
+
+def measured(*arguments):
+    """Runs a command to its end, and prints its time and its peak memory, for the manual."""
+    began, peak = time.monotonic(), 0
+    process = start(*arguments)
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, psutil.Process(process.pid).memory_info().rss / 1e9)
+        time.sleep(0.1)
+    assert process.returncode == 0, process.output()
+    print("\nsamestep", *arguments, f"\n  {time.monotonic() - began:.0f} s, {peak:.2f} GB")
+    return SimpleNamespace(gigabytes=peak, output=process.output())
+
+
+def scores_after(*arguments, run="run"):
+    """The validation scores of a `measured` training."""
+    measured(*arguments, f"run={run}")
+    print(" ", {name: round(value, 3) for name, value in summary(run)["val"].items()})
+    return summary(run)["val"]
 
 
 def kill_with_descendants(process):

@@ -1,19 +1,30 @@
 """Complete trainings, against the scores that the manual promises."""
 
 import signal
-import time
-from contextlib import suppress
+from contextlib import chdir
 
 import numpy as np
 import psutil
 import pytest
 import soundfile
-from helpers import assert_same_run, cli, records, saved_steps, start, summary, wait_until
+from helpers import (
+    assert_same_run,
+    cli,
+    measured,
+    records,
+    saved_steps,
+    scores_after,
+    start,
+    summary,
+    wait_until,
+)
 
 import samestep
 from samestep.data import read_table, write_csv
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.cold, pytest.mark.timeout(3600)]
+
+CLASSIFY = ["train", "audio.classify"]
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +34,14 @@ def small(real_data):
 
 @pytest.fixture(scope="module")
 def undisturbed(small, tmp_path_factory):
-    run = tmp_path_factory.mktemp("undisturbed")
-    done = cli(*small, f"run={run}")
-    assert done.returncode == 0, done.stderr
-    return run
+    with chdir(folder := tmp_path_factory.mktemp("undisturbed")):
+        scores_after(*small)
+    return folder / "run"
 
 
 def test_the_small_preset_beats_a_random_encoder_on_spoken_digits(undisturbed):
     val = summary(undisturbed)["val"]
     memory_mb = max(record["memory_mb"] for record in records(undisturbed))
-    print(val, f"{memory_mb} MB")
     assert val["knn_accuracy"] >= max(0.92, val["random_knn_accuracy"] + 0.05)
     assert memory_mb < 2000
 
@@ -42,10 +51,9 @@ def test_the_small_preset_beats_a_random_encoder_on_spoken_digits(undisturbed):
 )
 def test_a_classifier_from_that_run_knows_the_digits(undisturbed, real_data, settings, target):
     data = real_data / "audio"
-    result = samestep.train("audio.classify", *settings.split(), data=data, init_from=undisturbed)
-    unseen = samestep.evaluate(result.run, data=data / "unseen-speaker")
-    print(settings, result.metrics, "unseen speaker:", unseen)
-    assert result.metrics["accuracy"] >= target
+    scores = scores_after(*CLASSIFY, f"data={data}", f"init_from={undisturbed}", *settings.split())
+    print("  unseen speaker:", samestep.evaluate("run", data=data / "unseen-speaker"))
+    assert scores["accuracy"] >= target
 
 
 def test_that_run_killed_again_and_again_ends_the_same(small, undisturbed, tmp_path):
@@ -70,12 +78,11 @@ def test_that_run_killed_again_and_again_ends_the_same(small, undisturbed, tmp_p
 
 
 def test_the_demo_beats_a_random_encoder_and_says_what_to_try_next():
-    done = cli("demo", "run=demo")
-    assert done.returncode == 0, done.stderr
+    done = measured("demo", "run=demo")
     val = summary("demo")["val"]
     print(val)
     assert val["knn_accuracy"] >= val["random_knn_accuracy"] + 0.15
-    assert "samestep train audio data=" in done.stdout + done.stderr
+    assert "samestep train audio data=" in done.output
 
 
 def spoken(folder):
@@ -105,8 +112,8 @@ def test_the_timeline_finds_digits_in_new_recordings_and_few_in_an_hour_of_noise
         splice(spoken(real_data / "audio" / name), name, rng) for name in ("train", "val")
     )
     write_csv("events.csv", ["path", "start", "end", "label"], known)
-    result = samestep.train("audio.classify", data="events.csv", preset="small")
-    samestep.predict(result.run, {row[0] for row in new}, out="new.csv", timeline=True)
+    scores_after(*CLASSIFY, "data=events.csv", "preset=small")
+    samestep.predict("run", {row[0] for row in new}, out="new.csv", timeline=True)
     found = read_table("new.csv")
     middles = (found.numbers("start") + found.numbers("end")) / 2
     events = list(zip(found["path"], middles, found["label"], strict=True))
@@ -114,20 +121,15 @@ def test_the_timeline_finds_digits_in_new_recordings_and_few_in_an_hour_of_noise
         any((p, c) == (path, label) and first <= middle <= last for p, middle, c in events)
         for path, first, last, label in new
     )
-    soundfile.write("hour.wav", rng.normal(0, 0.002, 3600 * 8000), 8000)
-    began, peak = time.monotonic(), 0
-    process = start("predict", result.run, "hour.wav", "--out", "hour.csv", "timeline=true")
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-        time.sleep(0.1)
-    f1, alarms = 2 * hits / (len(events) + len(new)), len(read_table("hour.csv"))
-    print(
-        result.metrics,
-        f"F1 {f1:.3f}; an hour: {alarms} events,",
-        f"{time.monotonic() - began:.0f} s, {peak / 1e9:.2f} GB",
-    )
-    assert f1 >= 0.9 and alarms <= 5 and peak < 1.5e9
+    print(f"  F1 {(f1 := 2 * hits / (len(events) + len(new))):.3f}")
+    assert f1 >= 0.9
+    for hours in (1, 5):
+        with soundfile.SoundFile(f"{hours}h.wav", "w", 8000, 1) as file:
+            for _ in range(hours):
+                file.write(rng.normal(0, 0.002, 3600 * 8000))
+        done = measured("predict", "run", file.name, "--out", "hiss.csv", "timeline=true")
+        print(f"  {(alarms := len(read_table('hiss.csv')))} events")
+        assert alarms <= 5 * hours and done.gigabytes < 1.5
 
 
 def test_two_overlaid_digits_are_both_named(real_data):
@@ -142,14 +144,14 @@ def test_two_overlaid_digits_are_both_named(real_data):
             soundfile.write(f"{split}-{number}.wav", np.trim_zeros(sound, "b"), 8000)
             rows.append([f"{split}-{number}.wav", f"{pair[0][0]};{pair[1][0]}", split])
     write_csv("pairs.csv", ["path", "label", "split"], rows)
-    result = samestep.train("audio.classify", data="pairs.csv", preset="small", multilabel=True)
-    print(result.metrics)
-    assert result.metrics["mean_average_precision"] >= 0.9
+    scores = scores_after(*CLASSIFY, "data=pairs.csv", "preset=small", "multilabel=true")
+    assert scores["mean_average_precision"] >= 0.9
 
 
-def test_frozen_whisper_knows_the_digits_of_an_unseen_speaker(real_data):
+@pytest.mark.parametrize("settings", ["frozen=true", "steps=100 evaluate.every=null"])
+def test_whisper_knows_the_digits_of_an_unseen_speaker(real_data, settings):
     data = real_data / "audio"
-    result = samestep.train("audio.classify", data=data, encoder="openai/whisper-tiny", frozen=True)
-    unseen = samestep.evaluate(result.run, data=data / "unseen-speaker")
-    print(result.metrics, "unseen speaker:", unseen)
+    scores_after(*CLASSIFY, f"data={data}", "encoder=openai/whisper-tiny", *settings.split())
+    unseen = samestep.evaluate("run", data=data / "unseen-speaker")
+    print("  unseen speaker:", unseen)
     assert unseen["accuracy"] >= 0.93

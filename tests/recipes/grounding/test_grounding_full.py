@@ -10,23 +10,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import scores_after
 
 import samestep
 from samestep.recipes.grounding import Grounding
 from samestep.recipes.grounding.boxes import iou
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.cold]
 
 
 def test_the_demo_tells_look_alikes_apart_by_position():
-    scores = samestep.demo("grounding").metrics
-    print(scores)
+    scores = scores_after("demo", "grounding")
     assert scores["accuracy"] >= 0.95
 
 
 def test_a_model_without_positions_has_to_guess():
-    scores = samestep.demo("grounding", model="imggrnd").metrics
-    print(scores)
+    scores = scores_after("demo", "grounding", "model=imggrnd")
     assert 0.7 < scores["accuracy"] < 0.85
 
 
