@@ -35,8 +35,9 @@ acceptance: .venv/dev.installed  ## Train every recipe in full, against its stat
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-2} $(BIN)/pytest -m full -s --timeout=3600 --durations=0 $(ARGS)
 
 chaos: .venv/dev.installed  ## Kill runs at 200 random moments, and stop 200 combinations of features
-	SAMESTEP_CHAOS_ROUNDS=200 SAMESTEP_COMBINATIONS=200 $(PYTEST) -v \
-		tests/cluster/test_chaos.py tests/cluster/test_combinations.py $(ARGS)
+	SAMESTEP_CHAOS_ROUNDS=200 $(PYTEST) -v tests/cluster/test_chaos.py
+	SAMESTEP_COMBINATIONS=200 $(PYTEST) -v tests/cluster/test_combinations.py
+	SAMESTEP_COMBINATIONS=200 $(PYTEST) -v tests/cluster/test_combinations.py -m gpu
 
 bench: .venv/bench.installed  ## Measure samestep beside its peers, on the CPU
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,6 +14,7 @@ from samestep.data.sampling.views import sampler_of
 from samestep.engine import devices
 from samestep.engine.runtime import set_memory_format, single_process_runtime
 from samestep.engine.trainer import Trainer
+from samestep.loading.division import pass_size
 from samestep.loading.order import Order
 from samestep.loading.reading import SampleReader, TrainingReader
 from samestep.optim.lars import Lars

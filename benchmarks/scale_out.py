@@ -13,13 +13,13 @@ from torch import nn
 
 import samestep
 from benchmarks.figures import Section, Spread, ratio, three_digits
+from benchmarks.internals import pass_size
 from benchmarks.jobs import Job
 from benchmarks.plan import Plan
 from benchmarks.processes import apart
 from benchmarks.tasks import Tiny
 from benchmarks.trials import race
 from benchmarks.workloads import prepare
-from samestep.loading.division import pass_size
 
 _PASSES, _WARM_UP, _MOST_LAUNCHES = 4, 2, 5
 _DDP = "DDP, two microbatches each"

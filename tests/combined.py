@@ -102,7 +102,8 @@ class Combined(samestep.Task):
         return self.head(self.middle(hidden).tanh()) - self.centre
 
     def loss(self, output, batch, phase=None):
-        spoilt = float("nan") if self.training and self.step == self.config.bad_step else 1.0
+        is_bad = (self.step == self.config.bad_step) & self.training
+        spoilt = torch.where(is_bad, torch.nan, 1.0)
         if self.config.mean == "weight":
             weight = batch["mask"].sum()
             loss = ((output - 1).square() * batch["mask"]).sum() / weight

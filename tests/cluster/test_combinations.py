@@ -10,6 +10,8 @@ import combined
 import pytest
 from helpers import assert_same_run, cli, last_state, records, saved_steps, summary
 
+import samestep
+
 DRAWS = int(os.environ.get("SAMESTEP_COMBINATIONS", 6))
 TASK, STEPS = f"{combined.__file__}:Combined", 12
 
@@ -75,7 +77,9 @@ def drawn(number):
     return draw
 
 
-def words_of(settings):
+def words_of(draw):
+    settings = {name: value for name, value in draw.items() if name != "branch"}
+    settings |= PLATEAU if draw["schedule.name"] == "plateau" else {}
     return [f"{name}={json.dumps(value).strip(chr(34))}" for name, value in settings.items()]
 
 
@@ -102,8 +106,7 @@ def interrupt(draw, words, dice, toy):
 @pytest.mark.parametrize("number", range(DRAWS))
 def test_a_combination_resumes_with_the_same_bits_or_is_refused_by_name(number, toy):
     draw, dice = drawn(number), random.Random(f"interruption {number}")
-    settings = {name: value for name, value in draw.items() if name != "branch"}
-    words = words_of(settings | (PLATEAU if draw["schedule.name"] == "plateau" else {}))
+    words = words_of(draw)
     print(*words)
 
     straight = cli("train", TASK, *words, "workers=0", "run=straight")
@@ -146,3 +149,19 @@ def test_200_draws_train_every_pair_of_features_that_is_not_refused():
         pair = {one: SETTINGS[one][1], other: SETTINGS[other][1]}
         if not refusals(absent | pair | {"processes": 2}):
             assert any(d[one] != absent[one] and d[other] != absent[other] for d in trained), pair
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(DRAWS // 3))
+def test_on_a_gpu_a_combination_resumes_with_the_bits_of_its_eager_steps(number, toy):
+    alone = (drawn(n) | {"processes": 1} for n in itertools.count())
+    draw = next(itertools.islice(itertools.filterfalse(refusals, alone), number, None))
+    words = [*words_of(draw), "device=cuda", "deterministic=true", "compile=false", "workers=0"]
+    print(*words)
+    samestep.train(TASK, *words, run="eager", cuda_graph=False)
+    samestep.train(
+        TASK, *words, run="stopped", stop_after=random.Random(number).randrange(1, STEPS)
+    )
+    toy(INIT=99)
+    run = samestep.branch("stopped", run="branch") if draw["branch"] else samestep.train("stopped")
+    assert_same_run("eager", run.run)
