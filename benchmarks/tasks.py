@@ -67,6 +67,11 @@ class Bulky(Tiny):
         self._batches[int(self.step)] = _digest(batch[0])
         return super().forward(batch)
 
+    def after_step(self, output: Tensor) -> None:
+        """Weights that never change would be stored only once, while the peers write them all."""
+        for tensor in self.bulk:
+            tensor.data[0] += 1
+
     def result(self) -> tuple[dict[int, str], str]:
         """Digests of each step's batch, and of the final weights."""
         return self._batches, _digest(nn.utils.parameters_to_vector(self.net.parameters()))

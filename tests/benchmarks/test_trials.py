@@ -86,3 +86,9 @@ def test_a_lap_holds_the_gpus_time_for_its_own_steps_and_no_others(monkeypatch):
         gpu.busy_until = max(gpu.now, gpu.busy_until) + 10
         gpu.now += 1
     assert [(len(lap.seconds), lap.per_step) for lap in laps[1:]] == [(4, 10), (5, 10)]
+
+
+def test_each_checkpoint_of_the_bulky_task_is_written_whole(tmp_path):
+    Job(Bulky, {"megabytes": 5, "steps": 6, "checkpoint": {"every": 3}}).run(tmp_path)
+    sizes = [file.stat().st_size for file in tmp_path.glob("run/checkpoints/step-*/model.*")]
+    assert len(sizes) == 2 and min(sizes) > 5e6
