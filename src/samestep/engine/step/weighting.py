@@ -31,7 +31,7 @@ class Weighting:
 
     def apply(self, mean: Tensor, weight: Tensor, output: Any, is_whole: bool) -> Tensor:
         """What to differentiate. A pass that `is_whole` is the whole batch, and counts once."""
-        objective, factor = mean, None
+        objective, factor, is_empty = mean, None, weight == 0
         if self._state.loss_scale is None:
             objective = mean if is_whole else mean * weight
         elif self._is_shared:
@@ -39,9 +39,9 @@ class Weighting:
             objective = mean * (weight / (factor + (factor == 0)))
         elif not is_whole:
             factor = weight
-        if factor is not None or self._state.optimizer.on_device or weight == 0:
-            self._hook(self._parallel.receivers, weight == 0, factor)
-            self._hook(tensors_in(output) if self._is_shared else [], weight == 0, None)
+        if factor is not None or self._state.optimizer.on_device or is_empty:
+            self._hook(self._parallel.receivers, is_empty, factor)
+            self._hook(tensors_in(output) if self._is_shared else [], is_empty, None)
         return objective
 
     def _hook(self, tensors: list[Tensor], is_empty: Tensor, factor: Tensor | None) -> None:
