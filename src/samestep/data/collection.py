@@ -141,7 +141,10 @@ class Collection:
         for groups in strata:
             held += groups[: min(max(1, round(fraction * len(groups))), len(groups) - 1)]
         if not held:
-            log.warning("Nothing is held out for validation: the data is one file or one group.")
+            log.warning(
+                "Nothing is held out for validation: the data is one file or one group. Add "
+                "another, or cut a long file in two."
+            )
         return self._with_val(index for group in held for index in group)
 
     def fold(self, index: int, count: int, seed: int = 0, stratify: bool = True) -> "Collection":

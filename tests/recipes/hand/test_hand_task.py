@@ -238,8 +238,11 @@ def test_a_captured_gpu_run_resumes_bit_for_bit(tiny):
     assert_resumes_exactly("hand", **tiny, **RANDOM, **gpu)
 
 
-def test_the_account_of_the_data_names_each_split(trained, hands):
-    account = (trained.run / "data-account.txt").read_text()
-    count = len(list((hands / "evaluation" / "rgb").iterdir()))
-    assert f"train {len(trained.task.dataset('train')):,}" in account
-    assert f"the data's val split, of {count} more photos" in account
+@pytest.mark.parametrize(
+    ("holdout", "counts"), [(0, "train 24, val 6"), (0.125, "train 21, val 3, test 6")]
+)
+def test_the_account_counts_the_evaluation_folder_as_what_it_serves_for(tiny, holdout, counts):
+    run = samestep.train("hand", **tiny, holdout=holdout, stop_after=1).run
+    account = (run / "data-account.txt").read_text()
+    assert account.startswith(f"Data: 30 photos: {counts}.\n")
+    assert "evaluation/rgb: the data's val split" in account

@@ -1,5 +1,6 @@
 """Which photos a run trains on, validates on and tests on."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,17 @@ def photos_of(task: samestep.Task, split: str) -> Photos | None:
             f"{skipped * bool(photos.without_hand)} Name other data, or give --split train."
         )
     return held
+
+
+def sizes_apart(config: Any) -> dict[str, int]:
+    """How many photos outside the training folder `photos_of` takes for each split."""
+    splits, sizes = find_splits(config.data), {}
+    if config.holdout and "val" in splits:
+        splits.setdefault("test", splits.pop("val"))
+    for name in splits.keys() - {"train"}:
+        with suppress(samestep.InputError):  # It is refused if it is ever read.
+            sizes[name] = len(splits[name].files())
+    return sizes
 
 
 def _part(task: samestep.Task, photos: Photos, split: str) -> Photos:

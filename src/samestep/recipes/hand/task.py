@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from samestep.recipes.hand.metrics import score_points
 from samestep.recipes.hand.model import MANO_VERTICES, NORM_EPS, SimpleHand, TimmBackbone
 from samestep.recipes.hand.photos import Photos
 from samestep.recipes.hand.regressor import fit_regressor
-from samestep.recipes.hand.splits import divide, photos_of, training_photos
+from samestep.recipes.hand.splits import divide, photos_of, sizes_apart, training_photos
 from samestep.recipes.hand.unused import name_unused
 
 log = logging.getLogger(__name__)
@@ -120,13 +119,11 @@ class Hand(samestep.Task):
         with noting([]) as notes:
             photos = training_photos(config.data)
             for name, split in splits.items():
-                with suppress(samestep.InputError):  # It is refused if it is ever read.
-                    count = "" if name == "train" else f", of {len(split.files()):,} more photos"
-                    log.info(f"{split.source}: the data's {name} split{count}.")
+                log.info(f"{split.source}: the data's {name} split.")
             name_unused(config.data, splits, config.holdout)
         division = divide(photos, config)
         groups = division.subjects if config.groups else None
-        division.save(config.run, notes, "photos", groups=groups)
+        division.save(config.run, notes, "photos", groups=groups, apart=sizes_apart(config))
 
     def load_weights(self, state: dict[str, Tensor]) -> None:
         """Take a hand model's weights. If its mesh is another one, its decoder is not loaded."""

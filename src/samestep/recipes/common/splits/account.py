@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -58,19 +58,21 @@ def give_account(
     splits: Sequence[str | None],
     classes: Counter[tuple[str, str | None]],
     groups: Sequence[str] | None,
+    apart: Mapping[str, int],
 ) -> None:
     """Log the counts, and write them to the run's folder with the `notes`, for the report.
 
     classes: how often each occurs in each split. "" stands for no label.
+    apart: the sizes of further splits, whose files are not among `splits`.
     """
-    sizes = Counter(splits)
+    sizes = Counter(splits) + Counter[str | None](apart)
     names = [name for name in _SPLITS if sizes[name]]
     with noting([]) as counts:
         shares = ", ".join(f"{name} {sizes[name]:,}" for name in names)
         unused = f"; {sizes['']:,} in no split" if sizes[""] else ""
-        log.info(f"Data: {len(splits):,} {nouns}: {shares}{unused}.")
+        log.info(f"Data: {sizes.total():,} {nouns}: {shares}{unused}.")
         if groups:
-            _count_groups(groups, splits, names)
+            _count_groups(groups, splits, [name for name in names if name not in apart])
     table = _count_classes(classes, names) if any(name for name, _ in classes) else []
     text = "\n".join([*counts, *notes, *table]) + "\n"
     with replacing(run / ACCOUNT_FILE) as temporary:

@@ -6,7 +6,7 @@ Only a trained task, whose data may have changed or be other data, consults the 
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,12 +53,14 @@ class Division:
         *,
         groups: Sequence[str] | None = None,
         classes_in: Callable[[str], list[str]] = lambda label: [label],
+        apart: Mapping[str, int] | None = None,
     ) -> None:
         """Keep the split in a new run's folder, and give the account of its data.
 
         For `initialize`, which `replay` also calls: a run that has trained keeps its files.
         notes: what `noting` kept while the data was read.
         classes_in: the classes that a label stands for.
+        apart: for the account, the sizes of splits that lie in other folders than these files.
         """
         if run is None or has_begun(run):
             return
@@ -71,7 +73,7 @@ class Division:
         write_csv(path, SPLIT_COLUMNS, (row for row in rows if row[3]))
         sides = zip(labels, self.splits, strict=True)
         classes = Counter((name, split) for label, split in sides for name in classes_in(label))
-        give_account(run, notes, nouns, self.splits, classes, groups)
+        give_account(run, notes, nouns, self.splits, classes, groups, apart or {})
 
     def kept(self, run: Path, training: str, nouns: str) -> Sequence[str | None]:
         """`splits`, except that the files and subjects which `run` knows stay where it put them.
