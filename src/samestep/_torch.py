@@ -25,6 +25,7 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.collate import default_collate_fn_map as collate_functions
 
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
@@ -161,6 +162,24 @@ def collectives_begun(group: Any) -> int:
 def workers_of(iterator: Any) -> list[Any]:
     """The processes behind a DataLoader's iterator."""
     return list(iterator._workers)
+
+
+def watch_workers(iterator: Any) -> None:
+    """Raise if a DataLoader's worker has died, and from now on as soon as one does.
+
+    That error comes from a handler of SIGCHLD, and so out of whichever line is running.
+    """
+    if workers := getattr(iterator, "_workers", None):
+        iterator._worker_pids_set = True
+        signal_handling._set_worker_pids(id(iterator), tuple(worker.pid for worker in workers))
+        signal_handling._error_if_any_worker_fails()
+
+
+def unwatch_workers(iterator: Any) -> None:
+    """PyTorch watches a new iterator's workers until they are shut down."""
+    if getattr(iterator, "_worker_pids_set", False):
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
 
 
 def shut_down_workers(iterator: Any) -> list[Any]:

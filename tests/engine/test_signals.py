@@ -1,8 +1,10 @@
 """Real commands, stopped and killed."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -177,3 +179,29 @@ def test_an_interruption_while_the_workers_start_ends_the_run(event, status):
     job = start("train", "task.py:Task", "workers=2")
     assert job.wait(60) == status, job.output()
     assert status == 1 or "Traceback" not in job.output()
+
+
+class WorkerDiesInValidation(Plain):
+    workers = []
+
+    def after_step(self, output):
+        if self.step == 1:
+            self.workers[:] = multiprocessing.active_children()
+
+    def loss(self, output, batch):
+        if not self.training and self.step == 4 and Path("kill").exists():
+            Path("kill").unlink()
+            self.workers[0].kill()
+            time.sleep(0.2)
+        return super().loss(output, batch)
+
+
+@pytest.mark.slow
+def test_a_data_workers_death_is_not_taken_for_an_error_of_the_validation_loss():
+    settings = {"workers": 1, "evaluate": {"every": 4}, "checkpoint": {"every": 4}}
+    Path("kill").touch()
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        samestep.train(WorkerDiesInValidation, run="a", **settings)
+    for run in ("a", "straight"):
+        samestep.train(WorkerDiesInValidation, run=run, **settings)
+    assert_same_run("straight", "a")

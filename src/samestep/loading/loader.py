@@ -17,7 +17,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from samestep._torch import forget_weights, shut_down_workers, workers_of
+from samestep._torch import (
+    forget_weights,
+    shut_down_workers,
+    unwatch_workers,
+    watch_workers,
+    workers_of,
+)
 from samestep.allocator import keep_freed_memory
 from samestep.loading.handover import Outbox, Parcel, Undelivered, forget_blocks
 from samestep.loading.inheritance import reopen_inherited_files
@@ -131,6 +137,7 @@ def start(loader: DataLoader) -> Any:
         # Workers inherit the block, so they outlive a signal to the group and feed the last step.
         with interrupt_deferred(), stop_signals_blocked(), _garbage_frozen():
             iterator = iter(loader)
+            unwatch_workers(iterator)
     except BaseException:  # They are deaf to SIGTERM, so Python would wait for them at its exit.
         if iterator is not None:
             end_workers(iterator)
@@ -141,10 +148,14 @@ def start(loader: DataLoader) -> Any:
 
 
 def next_batch(batches: Iterator[Any]) -> Any:
+    """Only here is a dead worker an error. Elsewhere it would pass for that of a loss or a read."""
     try:
+        watch_workers(batches)
         return next(batches)
     except BatchOverdue as overdue:
         raise overdue.args[0] from None
+    finally:
+        unwatch_workers(batches)
 
 
 def awaits_batch(frame: FrameType) -> bool:
