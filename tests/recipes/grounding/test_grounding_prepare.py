@@ -178,7 +178,7 @@ def test_a_damaged_table_gives_a_clear_error_or_plans(table):
 
 
 @pytest.mark.slow
-def test_predict_boxes_a_sentence_in_raw_videos_and_draws_it(table, frames_seen):
+def test_predict_boxes_a_sentence_in_raw_videos_and_draws_it(table, frames_seen, caplog):
     prepare(table)
     settings = {"preset": "demo", "steps": 40, "workers": 0, "evaluate": {"every": None}}
     run = samestep.train("grounding", data="data", **settings).run
@@ -196,6 +196,7 @@ def test_predict_boxes_a_sentence_in_raw_videos_and_draws_it(table, frames_seen)
 
     # The first tile is 400 pixels wide, under a line of text. The box's left edge is at 10 of 96.
     sheet = np.array(Image.open("found-frames/b.mp4.png"))
+    assert "Drew the boxes in found-frames." in caplog.text
     assert sheet[22 + 100, 2 + 100].min() > 240
     assert f"#{sheet[22 + 100, 2 + 43].tobytes().hex()}" in COLOURS
 

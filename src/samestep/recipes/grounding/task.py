@@ -264,7 +264,7 @@ class Grounding(samestep.Task):
             folder = out.with_name(f"{out.stem}-frames")
             for record, index in zip(found, dataset.members[samples.indices], strict=True):
                 outputs.draw(record, dataset.corpus, index, folder / f"{record['clip']}.png")
-            log.info("Drew the boxes in %s", folder)
+            log.info("Drew the boxes in %s.", folder.name)
 
     def write_pictures(self, rows: Mapping[str, Any], samples: Subset, folder: Path) -> None:
         dataset: Any = samples.dataset
